@@ -179,7 +179,7 @@ unsafe impl Shmem for AnyShmem {
         unsafe { self.0.cold().wait(wait, deadline, site) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn status(&self) -> Result<()> {
         self.0.hot_status()
     }

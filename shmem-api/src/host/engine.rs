@@ -72,8 +72,18 @@ impl<T: Transport> Engine<T> {
         Ok(control + CONTROL_BYTES)
     }
 
+    /// Every call asks this, so all that can make an error stays out of line.
     #[inline]
     pub fn status(&self) -> Result<()> {
+        // SAFETY: the word lies in the control block.
+        let culprit = |control| unsafe { self.transport.load(self.rank, control + CULPRIT) };
+        let is_healthy = self.own_error.get().is_none()
+            && self.control.get().is_none_or(|control| matches!(culprit(control), Ok(0)));
+        if is_healthy { Ok(()) } else { self.diagnose() }
+    }
+
+    #[cold]
+    fn diagnose(&self) -> Result<()> {
         if let Some(error) = self.own_error.get() {
             return Err(error.clone());
         }

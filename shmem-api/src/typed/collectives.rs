@@ -241,7 +241,7 @@ impl PeStream {
         unsafe { self.submit(&Op::Collective(collective), &leases, Location::caller()) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn describe(
         &self,
         team: &PeTeam,

@@ -1,11 +1,13 @@
 //! Calls that borrow host memory, and so block until they are complete.
 
 use std::panic::Location;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::Pod;
 
 use super::collectives::check_reduction;
+use super::lease::Lease;
 use super::operand::{Region, check_len};
 use super::transfers::atomic_on;
 use super::{Addressable, Buffer, Pe, PeTeam, Signal, Signals};
@@ -19,10 +21,11 @@ use crate::{
 
 /// A transfer that timed out on a GPU may still run, so its private memory must never go back.
 #[cold]
-fn keep_for_ever(region: &Region) {
-    if let Place::Private { .. } = region.place {
-        std::mem::forget(region.lease.clone());
+fn failed_transfer(lease: &Arc<Lease>, place: Place, error: Error) -> Error {
+    if let Place::Private { .. } = place {
+        std::mem::forget(lease.clone());
     }
+    lease.world.raise(error)
 }
 
 /// One-sided host calls.
@@ -122,8 +125,8 @@ impl<B: Shmem> Pe<B> {
             return Ok(());
         }
         // SAFETY: the borrowed lease keeps the region allocated, and it is as long as `values`.
-        let written = unsafe { self.backend.write(dst.place, bytemuck::cast_slice(values), site) };
-        self.world.escalate(written.inspect_err(|_| keep_for_ever(&dst)))
+        unsafe { self.backend.write(dst.place, bytemuck::cast_slice(values), site) }
+            .map_err(|error| failed_transfer(dst.lease, dst.place, error))
     }
 
     #[inline]
@@ -142,8 +145,8 @@ impl<B: Shmem> Pe<B> {
             return Ok(());
         }
         // SAFETY: the borrowed lease keeps the region allocated, and it is as long as `values`.
-        let read = unsafe { self.backend.read(bytemuck::cast_slice_mut(values), src.place, site) };
-        self.world.escalate(read.inspect_err(|_| keep_for_ever(&src)))
+        unsafe { self.backend.read(bytemuck::cast_slice_mut(values), src.place, site) }
+            .map_err(|error| failed_transfer(src.lease, src.place, error))
     }
 
     /// Applies `op` to element `index` of `pe`'s copy of `target`, and returns the value that was

@@ -38,7 +38,7 @@ impl PeStream {
 
     /// # Safety
     /// `op` is valid, and names only memory and teams of this world that `leases` hold.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn submit(&self, op: &Op, leases: &[&Arc<Lease>], site: Site) -> Result<()> {
         let _span = self.world.span(op.operation(), site);
         self.world.check()?;
@@ -71,6 +71,7 @@ impl PeStream {
     ///
     /// # Errors
     /// The fatal error of a queued operation, or [`Error::Capturing`].
+    #[inline]
     #[track_caller]
     pub fn synchronize(&self) -> Result<()> {
         let site = Location::caller();

@@ -46,6 +46,7 @@ impl Timeline {
         number
     }
 
+    #[inline]
     pub fn submitted(&self) -> u64 {
         self.submitted.load(Ordering::Acquire)
     }

@@ -162,7 +162,7 @@ impl PeStream {
         )
     }
 
-    #[inline]
+    #[inline(always)]
     fn contiguous(
         &self,
         operation: Operation,

@@ -1,5 +1,6 @@
 //! What all the handles of one PE share.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -75,14 +76,23 @@ impl World {
     }
 
     /// Passes on a backend's answer, making a fatal error stick and reach the other PEs.
+    ///
+    /// A success is made anew. Moving it would copy an error's worth of bytes just after a few of them
+    /// were stored, and that stall is half of a small put's time.
     #[inline]
     pub fn escalate<T>(&self, answer: Result<T>) -> Result<T> {
-        if let Err(error) = &answer
-            && error.is_fatal()
-        {
-            self.backend.fail(error);
+        match answer {
+            Ok(value) => Ok(value),
+            Err(error) => Err(self.raise(error)),
         }
-        answer
+    }
+
+    #[cold]
+    pub fn raise(&self, error: Error) -> Error {
+        if error.is_fatal() {
+            self.backend.fail(&error);
+        }
+        error
     }
 
     /// Gathers `mine` from each member's host, in rank order.
@@ -102,15 +112,31 @@ impl World {
 
     /// A span around one call. With tracing off, this is one load and a branch.
     #[inline]
-    pub fn span(&self, operation: Operation, site: Site) -> Option<EnteredSpan> {
+    pub fn span(&self, operation: Operation, site: Site) -> Span {
         #[cold]
-        fn enter(operation: Operation, pe: usize, site: Site) -> EnteredSpan {
+        fn enter(operation: Operation, pe: usize, site: Site) -> Box<EnteredSpan> {
             tracing::trace_span!(target: "anyshmem", "shmem", op = operation.name(), pe, at = %site)
                 .entered()
+                .into()
         }
         let wanted = tracing::Level::TRACE <= tracing::level_filters::STATIC_MAX_LEVEL
             && tracing::Level::TRACE <= tracing::level_filters::LevelFilter::current();
-        wanted.then(|| enter(operation, self.rank, site))
+        Span(ManuallyDrop::new(wanted.then(|| enter(operation, self.rank, site))))
+    }
+}
+
+/// Left to the compiler, dropping an absent span is a call, which costs a tenth of a small get.
+pub(crate) struct Span(ManuallyDrop<Option<Box<EnteredSpan>>>);
+
+impl Drop for Span {
+    #[inline]
+    fn drop(&mut self) {
+        #[cold]
+        #[inline(never)]
+        fn leave(_: Box<EnteredSpan>) {}
+        if let Some(span) = self.0.take() {
+            leave(span);
+        }
     }
 }
 
