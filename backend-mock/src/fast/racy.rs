@@ -17,9 +17,46 @@ pub(super) use portable::{copy, load, store};
 #[cfg(target_arch = "x86_64")]
 mod assembly {
     use std::arch::asm;
+    use std::arch::x86_64::{__cpuid, _mm256_zeroupper};
+    use std::sync::LazyLock;
 
     /// Below this, `rep movsb` takes longer to start than vector moves take to finish.
     const STRING_FROM: usize = 1024;
+
+    /// Whether vector moves beat `rep movsb` again: within the second-level cache, and on Intel's CPUs
+    /// beyond all caches.
+    #[inline]
+    fn suits_blocks(len: usize) -> bool {
+        #[allow(unused_unsafe, reason = "newer compilers call it safe")]
+        // SAFETY: every x86-64 CPU has this leaf.
+        static IS_INTEL: LazyLock<bool> =
+            LazyLock::new(|| unsafe { __cpuid(0) }.ebx.to_le_bytes() == *b"Genu");
+        ((32 << 10..=256 << 10).contains(&len) || len >= 8 << 20 && *IS_INTEL)
+            && is_x86_feature_detected!("avx2")
+    }
+
+    /// Copies whole blocks, and gives their length.
+    #[target_feature(enable = "avx2")]
+    unsafe fn copy_blocks(dst: *mut u8, src: *const u8, len: usize) -> usize {
+        let whole = len - len % 128;
+        for at in (0..whole).step_by(128) {
+            // SAFETY: the block lies within both sides, and a prefetch is only a hint.
+            unsafe {
+                asm!(
+                    "prefetchw [{dst} + 1024]", "prefetchw [{dst} + 1088]",
+                    "vmovups {a}, [{src}]", "vmovups {b}, [{src} + 32]",
+                    "vmovups {c}, [{src} + 64]", "vmovups {d}, [{src} + 96]",
+                    "vmovups [{dst}], {a}", "vmovups [{dst} + 32], {b}",
+                    "vmovups [{dst} + 64], {c}", "vmovups [{dst} + 96], {d}",
+                    dst = in(reg) dst.add(at), src = in(reg) src.add(at),
+                    a = out(ymm_reg) _, b = out(ymm_reg) _, c = out(ymm_reg) _, d = out(ymm_reg) _,
+                    options(nostack, preserves_flags),
+                );
+            }
+        }
+        _mm256_zeroupper();
+        whole
+    }
 
     #[inline]
     pub unsafe fn copy(mut dst: *mut u8, mut src: *const u8, mut len: usize) {
@@ -39,6 +76,10 @@ mod assembly {
         // SAFETY: each path moves exactly `len` bytes, and the direction flag is clear in Rust code.
         unsafe {
             if len >= STRING_FROM {
+                if suits_blocks(len) {
+                    let done = copy_blocks(dst, src, len);
+                    (dst, src, len) = (dst.add(done), src.add(done), len - done);
+                }
                 asm!("rep movsb", inout("rdi") dst => _, inout("rsi") src => _, inout("rcx") len => _, options(nostack, preserves_flags));
                 return;
             }
@@ -132,10 +173,11 @@ mod tests {
     #[test]
     fn both_paths_copy_exactly_the_bytes_asked_for_at_any_alignment() {
         for copy in [super::copy, super::portable::copy] {
-            for len in (0..70).chain([511, 513, 1023, 1024, 1500]) {
+            for len in (0..70).chain([511, 513, 1023, 1024, 1500, 32 << 10, 40_001]) {
                 for (to, from) in [(0, 0), (1, 0), (0, 3), (5, 7)] {
-                    let mut source: Vec<u64> = (0..200).map(|_| fastrand::u64(..)).collect();
-                    let mut target = vec![u64::MAX; 200];
+                    let words = len / 8 + 16;
+                    let mut source: Vec<u64> = (0..words).map(|_| fastrand::u64(..)).collect();
+                    let mut target = vec![u64::MAX; words];
                     let (source, target) = (
                         cast_slice_mut::<_, u8>(&mut source),
                         cast_slice_mut::<_, u8>(&mut target),

@@ -72,17 +72,28 @@ fn unordered(pe: usize, entered: &Signature, call: &Collective) -> Error {
 
 impl<T: Transport> Engine<T> {
     /// Lets the members know of a collective that is next on its stream, so that the news travels while
-    /// it waits for a thread to run it.
+    /// it waits for a thread to run it. A small one that finds them all there needs no thread: it is then
+    /// over, and this returns true. Errors surface as those of queued work do.
     #[inline]
-    pub unsafe fn arrive_early(&self, call: &Collective) -> Result<()> {
-        if let Some(Some(channel)) = self.channels[call.team].try_lock().as_deref_mut()
-            && channel.bases.is_some()
-            && channel.arrival.is_none()
-        {
-            // SAFETY: the caller's promise is the same.
-            channel.arrival = Some((call.signature, unsafe { self.arrive(channel, call) }?));
+    pub unsafe fn begin_collective(&self, call: &Collective) -> bool {
+        let mut channel = self.channels[call.team].try_lock();
+        let Some(Some(channel)) = channel.as_deref_mut() else { return false };
+        if channel.bases.is_none() || channel.arrival.is_some() {
+            return false;
         }
-        Ok(())
+        // SAFETY: the caller's promise is the same.
+        let is_over = unsafe { self.arrive(channel, call) }.and_then(|payload| {
+            if payload.is_some() && channel.board.fills_at_once(self, &channel.members) {
+                // SAFETY: the caller's promise is the same.
+                return unsafe { self.complete(channel, call, payload) }.map(|()| true);
+            }
+            channel.arrival = Some((call.signature, payload));
+            Ok(false)
+        });
+        is_over.unwrap_or_else(|error| {
+            self.fail(&error);
+            true
+        })
     }
 
     /// Enters the first meeting, and gives the place of the sources that travel with it, if they do.
@@ -118,6 +129,17 @@ impl<T: Transport> Engine<T> {
             // SAFETY: the caller's promise is the same.
             None => unsafe { self.arrive(channel, call) }?,
         };
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.complete(channel, call, payload) }
+    }
+
+    /// All that follows this member's arrival.
+    unsafe fn complete(
+        &self,
+        channel: &mut Channel,
+        call: &Collective,
+        payload: Option<usize>,
+    ) -> Result<()> {
         channel.board.await_members(self, &channel.members, &call.signature)?;
         if payload.is_some() && call.piece() == 0 {
             return Ok(());

@@ -1,11 +1,14 @@
 //! Streams as queues on the host.
 //!
-//! Whichever thread is at hand runs the work. A short operation on an idle stream runs inside the call
-//! that submits it, a host that synchronizes runs the queue itself, and a worker thread runs the rest.
+//! Whichever thread is at hand runs the work. On an idle stream, a short operation that need not wait
+//! runs inside the call that submits it. A host that synchronizes runs the queue itself, and a worker
+//! thread runs the rest.
 
 use std::any::Any;
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
@@ -42,8 +45,6 @@ struct State {
     waiting: Vec<Thread>,
     /// Whether anything was queued since the worker last looked.
     fresh: bool,
-    /// Whether a put may have been queued since the last synchronize. A collective lands its own.
-    may_have_puts: bool,
     closed: bool,
     capture: Option<Vec<Item>>,
 }
@@ -70,10 +71,17 @@ impl State {
 struct Queue<T> {
     engine: Arc<Engine<T>>,
     state: Lock<State>,
+    /// Whether the state is idle with no capture. It changes under the lock, and spares calls taking it.
+    is_clear: AtomicBool,
     worker: OnceLock<Thread>,
 }
 
 impl<T> Queue<T> {
+    #[inline]
+    fn note_if_clear(&self, state: &State) {
+        self.is_clear.store(state.is_idle() && state.capture.is_none(), Release);
+    }
+
     fn wake_worker(&self) {
         if let Some(worker) = self.worker.get() {
             worker.unpark();
@@ -82,19 +90,42 @@ impl<T> Queue<T> {
 }
 
 impl<T: Transport> Queue<T> {
-    #[inline]
+    #[inline(always)]
     fn push(self: &Arc<Self>, mut state: Locked, item: Item) -> Result<()> {
         if self.worker.get().is_none() {
             self.start_worker()?;
         }
         state.fresh = true;
-        state.may_have_puts |= !matches!(item, Item::Op(Op::Collective(_)));
+        self.is_clear.store(false, Relaxed);
         state.items.push_back(item);
         if !std::mem::replace(&mut state.is_watched, true) {
             drop(state);
             self.wake_worker();
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    fn enqueue(self: &Arc<Self>, item: Item) -> Result<()> {
+        let mut state = self.state.lock();
+        let Some(captured) = &mut state.capture else { return self.push(state, item) };
+        captured.push(item);
+        Ok(())
+    }
+
+    fn run_or_await_all(&self) {
+        let mut state = self.state.lock();
+        while !state.is_idle() {
+            if state.running {
+                state.waiting.push(thread::current());
+                drop(state);
+                thread::park();
+                state = self.state.lock();
+            } else {
+                state = self.drain(state);
+            }
+        }
+        release(state);
     }
 
     #[cold]
@@ -143,6 +174,7 @@ impl<T: Transport> Queue<T> {
             state = self.state.lock();
         }
         state.running = false;
+        self.note_if_clear(&state);
         state
     }
 
@@ -177,7 +209,8 @@ pub(super) struct HostStream<T>(Arc<Queue<T>>);
 
 impl<T> HostStream<T> {
     pub fn new(engine: Arc<Engine<T>>) -> Self {
-        Self(Arc::new(Queue { engine, state: Lock::default(), worker: OnceLock::new() }))
+        let (state, is_clear, worker) = (Lock::default(), true.into(), OnceLock::new());
+        Self(Arc::new(Queue { engine, state, is_clear, worker }))
     }
 }
 
@@ -192,21 +225,17 @@ impl<T> Drop for HostStream<T> {
 // only once everything before it has returned.
 unsafe impl<T: Transport> Stream for HostStream<T> {
     unsafe fn submit(&self, op: &Op, _: Site) -> Result<()> {
-        let mut state = self.0.state.lock();
-        if let Some(captured) = &mut state.capture {
-            captured.push(Item::Op(*op));
-            Ok(())
-        } else if state.is_idle() && is_short(op) {
-            state.may_have_puts = true;
+        if self.0.is_clear.load(Acquire) {
             // SAFETY: the caller keeps what the operation names allocated.
-            unsafe { self.0.engine.execute(op) }
-        } else {
-            if let (Op::Collective(call), true) = (op, state.is_idle()) {
-                // SAFETY: the caller keeps what the collective names allocated.
-                unsafe { self.0.engine.arrive_early(call) }?;
+            unsafe {
+                match op {
+                    Op::Collective(call) if self.0.engine.begin_collective(call) => return Ok(()),
+                    _ if is_short(op) => return self.0.engine.execute(op),
+                    _ => {}
+                }
             }
-            self.0.push(state, Item::Op(*op))
         }
+        self.0.enqueue(Item::Op(*op))
     }
 
     unsafe fn launch(
@@ -216,29 +245,15 @@ unsafe impl<T: Transport> Stream for HostStream<T> {
         arguments: &[Argument],
         _: Site,
     ) -> Result<()> {
-        let launch = Item::Launch(self.0.engine.kernels()?.prepare(kernel, grid, arguments)?);
-        let mut state = self.0.state.lock();
-        let Some(captured) = &mut state.capture else { return self.0.push(state, launch) };
-        captured.push(launch);
-        Ok(())
+        self.0.enqueue(Item::Launch(self.0.engine.kernels()?.prepare(kernel, grid, arguments)?))
     }
 
     fn synchronize(&self, _: Site) -> Result<()> {
-        let mut state = self.0.state.lock();
-        while !state.is_idle() {
-            if state.running {
-                state.waiting.push(thread::current());
-                drop(state);
-                thread::park();
-                state = self.0.state.lock();
-            } else {
-                state = self.0.drain(state);
-            }
+        if !self.0.is_clear.load(Acquire) {
+            self.0.run_or_await_all();
         }
-        let may_have_puts = std::mem::take(&mut state.may_have_puts);
-        release(state);
         self.0.engine.status()?;
-        if may_have_puts { self.0.engine.transport.quiet() } else { Ok(()) }
+        self.0.engine.transport.quiet()
     }
 
     fn record(&self, _: Site) -> Result<Arc<dyn Event>> {
@@ -260,12 +275,17 @@ unsafe impl<T: Transport> Stream for HostStream<T> {
     }
 
     fn begin_capture(&self) -> Result<()> {
-        self.0.state.lock().capture = Some(Vec::new());
+        let mut state = self.0.state.lock();
+        state.capture = Some(Vec::new());
+        self.0.note_if_clear(&state);
         Ok(())
     }
 
     fn end_capture(&self) -> Result<Arc<dyn Graph>> {
-        Ok(Arc::new(Recording(self.0.state.lock().capture.take().unwrap_or_default())))
+        let mut state = self.0.state.lock();
+        let captured = state.capture.take().unwrap_or_default();
+        self.0.note_if_clear(&state);
+        Ok(Arc::new(Recording(captured)))
     }
 
     unsafe fn replay(&self, graph: &Arc<dyn Graph>, _: Site) -> Result<()> {

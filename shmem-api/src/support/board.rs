@@ -122,6 +122,16 @@ impl Board {
         wire.note(&LastCall::collective(call, self.on_stream, size, epoch))
     }
 
+    /// Whether the other members arrive too, in about the time that a cache line takes to cross.
+    #[inline]
+    pub(crate) fn fills_at_once(&self, wire: &impl Wire, members: &[usize]) -> bool {
+        let (record, rank) = (self.record(self.epoch), wire.rank());
+        // SAFETY: the word lies in this record, on a member.
+        let epoch_of = |pe| unsafe { wire.peek(pe, record) }.ok();
+        let has_arrived = |&pe: &usize| pe == rank || epoch_of(pe) == Some(self.epoch);
+        wire.patience().0.holds_at_once(|| members.iter().all(has_arrived))
+    }
+
     /// The second half.
     #[inline]
     pub(crate) fn await_members(

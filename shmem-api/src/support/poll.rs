@@ -6,6 +6,8 @@ use std::{hint, thread};
 use crate::Result;
 
 const SPINS: u32 = 500;
+/// At most about a microsecond.
+const GLANCES: u32 = 16;
 const YIELD_FOR: Duration = Duration::from_millis(1);
 const LONGEST_SLEEP: Duration = Duration::from_millis(10);
 
@@ -62,6 +64,16 @@ impl Poller {
                 return Ok(None);
             }
         }
+    }
+
+    /// Whether `condition` holds now or after a few spins, for a caller that must not wait.
+    #[inline]
+    pub(crate) fn holds_at_once(self, condition: impl Fn() -> bool) -> bool {
+        condition()
+            || (0..self.spins.min(GLANCES)).any(|_| {
+                hint::spin_loop();
+                condition()
+            })
     }
 
     /// For attempts that call a driver, and so are too slow to repeat blindly.

@@ -234,11 +234,13 @@ impl PeStream {
         src: Operand,
     ) -> Result<()> {
         team.in_world(&self.world)?;
-        let collective =
-            self.or_refuse(team, kind.operation(), self.describe(team, kind, &dst, &src))?;
+        let op = match self.describe(team, kind, &dst, &src) {
+            Ok(collective) => Op::Collective(collective),
+            Err(error) => return self.or_refuse(team, kind.operation(), Err(error)),
+        };
         let leases = [&team.lease, dst.lease, src.lease];
         // SAFETY: the description was checked against the operands and the team.
-        unsafe { self.submit(&Op::Collective(collective), &leases, Location::caller()) }
+        unsafe { self.submit(&op, &leases, Location::caller()) }
     }
 
     #[inline(always)]

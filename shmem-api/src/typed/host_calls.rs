@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytemuck::Pod;
 
 use super::collectives::check_reduction;
-use super::lease::Lease;
+use super::lease::{Lease, Resource};
 use super::operand::{Region, check_len};
 use super::transfers::atomic_on;
 use super::{Addressable, Buffer, Pe, PeTeam, Signal, Signals};
@@ -21,8 +21,8 @@ use crate::{
 
 /// A transfer that timed out on a GPU may still run, so its private memory must never go back.
 #[cold]
-fn failed_transfer(lease: &Arc<Lease>, place: Place, error: Error) -> Error {
-    if let Place::Private { .. } = place {
+fn failed_transfer(lease: &Arc<Lease>, error: Error) -> Error {
+    if let Resource::Private(_) = lease.resource {
         std::mem::forget(lease.clone());
     }
     lease.world.raise(error)
@@ -126,7 +126,7 @@ impl<B: Shmem> Pe<B> {
         }
         // SAFETY: the borrowed lease keeps the region allocated, and it is as long as `values`.
         unsafe { self.backend.write(dst.place, bytemuck::cast_slice(values), site) }
-            .map_err(|error| failed_transfer(dst.lease, dst.place, error))
+            .map_err(|error| failed_transfer(dst.lease, error))
     }
 
     #[inline]
@@ -146,7 +146,7 @@ impl<B: Shmem> Pe<B> {
         }
         // SAFETY: the borrowed lease keeps the region allocated, and it is as long as `values`.
         unsafe { self.backend.read(bytemuck::cast_slice_mut(values), src.place, site) }
-            .map_err(|error| failed_transfer(src.lease, src.place, error))
+            .map_err(|error| failed_transfer(src.lease, error))
     }
 
     /// Applies `op` to element `index` of `pe`'s copy of `target`, and returns the value that was
