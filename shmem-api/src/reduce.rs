@@ -1,4 +1,4 @@
-//! Reductions on the CPU, with the widest vector instructions that it has.
+//! Reductions on the CPU, with vector instructions.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::f16;
@@ -143,8 +143,8 @@ fn combine(dtype: DType, op: ReduceOp, total: &mut [u8], input: &[u8]) {
     }
 }
 
-/// Sets each `total[i]` to `step(total[i], input[i])`. The one loop is compiled once for each
-/// instruction set, and the CPU's best is chosen at run time.
+/// Sets each `total[i]` to `step(total[i], input[i])`. The one loop is also compiled for AVX2.
+/// Not for AVX-512: one such instruction lowers a Xeon's clock for the milliseconds that follow.
 #[inline]
 fn zip<T: Copy, U: Copy>(total: &mut [T], input: &[U], step: impl Fn(T, U) -> T) {
     #[inline(always)]
@@ -156,17 +156,9 @@ fn zip<T: Copy, U: Copy>(total: &mut [T], input: &[U], step: impl Fn(T, U) -> T)
 
     #[cfg(target_arch = "x86_64")]
     {
-        #[target_feature(enable = "avx512f,avx512bw")]
-        fn avx512<T: Copy, U: Copy>(total: &mut [T], input: &[U], step: impl Fn(T, U) -> T) {
-            plain(total, input, step);
-        }
         #[target_feature(enable = "avx2")]
         fn avx2<T: Copy, U: Copy>(total: &mut [T], input: &[U], step: impl Fn(T, U) -> T) {
             plain(total, input, step);
-        }
-        if is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw") {
-            // SAFETY: the CPU has both features.
-            return unsafe { avx512(total, input, step) };
         }
         if is_x86_feature_detected!("avx2") {
             // SAFETY: the CPU has the feature.
