@@ -18,7 +18,6 @@ use super::{Launch, launch_error};
 const BAD_NEWS_WAIT: Duration = Duration::from_secs(5);
 /// How long past its own deadline a rank waits for an answer that is being written.
 const ANSWER_WAIT: Duration = Duration::from_secs(5);
-const YIELD_FOR: Duration = Duration::from_millis(2);
 /// Bounds the list of absentees when a launcher's size is absurd.
 const MOST_ABSENTEES: usize = 1 << 16;
 
@@ -224,10 +223,6 @@ impl Meeting<'_> {
     /// Sleeps for a share of the time waited so far. Large jobs poll less, to leave the cores to
     /// the ranks that are still starting.
     fn pause(&self) {
-        // Ranks that start together are through their three steps sooner than a sleep ends.
-        if self.start.elapsed() < YIELD_FOR {
-            return std::thread::yield_now();
-        }
         let longest = Duration::from_micros(2000 + 100 * self.launch.n_pes().min(1024) as u64);
         std::thread::sleep((self.start.elapsed() / 16).clamp(Duration::from_micros(50), longest));
     }
