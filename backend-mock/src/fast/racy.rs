@@ -28,17 +28,19 @@ mod assembly {
     #[inline]
     fn suits_blocks(len: usize) -> bool {
         #[allow(unused_unsafe, reason = "newer compilers call it safe")]
-        // SAFETY: every x86-64 CPU has this leaf.
-        static IS_INTEL: LazyLock<bool> =
-            LazyLock::new(|| unsafe { __cpuid(0) }.ebx.to_le_bytes() == *b"Genu");
+        static IS_INTEL: LazyLock<bool> = LazyLock::new(|| {
+            // SAFETY: every x86-64 CPU has this leaf.
+            unsafe { __cpuid(0) }.ebx.to_le_bytes() == *b"Genu"
+        });
         ((32 << 10..=256 << 10).contains(&len) || len >= 8 << 20 && *IS_INTEL)
             && is_x86_feature_detected!("avx2")
     }
 
-    /// Copies whole blocks, and gives their length.
+    /// Copies whole blocks, and gives their length. It leaves the last KiB, so that no prefetch takes a
+    /// line past the destination from its writer.
     #[target_feature(enable = "avx2")]
     unsafe fn copy_blocks(dst: *mut u8, src: *const u8, len: usize) -> usize {
-        let whole = len - len % 128;
+        let whole = len.saturating_sub(1024) / 128 * 128;
         for at in (0..whole).step_by(128) {
             // SAFETY: the block lies within both sides, and a prefetch is only a hint.
             unsafe {

@@ -44,6 +44,12 @@ pub(super) struct Engine<T> {
     own_error: OnceLock<Error>,
 }
 
+#[cold]
+#[inline(never)]
+fn repeat(error: &Error) -> Error {
+    error.clone()
+}
+
 impl<T: Transport> Engine<T> {
     pub fn new(transport: T, settings: &Settings) -> Self {
         Self {
@@ -75,17 +81,8 @@ impl<T: Transport> Engine<T> {
     /// Every call asks this, so all that can make an error stays out of line.
     #[inline]
     pub fn status(&self) -> Result<()> {
-        // SAFETY: the word lies in the control block.
-        let culprit = |control| unsafe { self.transport.load(self.rank, control + CULPRIT) };
-        let is_healthy = self.own_error.get().is_none()
-            && self.control.get().is_none_or(|control| matches!(culprit(control), Ok(0)));
-        if is_healthy { Ok(()) } else { self.diagnose() }
-    }
-
-    #[cold]
-    fn diagnose(&self) -> Result<()> {
         if let Some(error) = self.own_error.get() {
-            return Err(error.clone());
+            return Err(repeat(error));
         }
         let Some(&control) = self.control.get() else { return Ok(()) };
         // SAFETY: the word lies in the control block.

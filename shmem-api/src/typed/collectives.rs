@@ -16,8 +16,9 @@ use crate::{DType, Element, Error, Operation, ReduceOp, Result};
 /// needs no barrier before or after. It completes no earlier put.
 ///
 /// If every member's arguments are refused, the world stays usable. Members that enter different
-/// collectives, which includes only some being refused, fail with [`Error::Mismatch`]; one that never
-/// arrives is named by [`Error::Timeout`]. Both are fatal, and come from a later call.
+/// collectives, which includes only some being refused, fail with [`Error::Mismatch`], or with an
+/// [`Error::PeerFailed`] that quotes it; one that never arrives is named by [`Error::Timeout`]. All are
+/// fatal, and come from a later call.
 impl PeStream {
     /// A [`quiet`](Self::quiet), then a [`sync`](Self::sync) (`shmem_barrier_all` for the world).
     ///
