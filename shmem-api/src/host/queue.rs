@@ -52,13 +52,15 @@ struct State {
 type Locked<'a> = spin::mutex::SpinMutexGuard<'a, State>;
 
 /// Unlocks, and then wakes whoever can go on: a thread woken sooner could take this one's core, and find
-/// the lock held.
+/// the lock held. A second waiter is rare, and is woken sooner so that the list keeps its allocation.
 #[inline]
 fn release(mut state: Locked) {
-    if !state.running && !state.waiting.is_empty() {
-        let waiting = std::mem::take(&mut state.waiting);
+    if !state.running
+        && let Some(last) = state.waiting.pop()
+    {
+        state.waiting.drain(..).for_each(|other| other.unpark());
         drop(state);
-        waiting.iter().for_each(Thread::unpark);
+        last.unpark();
     }
 }
 
