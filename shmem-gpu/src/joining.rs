@@ -77,8 +77,13 @@ impl Claim {
         let (sender, receiver) = mpsc::channel();
         let thread = thread::Builder::new().name(format!("{library} start")).stack_size(16 << 20);
         let spawned = thread.spawn(move || drop(sender.send(start())));
-        spawned.map_err(|error| refuse(format!("no thread can be made: {error}")))?;
-        receiver.recv_timeout(timeout).unwrap_or_else(|error| match error {
+        let thread = spawned.map_err(|error| refuse(format!("no thread can be made: {error}")))?;
+        let started = receiver.recv_timeout(timeout);
+        #[cfg(target_env = "gnu")]
+        if matches!(started, Err(RecvTimeoutError::Timeout)) {
+            crate::abandoned::guard_exit(thread);
+        }
+        started.unwrap_or_else(|error| match error {
             RecvTimeoutError::Timeout => Err(Error::Timeout {
                 pe: rank,
                 waiting_for: format!("all {n_pes} PEs to join {library}'s start-up"),

@@ -1,6 +1,9 @@
 //! What anyshmem's CUDA and HIP backends share. Only [`GpuShmem`], as a `Shmem`, is public API: the
 //! rest may change in any release.
 
+// Only glibc tells an exit handler the status, and the vendors build for no other C library.
+#[cfg(target_env = "gnu")]
+mod abandoned;
 mod args;
 mod builder;
 mod direct;

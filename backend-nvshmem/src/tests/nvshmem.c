@@ -2,6 +2,7 @@
 #include "stand_in.h"
 
 #include <dlfcn.h>
+#include <signal.h>
 #include <stdint.h>
 #include <unistd.h>
 
@@ -39,9 +40,18 @@ int nvshmemx_set_attr_uniqueid_args(int my_rank, int size, void *id, void *attri
     return rank = my_rank, n_pes = size, 0;
 }
 
+static _Atomic int is_starting;
+
+/* The real one crashes a process that exits during its start-up. */
+__attribute__((destructor)) static void tear_down(void) {
+    if (is_starting) raise(SIGABRT);
+}
+
 int nvshmemx_hostlib_init_attr(unsigned flags, void *attributes) {
+    is_starting = 1;
     record("init on device %d", device());
     while (setting("STAND_IN_ABSENT_PE", 0)) pause();
+    is_starting = 0;
     if (setting("STAND_IN_SINGLETON", 0)) rank = 0, n_pes = 1;
     status = setting("STAND_IN_STATUS", 2);
     return 0;
