@@ -58,6 +58,7 @@ pub struct Args {
 pub fn main(Args { n_pes, full, seed, list, options, filters }: Args) -> Result<ExitCode> {
     let mut wanted = shmem_conformance::Options::default();
     (wanted.full, wanted.seed) = (full, seed);
+    wanted.short_timeout = short_timeout(settings()?.timeout);
     let suite = Suite::<AnyShmem>::new(wanted);
     for filter in &filters {
         let is_known = suite.names().any(|name| name.contains(filter));
@@ -104,7 +105,25 @@ fn settings() -> anyshmem::Result<Settings> {
     Ok(settings)
 }
 
+/// The timeout that some cases wait out. Their worlds must start within it, so on a slow machine it
+/// has to grow with `SHMEM_TIMEOUT`.
+fn short_timeout(timeout: Duration) -> Duration {
+    let least = shmem_conformance::Options::default().short_timeout;
+    (timeout / 10).clamp(least, Duration::from_secs(60))
+}
+
 /// Writes one line to stdout, in one piece. Unlike `println!`, it survives a closed pipe.
 fn print(line: impl Display) {
     let _ = std::io::stdout().write_all(format!("{line}\n").as_bytes());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_longer_timeout_gives_every_world_longer_to_start() {
+        let short = |seconds| short_timeout(Duration::from_secs(seconds)).as_secs();
+        assert_eq!([20, 200, 86_400].map(short), [5, 20, 60]);
+    }
 }
