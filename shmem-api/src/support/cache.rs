@@ -62,11 +62,15 @@ impl Cache {
 
 /// A kernel's source can include the user's own files, whose changes no key would show.
 pub fn includes_other_files(source: &str, options: &[&str]) -> bool {
-    let is_foreign = |line: &str| {
-        let directive = line.trim_start().strip_prefix('#').unwrap_or_default().trim_start();
-        directive.starts_with("include") && !directive.contains(super::DEVICE_HEADER.0)
+    let ours = [('<', '>'), ('"', '"')]
+        .map(|(open, close)| format!("{open}{}{close}", super::DEVICE_HEADER.0));
+    // A comment or a byte-order mark may come first, and a false alarm only costs a compilation.
+    let is_foreign = |directive: &str| {
+        let file = directive.trim_start().strip_prefix("include").map(str::trim_start);
+        file.is_some_and(|file| !ours.iter().any(|header| file.starts_with(header)))
     };
-    source.lines().any(is_foreign) || options.iter().any(|option| option.contains("-include"))
+    source.split('#').skip(1).any(is_foreign)
+        || options.iter().any(|option| option.contains("-include"))
 }
 
 /// Entries are code that we run, so nobody else may be able to write them.
@@ -124,7 +128,16 @@ mod tests {
     #[test]
     fn only_the_device_header_is_known_not_to_change() {
         assert!(!includes_other_files("#include <anyshmem.cuh>\n// include me\n", &["-DN=1"]));
-        assert!(includes_other_files("#include <anyshmem.cuh>\n # include \"mine.h\"\n", &[]));
+        assert!(!includes_other_files("\u{feff}#include\"anyshmem.cuh\" // ours\r\n", &[]));
+        for source in [
+            "#include <anyshmem.cuh>\n # include \"mine.h\"\n",
+            "#include \"moe_anyshmem.cuh\"",
+            "#include \"util.cuh\" // wraps <anyshmem.cuh>",
+            "\u{feff}#include \"mine.h\"",
+            "/* first */ #include MINE",
+        ] {
+            assert!(includes_other_files(source, &[]), "{source}");
+        }
         assert!(includes_other_files("", &["--pre-include=mine.h"]));
     }
 
