@@ -1,6 +1,8 @@
 //! Compiles our kernels as the backend does at run time, with its own code.
 
+use std::panic::resume_unwind;
 use std::path::PathBuf;
+use std::thread;
 
 use anyhow::{Result, ensure};
 use shmem_gpu::{Compiler, source};
@@ -31,13 +33,17 @@ pub fn kernels(check: bool) -> Result<()> {
     output::update("backend-nvshmem/src/basic.ptx", &ptx, check, "kernels")?;
 
     check_programs(&libraries)?;
-    for library in libraries.iter().rev() {
-        for arch in [90, 80] {
+    let compile_all = |library| {
+        [90, 80].into_iter().try_for_each(|arch| {
             compile(library, Target::Cubin(arch), "basic.cu", &source::basic())?;
-            compile(library, Target::Cubin(arch), "direct.cu", &source::direct())?;
-        }
-    }
-    Ok(())
+            compile(library, Target::Cubin(arch), "direct.cu", &source::direct()).map(drop)
+        })
+    };
+    // Each takes a minute on one core.
+    thread::scope(|scope| {
+        let older = scope.spawn(|| compile_all(&libraries[0]));
+        compile_all(&libraries[1]).and(older.join().unwrap_or_else(|panic| resume_unwind(panic)))
+    })
 }
 
 fn check_programs([nvrtc_12, nvrtc_13]: &[PathBuf; 2]) -> Result<()> {
