@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use pyo3::exceptions::{PyBufferError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyTuple};
-use shmem_api::support::{Export, bytes_of};
+use shmem_api::support::{Export, alloc_elements};
 
 use crate::capsule;
 use crate::dtype::{self, KNOWN, Known};
@@ -142,13 +142,11 @@ pub fn allocate(
         // A request with no dimension is refused too, and so tells the other PEs.
         let (shape, size) =
             admitted().inspect_err(|_: &Error| drop(local.pe.tensor(&[], DType::U8)))?;
+        let mut buffer = alloc_elements(&local.pe, &shape, &dtype, size)?;
         // Even an empty tensor gets a byte, so that its storage has an address to be found by.
-        let tensor = match known.and_then(|known| known.number) {
-            _ if shape.contains(&0) => local.pe.tensor(&[1], DType::U8),
-            Some(number) if !shape.is_empty() => local.pe.tensor(&shape, number),
-            _ => local.pe.tensor(&[&shape[..], &[size]].concat(), DType::U8),
-        }?;
-        let buffer = bytes_of(&tensor);
+        if buffer.is_empty() {
+            buffer = local.pe.alloc(1)?;
+        }
         let allocation = Arc::new(Allocation { export: Export::new(&buffer)?, buffer });
         let by_address = &mut local.allocations.by_address;
         by_address.retain(|_, allocation| allocation.strong_count() > 0);

@@ -145,7 +145,7 @@ pub enum Error {
         after: Duration,
     },
 
-    /// Another PE failed first. Fatal.
+    /// Another PE failed first, or this one [aborted](crate::Pe::abort). Fatal.
     #[error("PE {pe} failed: {message}")]
     PeerFailed { pe: usize, message: String },
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use bytemuck::Pod;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard, RwLock, RwLockReadGuard};
 use shmem_api::backend::Place;
-use shmem_api::support::{Cache, LAST_WORDS, Poller, last_words, peer_failed};
+use shmem_api::support::{Cache, LAST_WORDS, Poller, as_fatal, last_words, peer_failed};
 use shmem_api::{Error, Operation, Result};
 
 use crate::args::THREADS;
@@ -178,7 +178,7 @@ impl Gpu {
     #[cold]
     pub fn fail(&self, error: &Error) {
         let is_news = !(matches!(error, Error::PeerFailed { .. }) && self.has_failed());
-        if is_news && self.own_error.set(error.clone()).is_ok() {
+        if is_news && self.own_error.set(as_fatal(self.rank, error)).is_ok() {
             // A thread can be stuck in the library, behind a spinning kernel that only this releases.
             if self.library.try_lock_for(GRACE).is_none() {
                 self.report.abort();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use shmem_api::backend::{Collective, CollectiveKind, Scope, Signature, Site};
-use shmem_api::support::{Board, Wire};
+use shmem_api::support::{Board, Wire, check_slot};
 use shmem_api::{Result, Team};
 
 use crate::args::CollectiveArgs;
@@ -161,6 +161,7 @@ unsafe impl Team for GpuTeam {
         size: usize,
         slot: usize,
     ) -> Result<Option<Arc<dyn Team>>> {
+        check_slot(slot, self.gpu.teams.len())?;
         let members: Vec<_> =
             self.members()[start..].iter().copied().step_by(stride).take(size).collect();
         // SAFETY: the caller says that those ranks exist, and that the slot is free.

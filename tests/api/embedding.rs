@@ -1,6 +1,7 @@
 //! Joining by unique id.
 
 use std::io::{BufRead, BufReader, Read};
+use std::sync::OnceLock;
 use std::thread;
 use std::time::Duration;
 
@@ -200,5 +201,21 @@ fn an_abort_reaches_the_peers_with_its_words() {
         Error::PeerFailed { pe: 1, .. },
         "checkpoint is corrupt"
     );
-    assert_error!(quitter.finish(), Error::Other(_));
+    assert_error!(quitter.finish(), Error::PeerFailed { pe: 1, .. }, "checkpoint is corrupt");
+}
+
+#[test]
+fn after_an_abort_the_pes_own_calls_give_a_fatal_error() {
+    for backend in ["mock", "check"] {
+        let mut settings = mock(1);
+        settings.backend = Some(backend.into());
+        let seen = OnceLock::new();
+        let ended = anyshmem::run_with(&settings, |pe| {
+            pe.abort(&Error::other("the checkpoint is corrupt"));
+            seen.get_or_init(|| pe.signal().unwrap_err());
+            Ok(())
+        });
+        assert!(seen.get().unwrap().is_fatal(), "{backend}: {seen:?}");
+        assert_error!(ended, _, "checkpoint is corrupt");
+    }
 }

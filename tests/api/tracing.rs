@@ -70,7 +70,9 @@ fn a_span_names_the_operation_the_pe_and_the_callers_line() {
             traced!("all_reduce", stream.all_reduce(world, &dst, &src, ReduceOp::Sum));
             traced!("all_to_all", stream.all_to_all(world, &dst, &src));
             traced!("fill", stream.fill(&dst, 0));
-            traced!("event", stream.record());
+            let event = traced!("event", stream.record());
+            traced!("synchronize", event.synchronize());
+            traced!("alloc", pe.alloc_local::<u32>(2));
             traced!("synchronize", stream.synchronize());
             traced!("wait", pe.fetch_signal(&signal));
             let (row, _) = traced!("split", pe.split_2d(world, 2));

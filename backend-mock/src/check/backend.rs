@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 use shmem_api::backend::{
     Atomic, Code, Module, Place, PrivateMemory, Scope, SignalUpdate, Signature, Site, Wait,
 };
-use shmem_api::support::{Cache, operation_of};
+use shmem_api::support::{Cache, alloc_on_host, check_slot, operation_of};
 use shmem_api::{Device, Error, Operation, Result, Shmem, Stream, Support, SymmetricAlloc, Team};
 
 use super::engine::Engine;
-use super::memory::{Private, Span, locate};
+use super::memory::{Span, locate};
 use super::model::hosts::{Answer, Deadline, Want};
 use super::model::teams::{Arrival, Entry};
 use super::model::{Block, Call, STAGING};
@@ -231,7 +231,7 @@ unsafe impl SymmetricAlloc for CheckShmem {
     }
 
     fn alloc_private(&self, bytes: usize) -> Result<Arc<dyn PrivateMemory>> {
-        Ok(Arc::new(Private::new(bytes)?))
+        alloc_on_host(bytes)
     }
 }
 
@@ -298,6 +298,7 @@ unsafe impl Team for CheckTeam {
         size: usize,
         slot: usize,
     ) -> Result<Option<Arc<dyn Team>>> {
+        check_slot(slot, self.engine.lock().world.slots)?;
         if !self.members[start..].iter().step_by(stride).take(size).any(|&pe| pe == self.pe) {
             return Ok(None);
         }

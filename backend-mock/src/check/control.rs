@@ -11,7 +11,7 @@ use std::thread::ThreadId;
 use std::time::{Duration, Instant};
 
 use parking_lot::Condvar;
-use shmem_api::support::{last_words, peer_failed};
+use shmem_api::support::{as_fatal, last_words, peer_failed};
 use shmem_api::{Error, Result};
 
 use super::Options;
@@ -217,7 +217,7 @@ impl Control {
         if self.status(pe).is_err() {
             return;
         }
-        self.world.hosts[pe].failure = Some(error.clone());
+        self.world.hosts[pe].failure = Some(as_fatal(pe, error));
         if self.failure.is_none() {
             let mut finding = self.world.failure(pe, error);
             if matches!(error, Error::Deadline { .. }) {

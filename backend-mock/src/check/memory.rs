@@ -2,12 +2,11 @@
 
 use std::ops::Range;
 use std::ptr;
-use std::sync::atomic::AtomicU64;
 
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 use rustix::process::{Resource, getrlimit};
-use shmem_api::backend::{Place, PrivateMemory};
-use shmem_api::{Error, Operation, Result, bytemuck};
+use shmem_api::backend::Place;
+use shmem_api::{Error, Result};
 
 /// The alignment of every heap, and a multiple of any page size.
 const ALIGN: usize = 2 << 20;
@@ -162,23 +161,5 @@ impl Drop for Memory {
         let start = ptr::with_exposed_provenance_mut(self.mapping.start);
         // SAFETY: this is the mapping that `new` made, and every handle into it held the engine.
         let _ = unsafe { munmap(start, self.mapping.len()) };
-    }
-}
-
-/// Private memory. Atomics only because they are written behind a shared reference.
-pub(super) struct Private(Box<[AtomicU64]>);
-
-impl Private {
-    pub fn new(bytes: usize) -> Result<Self> {
-        bytemuck::try_zeroed_slice_box(bytes.div_ceil(8)).map(Self).map_err(|()| Error::Invalid {
-            operation: Operation::Alloc,
-            reason: format!("the host has no room for {bytes} bytes; ask for less"),
-        })
-    }
-}
-
-impl PrivateMemory for Private {
-    fn address(&self) -> usize {
-        self.0.as_ptr().expose_provenance()
     }
 }

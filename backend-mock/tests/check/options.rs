@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Mutex;
 use std::thread;
 
-use shmem_api::{AtomicOp, Error, ReduceOp, TeamRank};
-use shmem_backend_mock::{Checker, ReportKind, run};
+use shmem_api::backend::Provider;
+use shmem_api::{AtomicOp, Error, ReduceOp, Settings, Shmem, TeamRank};
+use shmem_backend_mock::{Check, Checker, Mock, ReportKind, run};
 
 #[test]
 fn a_seed_always_gives_the_same_schedule_and_seeds_differ() {
@@ -130,4 +131,22 @@ fn worlds_run_side_by_side_without_cross_talk() {
             });
         }
     });
+}
+
+#[test]
+fn a_backend_with_fewer_teams_than_its_pe_expects_refuses_the_split() {
+    fn split_on(provider: impl Provider<Backend: Shmem>) {
+        let mut few = Settings::default();
+        (few.pes, few.max_teams) = (2, 1);
+        let backends = provider.start(&few).unwrap();
+        let ran = shmem_api::run(backends, &Settings::default(), |pe| {
+            let _first = pe.split_strided(pe.world(), TeamRank(0), 1, 2)?;
+            let second = pe.split_strided(pe.world(), TeamRank(0), 1, 1);
+            assert!(matches!(second, Err(Error::TeamLimit { limit: 1, .. })), "{second:?}");
+            pe.barrier(pe.world())
+        });
+        ran.unwrap();
+    }
+    split_on(Check);
+    split_on(Mock);
 }

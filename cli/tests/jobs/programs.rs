@@ -138,6 +138,9 @@ fn refused(pe: &Pe, bytes: usize) -> Result<()> {
     let error = pe.alloc::<u8>(bytes).unwrap_err();
     assert!(matches!(error, Error::OutOfMemory { .. }), "{error}");
     println!("refused: {error}");
+    // One PE alone may take the share of all.
+    let local = pe.alloc_local::<u8>(bytes * pe.n_pes()).unwrap_err();
+    assert!(local.to_string().contains("no room"), "{local}");
     sum(pe)
 }
 

@@ -142,6 +142,20 @@ def test_the_platform_agrees_with_pytorch(device):
         assert gpu.arch == "sm_{}{}".format(*torch.cuda.get_device_capability())
 
 
+@pytest.mark.parametrize(
+    "first, others, words",
+    [
+        ((4, torch.bool), (4, torch.float8_e5m2), "4 x bool .* 4 x float8_e5m2"),
+        ((4, torch.complex64), ((4, 8), torch.uint8), "4 x complex64 .* 32 x uint8"),
+        ((0, torch.float32), (1, torch.uint8), "0 x float32 .* 1 x uint8"),
+        (((), torch.int16), (2, torch.uint8), "1 x int16 .* 2 x uint8"),
+    ],
+)
+def test_allocations_that_differ_in_more_than_bytes_are_named(me, first, others, words):
+    with pytest.raises(ValueError, match=words):
+        anyshmem.zeros(*(first if me == 0 else others))
+
+
 def test_unequal_allocations_are_refused_everywhere(me):
     with pytest.raises(ValueError, match="same arguments on every PE"):
         anyshmem.zeros(4 + me)

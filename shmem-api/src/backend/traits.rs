@@ -143,7 +143,7 @@ pub unsafe trait Shmem: Send + Sync + 'static {
     fn status(&self) -> Result<()>;
 
     /// Ends the world because of `error`: releases this PE's waits and tells the other PEs. Only
-    /// the first failure counts.
+    /// the first failure counts. If `error` is not fatal, this PE too then gets [`Error::PeerFailed`].
     fn fail(&self, error: &Error);
 
     /// Ends the world for this PE alone, because its `Pe` is being dropped or its launcher is ending
@@ -323,7 +323,7 @@ pub unsafe trait Team: Send + Sync {
     /// The `size` ranks exist, and the slot is free on the new team's members.
     ///
     /// # Errors
-    /// [`Error::TeamLimit`] if the vendor has a lower limit, or a fatal error.
+    /// [`Error::TeamLimit`] if the backend has no such slot or the vendor no more teams, or a fatal error.
     unsafe fn split(
         &self,
         start: usize,

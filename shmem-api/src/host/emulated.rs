@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -11,6 +10,7 @@ use super::engine::Engine;
 use super::queue::HostStream;
 use super::team::HostTeam;
 use crate::backend::{Atomic, Code, Module, Place, PrivateMemory, Scope, SignalUpdate, Site, Wait};
+use crate::support::alloc_on_host;
 use crate::{
     Device, Error, Operation, Result, Settings, Shmem, Stream, Support, SymmetricAlloc, Team,
 };
@@ -178,21 +178,6 @@ unsafe impl<T: Transport> SymmetricAlloc for Emulated<T> {
     }
 
     fn alloc_private(&self, bytes: usize) -> Result<Arc<dyn PrivateMemory>> {
-        let words = bytemuck::try_zeroed_slice_box(bytes.div_ceil(8)).map_err(|()| {
-            Error::invalid(
-                Operation::Alloc,
-                format!("the host has no room for {bytes} bytes; ask for less"),
-            )
-        })?;
-        Ok(Arc::new(Words(words)))
-    }
-}
-
-/// Atomics only because they may be written behind a shared reference.
-struct Words(Box<[AtomicU64]>);
-
-impl PrivateMemory for Words {
-    fn address(&self) -> usize {
-        self.0.as_ptr().expose_provenance()
+        alloc_on_host(bytes)
     }
 }

@@ -10,7 +10,7 @@ use super::collectives::Channel;
 use super::{Lock, Transport};
 use crate::backend::Scope;
 use crate::support::{
-    Board, LAST_WORDS, LastCall, Poller, Wire, last_calls, last_words, peer_failed,
+    Board, LAST_WORDS, LastCall, Poller, Wire, as_fatal, last_calls, last_words, peer_failed,
 };
 use crate::{Error, Result, Settings};
 
@@ -114,7 +114,7 @@ impl<T: Transport> Engine<T> {
         if matches!(error, Error::PeerFailed { .. }) && self.status().is_err() {
             return;
         }
-        if self.own_error.set(error.clone()).is_ok()
+        if self.own_error.set(as_fatal(self.rank, error)).is_ok()
             && let Some(&control) = self.control.get()
         {
             // If the transport is what failed, the peers are left to their timeouts.

@@ -7,7 +7,7 @@ use super::collectives::Channel;
 use super::engine::{Engine, HOST_BOARD, SLOT_BYTES, STAGING, STREAM_BOARD};
 use super::{Lock, Transport};
 use crate::backend::{Scope, Signature, Site};
-use crate::support::{Board, Neighbours};
+use crate::support::{Board, Neighbours, check_slot};
 use crate::{Operation, Result, Team};
 
 pub(super) struct HostTeam<T> {
@@ -103,6 +103,7 @@ unsafe impl<T: Transport> Team for HostTeam<T> {
         size: usize,
         slot: usize,
     ) -> Result<Option<Arc<dyn Team>>> {
+        check_slot(slot, self.engine.channels.len())?;
         let members: Vec<_> =
             self.members[start..].iter().copied().step_by(stride).take(size).collect();
         if !members.contains(&self.engine.rank) {

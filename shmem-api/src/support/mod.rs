@@ -6,6 +6,7 @@ mod cache;
 mod kernels;
 mod last_call;
 mod poll;
+mod private;
 
 use std::hash::{Hash, Hasher};
 
@@ -14,13 +15,14 @@ pub use cache::{Cache, includes_other_files};
 pub use kernels::{Kernels, Prepared};
 pub use last_call::{LastCall, last_calls};
 pub use poll::Poller;
+pub use private::alloc_on_host;
 
-use crate::backend::{Atomic, Signature, Site, Transfer, Wait};
+use crate::backend::{Atomic, Scope, Signature, Site, Transfer, Wait};
 pub use crate::reduce::Reducer;
 pub use crate::settings::bytes as parse_bytes;
 pub use crate::typed::export::Export;
 pub use crate::typed::untyped::{
-    Untyped, bytes_of, len_of, refuse, signals_in, staged_collective, symmetric_collective,
+    Untyped, alloc_elements, len_of, refuse, signals_in, staged_collective, symmetric_collective,
 };
 use crate::{AtomicOp, Cmp, Error, Operation, Result};
 
@@ -80,6 +82,24 @@ pub fn peer_failed(pe: usize, last_words: &[u8]) -> Error {
         text => text.into(),
     };
     Error::PeerFailed { pe, message }
+}
+
+/// What `pe`'s own calls return once it has ended the world because of `error`. It is always fatal, so
+/// that a loop which retries other errors ends.
+pub fn as_fatal(pe: usize, error: &Error) -> Error {
+    if error.is_fatal() { error.clone() } else { peer_failed(pe, &last_words(error)) }
+}
+
+/// Checks a split's slot against the backend's number of `slots`, which may have come from other
+/// settings than the `Pe`'s.
+///
+/// # Errors
+/// [`Error::TeamLimit`].
+pub fn check_slot(slot: usize, slots: usize) -> Result<()> {
+    if slot < slots {
+        return Ok(());
+    }
+    Err(Error::TeamLimit { limit: slots - Scope::SLOTS, setting: "SHMEM_MAX_TEAMS" })
 }
 
 /// Looks at a wait's signals once, and gives the index and value of one that ends it. `first_unmet`

@@ -91,16 +91,24 @@ impl<B: Shmem> Pe<B> {
     /// As for [`alloc`](Self::alloc); the PEs must agree on the shape too.
     #[track_caller]
     pub fn tensor(&self, shape: &[usize], dtype: DType) -> Result<Tensor> {
-        let (label, width) = (format!("{dtype} of shape {shape:?}"), dtype.size());
-        let request = super::tensor::volume(shape, dtype).map(|count| Request {
-            count,
-            width,
-            align: width,
-            label: &label,
-            largest: false,
-        });
+        let count = super::tensor::volume(shape, dtype);
+        let bytes = self.alloc_shaped(shape, dtype.name(), dtype.size(), count)?;
+        Ok(Tensor::new(bytes.lease, bytes.offset, shape, dtype))
+    }
+
+    /// The bytes of `count` elements, on whose shape and type's name the PEs must agree.
+    #[track_caller]
+    pub(super) fn alloc_shaped(
+        &self,
+        shape: &[usize],
+        name: &str,
+        width: usize,
+        count: Result<usize>,
+    ) -> Result<Buffer<u8>> {
+        let label = &format!("{name} of shape {shape:?}");
+        let request = count.map(|count| Request { count, width, align: 1, label, largest: false });
         let block = self.alloc_block::<u8>(request, None)?;
-        Ok(Tensor::new(block.lease, block.offset, shape, dtype))
+        Ok(Buffer::new(block.lease, block.offset, block.len * width))
     }
 
     #[track_caller]
@@ -129,7 +137,9 @@ impl<B: Shmem> Pe<B> {
 
     /// Gives an allocation back now (`shmem_free`), where a drop leaves that to a later `alloc`.
     ///
-    /// Collective. It first waits for this PE's queued uses of the allocation to land.
+    /// Collective. It first waits for this PE's streams that have a use of the allocation since their last
+    /// `synchronize`, and may wait for all that is queued on them. So do not call it behind a queued wait
+    /// that only a later call would end; drop the handle there.
     ///
     /// # Errors
     /// [`Error::StillHeld`] if any PE has another handle to it, and [`Error::Disagreement`] if the PEs
@@ -170,6 +180,7 @@ impl<B: Shmem> Pe<B> {
     /// [`Error::Overflow`], [`Error::Capturing`], or [`Error::Invalid`] if there is no room.
     #[track_caller]
     pub fn alloc_local<T: Pod>(&self, len: usize) -> Result<View<T>> {
+        let _span = self.world.span(Operation::Alloc, Location::caller());
         self.check()?;
         self.world.check_not_capturing(Operation::Alloc)?;
         self.world.collect_private(Location::caller())?;
@@ -226,6 +237,7 @@ impl<B: Shmem> Pe<B> {
         len: usize,
         owner: impl Send + Sync + 'static,
     ) -> Result<View<T>> {
+        let _span = self.world.span(Operation::Alloc, Location::caller());
         self.world.check_not_capturing(Operation::Alloc)?;
         let host = self.admit_foreign(ptr, len)?;
         if host.is_empty() || self.device() == Device::Cpu {

@@ -123,7 +123,7 @@ impl<B: Shmem> Pe<B> {
     }
 
     /// Ends the world because of `error`. Not collective: the other PEs' waits end, and their calls
-    /// return [`Error::PeerFailed`] with this message.
+    /// return [`Error::PeerFailed`] with this message. So do this PE's, unless `error` is itself fatal.
     pub fn abort(&self, error: &Error) {
         self.backend.fail(error);
     }

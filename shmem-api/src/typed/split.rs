@@ -216,7 +216,7 @@ impl<B: Shmem> Pe<B> {
     /// Gives a team up now (`shmem_team_destroy`), so that the next split of a parent that has all its
     /// members can reuse its slot. Collective over the team itself.
     ///
-    /// It first waits for this PE's queued collectives on the team.
+    /// It first waits for this PE's streams that have used the team, as [`free`](Self::free) does.
     ///
     /// # Errors
     /// [`Error::StillHeld`] if any member has another handle to it, or [`Error::Invalid`] for a team

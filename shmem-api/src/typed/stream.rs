@@ -163,8 +163,10 @@ impl Event {
     /// A fatal error.
     #[track_caller]
     pub fn synchronize(&self) -> Result<()> {
+        let site = Location::caller();
+        let _span = self.world.span(Operation::Synchronize, site);
         self.world.check_unfinished()?;
-        self.world.escalate(self.event.synchronize(Location::caller()))
+        self.world.escalate(self.event.synchronize(site))
     }
 
     /// Waits for both events, and gives the time from `earlier` to this one, or zero if it came later.

@@ -22,8 +22,7 @@ pub struct Tensor {
     dtype: DType,
 }
 
-/// The number of elements. Empty dimensions do not excuse others that overflow, so that every partial
-/// product of a valid shape can be formed unchecked.
+/// The number of a tensor's elements.
 pub(crate) fn volume(shape: &[usize], dtype: DType) -> Result<usize> {
     if shape.is_empty() {
         return Err(Error::invalid(
@@ -31,7 +30,13 @@ pub(crate) fn volume(shape: &[usize], dtype: DType) -> Result<usize> {
             "a tensor needs a dimension; use shape [1] for a scalar",
         ));
     }
-    shape.iter().try_fold(dtype.size(), |size, &count| {
+    count_of(shape, dtype.size())
+}
+
+/// Empty dimensions do not excuse others that overflow, so that every partial product of a valid shape
+/// can be formed unchecked.
+pub(super) fn count_of(shape: &[usize], width: usize) -> Result<usize> {
+    shape.iter().try_fold(width, |size, &count| {
         size.checked_mul(count.max(1)).ok_or(Error::Overflow { count, size })
     })?;
     Ok(shape.iter().product())

@@ -4,9 +4,10 @@ use std::panic::Location;
 
 use super::collectives::without_data;
 use super::operand::{Addressable, Operand, Region};
-use super::{Buffer, PeStream, PeTeam, Signals, Symmetric, View};
+use super::tensor::count_of;
+use super::{Buffer, Pe, PeStream, PeTeam, Signals, View};
 use crate::backend::{Collective, CollectiveKind as Kind, Op, Place, Signature};
-use crate::{DType, Error, Operation, Result};
+use crate::{DType, Error, Operation, Result, Shmem};
 
 /// Bytes that hold elements.
 #[derive(Debug)]
@@ -54,10 +55,18 @@ fn operands<'a, M: Addressable<u8>>(
     Ok((dst.operand(kind)?, src.operand(kind)?))
 }
 
-/// The memory of a buffer or tensor, as bytes.
-pub fn bytes_of(memory: &impl Symmetric) -> Buffer<u8> {
-    let operand = memory.operand();
-    Buffer::new(operand.lease.clone(), operand.offset, operand.bytes().len())
+/// Like [`Pe::tensor`], for elements of `width` bytes that the PEs know by `name`. The shape may be empty.
+///
+/// # Errors
+/// As for `Pe::tensor`.
+#[track_caller]
+pub fn alloc_elements(
+    pe: &Pe<impl Shmem>,
+    shape: &[usize],
+    name: &str,
+    width: usize,
+) -> Result<Buffer<u8>> {
+    pe.alloc_shaped(shape, name, width, count_of(shape, width))
 }
 
 /// The number of elements.

@@ -105,16 +105,20 @@ pub struct World {
     /// Counts plain writes, to tell a read that cannot have seen anything new.
     writes: u64,
     pub steps: u64,
+    /// How many teams a PE has scratch for.
+    pub slots: usize,
 }
 
 impl World {
     pub fn new(settings: &Settings, seed: u64) -> Result<Self> {
-        let (n_pes, reserved) = (settings.pes, (Scope::SLOTS + settings.max_teams) * STAGING);
+        let (n_pes, slots) = (settings.pes, Scope::SLOTS + settings.max_teams);
+        let reserved = slots * STAGING;
         let mut order = Order::default();
         let mut world = Self {
             memory: Memory::new(n_pes, reserved)?,
             hosts: (0..n_pes).map(|_| Host::new(order.add_actor(), reserved)).collect(),
             order,
+            slots,
             callers: Callers::new(n_pes),
             streams: Vec::new(),
             teams: Vec::new(),
