@@ -65,6 +65,11 @@ impl Heap {
     }
 }
 
+/// The value of one of NVSHMEM's variables that hold a size, if it is set.
+pub fn size_setting(name: &str) -> Option<usize> {
+    parse_size(&env::var(name).ok()?)
+}
+
 /// The step by which the heap grows under this process's settings, if it grows.
 pub fn granule() -> Option<usize> {
     let in_host_memory =
@@ -72,7 +77,7 @@ pub fn granule() -> Option<usize> {
     if in_host_memory || is_on("NVSHMEM_DISABLE_CUDA_VMM") {
         return None;
     }
-    let chosen = env::var("NVSHMEM_CUMEM_GRANULARITY").ok().and_then(|text| parse_size(&text));
+    let chosen = size_setting("NVSHMEM_CUMEM_GRANULARITY");
     Some(chosen.unwrap_or(512 << 20).clamp(2 << 20, 2 << 30))
 }
 

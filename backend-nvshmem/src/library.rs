@@ -17,6 +17,8 @@ use crate::sys::nvshmem::*;
 
 /// NVSHMEM's collective kernels keep offsets and counts in an `int`.
 const LARGEST_COLLECTIVE: usize = 1 << 30;
+/// The default of `NVSHMEM_FCOLLECT_LL_THRESHOLD`.
+const SMALL_REDUCTION: usize = 2 << 10;
 
 pub struct Started {
     found: &'static Installation,
@@ -30,6 +32,9 @@ pub struct Started {
     /// those use this copy of it.
     world: nvshmem_team_t,
     live_teams: usize,
+    /// Up to these bytes, NVSHMEM reduces an even count on any team of all PEs in its node team's
+    /// scratch. Two such teams on two streams would get each other's sums.
+    small_reduction: usize,
     /// Those whose copy of its state NVSHMEM keeps up to date.
     modules: Vec<RawModule>,
     /// Sources for signal values in graphs, on a driver that needs them. See `set_in_graph`.
@@ -100,6 +105,8 @@ impl Started {
             heap: Heap::around(first..first + scratch, heap::granule(), in_heap),
             world: NVSHMEM_TEAM_WORLD,
             live_teams: 0,
+            small_reduction: heap::size_setting("NVSHMEM_FCOLLECT_LL_THRESHOLD")
+                .unwrap_or(SMALL_REDUCTION),
             modules: Vec::new(),
             constants: (!gpu.has_stream_writes()?).then(RefCell::default),
             gpu,
@@ -434,8 +441,17 @@ impl Library for Started {
                 F64 Product nvshmemx_double_prod_reduce_on_stream
             }
         };
-        let most = LARGEST_COLLECTIVE / dtype.size();
-        (0..count).step_by(most).try_for_each(|at| reduce(at * dtype.size(), most.min(count - at)))
+        let (width, most) = (dtype.size(), LARGEST_COLLECTIVE / dtype.size());
+        let has_all_pes = call!(self.nvshmem_team_n_pes(team.0 as _)) as usize == self.n_pes;
+        (0..count).step_by(most).try_for_each(|at| {
+            let count = most.min(count - at);
+            if has_all_pes && count.is_multiple_of(2) && count * width <= self.small_reduction {
+                // Odd counts use the team's own scratch.
+                reduce(at * width, count - 1)?;
+                return reduce((at + count - 1) * width, 1);
+            }
+            reduce(at * width, count)
+        })
     }
 
     fn has_network_atomics(&self) -> bool {

@@ -93,6 +93,27 @@ fn collectives_whose_offsets_would_overflow_are_split() {
 }
 
 #[test]
+fn a_small_reduction_of_all_pes_is_never_given_an_even_count() {
+    isolated!(|machine| machine.with_nvshmem(), {
+        let (library, _) = start();
+        for count in [10, 11, 512, 514] {
+            let sum = (DType::F32, ReduceOp::Sum);
+            // SAFETY: the stand-in touches no memory.
+            unsafe { library.all_reduce(library.world(), 0x1000, 0x2000, count, sum, ON) }.unwrap();
+        }
+        let expected = [
+            "sum 0x1000 0x2000 0x9",
+            "sum 0x1024 0x2024 0x1",
+            "sum 0x1000 0x2000 0xb",
+            "sum 0x1000 0x2000 0x1ff",
+            "sum 0x17fc 0x27fc 0x1",
+            "sum 0x1000 0x2000 0x202",
+        ];
+        assert_eq!(take_calls(), expected);
+    });
+}
+
+#[test]
 fn an_old_driver_gets_a_lasting_source_for_a_captured_signal() {
     let by_nvshmem = "signal 0x10000000000 op 9 value 42 to 0";
     for_each(

@@ -148,10 +148,13 @@ fn two_teams_run_on_two_streams_at_once(pe: &Tester<impl Shmem>) -> Result<()> {
     let twin = pe.split_strided(pe.world(), TeamRank(0), 1, pe.n_pes())?;
     let (row, column) = pe.split_2d(pe.world(), 2)?;
     let streams = [pe.stream()?, pe.stream()?];
+    // A vendor may share scratch between teams for small reductions, so many of them must coincide.
+    let mut calls = vec![Call::new(Kind::AllReduce(ReduceOp::Sum), 10, Placing::ALIGNED); 24];
+    calls.extend(each_collective());
     for teams in [[Some(pe.world()), twin.as_ref()], [Some(&row), Some(&column)]] {
         let mut batches = Vec::new();
         for team in teams {
-            let mut batch = Batch::new(pe, team, DType::Bf16, &each_collective())?;
+            let mut batch = Batch::new(pe, team, DType::Bf16, &calls)?;
             batch.load(pe)?;
             batches.push(batch);
         }
