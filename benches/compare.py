@@ -146,7 +146,7 @@ def report(best: dict[Row, dict[str, float]], peers: list[str]) -> None:
         print(f"| {op} | {size} | {times[OURS] / 1e3:.3f} | " + " | ".join(cells) + " |")
     for peer, found in ratios.items():
         mean = statistics.geometric_mean(found)
-        print(f"{peer}: least {min(found):.2f}x, geometric mean {mean:.2f}x")
+        print(f"{peer}: least {min(found):.2f}x, geometric mean {mean:.2f}x of {len(found)} rows")
 
 
 def main() -> None:

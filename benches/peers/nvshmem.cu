@@ -133,6 +133,8 @@ void measure(const std::string &op, size_t count, bool graph, cudaStream_t strea
     for (size_t i = 0; i < count; ++i) host[i] = input(rank, i);
     CHECK(cudaMemcpyAsync(src, host.data(), bytes, cudaMemcpyHostToDevice, stream));
     nvshmemx_barrier_all_on_stream(stream);
+    // nvshmem_malloc has a barrier on another stream, and two at once on one team can hang it.
+    CHECK(cudaStreamSynchronize(stream));
 
     const nvshmem_team_t world = NVSHMEM_TEAM_WORLD;
     const auto sum = [&](size_t i) {

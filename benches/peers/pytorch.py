@@ -44,6 +44,12 @@ def nanoseconds_per_call(call: Callable[[], object]) -> float:
     return batches(call, min(max(int(8e6 / batches(call, 1, 1)), 1), 512), 7)
 
 
+def meet_idle() -> None:
+    """Without this around it, the first call on a large buffer can hang 4 PEs on one card."""
+    torch.cuda.synchronize()
+    dist.barrier()
+
+
 def measure(dtype: torch.dtype, size: int) -> float:
     assert dist.group.WORLD is not None
     group = dist.group.WORLD.group_name
@@ -65,7 +71,10 @@ def measure(dtype: torch.dtype, size: int) -> float:
     times = []
     for call in (one_shot, two_shot):
         src.copy_(inputs[RANK])
-        if not torch.equal(call(), expected):
+        meet_idle()
+        result = call()
+        meet_idle()
+        if not torch.equal(result, expected):
             sys.exit(f"{call.__name__} of {size} bytes of {dtype} is wrong")
         times.append(nanoseconds_per_call(call))
     return min(times)
