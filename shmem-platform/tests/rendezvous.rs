@@ -138,6 +138,24 @@ fn a_dead_jobs_files_do_not_stand_in_for_an_absent_rank() {
 }
 
 #[test]
+fn ranks_that_time_out_together_are_not_misled_by_each_others_answers() {
+    on_ranks(0..4, |_| {
+        let temp = tempdir().unwrap();
+        let folder = remake_folder(temp.path());
+        // So many that one rank is still answering them when the other's time runs out.
+        for nonce in 0..300 {
+            fs::write(folder.join(format!("2.3.{nonce}.Asked")), "").unwrap();
+        }
+        let timeout = Duration::from_secs(2);
+        let meet = |rank| torchrun(temp.path(), "1", rank, 3).rendezvous(timeout, id);
+        for result in on_ranks(0..2, meet) {
+            let Err(Error::Timeout { missing, .. }) = result else { panic!("{result:?}") };
+            assert_eq!(missing, [2]);
+        }
+    });
+}
+
+#[test]
 fn a_folder_that_others_can_enter_is_refused() {
     let temp = tempdir().unwrap();
     let folder = remake_folder(temp.path());

@@ -139,7 +139,7 @@ impl Meeting<'_> {
 
     fn give_up(&self) -> io::Result<bool> {
         let own = self.office.own;
-        let listed = self.office.list()?;
+        let mut listed = self.office.list()?;
         // A live rank 0 has asked every mailbox, and those that stay asked are a dead job's.
         let is_present = |mailbox: Mailbox, state| match self.heard_from_rank_0 {
             true => mailbox.rank == 0 || state != State::Asked,
@@ -153,6 +153,8 @@ impl Meeting<'_> {
             .collect();
         let missing = (0..own.n_pes).filter(|rank| !present.contains(rank)).take(MOST_ABSENTEES);
         let missing: Vec<_> = missing.map(|rank| rank.to_string()).collect();
+        // A dead job's mailbox looks present once claimed, so first claim every rank that could look.
+        listed.sort_by_key(|&(mailbox, state)| !is_present(mailbox, state));
         let mailboxes: Vec<_> = listed.into_iter().map(|(mailbox, _)| mailbox).collect();
         self.answer_all(&mailboxes, format!("missing:{}", missing.join(",")).as_bytes())
     }
