@@ -20,7 +20,11 @@ trait Hot {
     unsafe fn hot_read(&self, dst: &mut [u8], src: Place, site: Site) -> Result<()>;
     unsafe fn hot_atomic(&self, atomic: &Atomic, site: Site) -> Result<u64>;
     unsafe fn hot_signal(&self, update: &SignalUpdate, site: Site) -> Result<()>;
+    unsafe fn hot_wait(&self, wait: &Wait, deadline: Duration, site: Site) -> Result<Woken>;
 }
+
+/// The index and value of the signal that ended a wait, if one did.
+type Woken = Option<(usize, u64)>;
 
 #[enum_dispatch(Hot)]
 #[allow(
@@ -72,6 +76,12 @@ macro_rules! mirror {
             unsafe fn hot_signal(&$this, update: &SignalUpdate, site: Site) -> Result<()> {
                 // SAFETY: the caller's promise is the same.
                 unsafe { $shmem.signal(update, site) }
+            }
+
+            #[inline]
+            unsafe fn hot_wait(&$this, wait: &Wait, deadline: Duration, site: Site) -> Result<Woken> {
+                // SAFETY: the caller's promise is the same.
+                unsafe { $shmem.wait(wait, deadline, site) }
             }
         }
     };
@@ -169,14 +179,10 @@ unsafe impl Shmem for AnyShmem {
         unsafe { self.0.hot_signal(update, site) }
     }
 
-    unsafe fn wait(
-        &self,
-        wait: &Wait,
-        deadline: Duration,
-        site: Site,
-    ) -> Result<Option<(usize, u64)>> {
+    #[inline]
+    unsafe fn wait(&self, wait: &Wait, deadline: Duration, site: Site) -> Result<Woken> {
         // SAFETY: the caller's promise is the same.
-        unsafe { self.0.cold().wait(wait, deadline, site) }
+        unsafe { self.0.hot_wait(wait, deadline, site) }
     }
 
     #[inline(always)]

@@ -5,7 +5,7 @@
 //! they name allocated.
 
 use std::time::Duration;
-use std::{ptr, slice};
+use std::{hint, ptr, slice};
 
 use super::engine::Engine;
 use super::{BOUNCE, Transport, update};
@@ -82,8 +82,25 @@ impl<T: Transport> Engine<T> {
         Ok(unsafe { update(&self.transport, pe, offset / 8 * 8, change) }? >> shift & mask)
     }
 
-    #[inline]
+    /// The usual case, a prompt answer on one signal, is inlined: each return on its way adds latency.
+    #[inline(always)]
     pub unsafe fn wait(&self, wait: &Wait, limit: Duration) -> Result<Option<(usize, u64)>> {
+        if wait.count == 1 && !limit.is_zero() {
+            for _ in 0..self.poller.glances() {
+                // SAFETY: the signal is an allocated word.
+                let value = unsafe { self.transport.load(self.rank, wait.offset) }?;
+                if wait.cmp.holds(value) {
+                    return Ok(Some((0, value)));
+                }
+                hint::spin_loop();
+            }
+        }
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.wait_patiently(wait, limit) }
+    }
+
+    #[inline(never)]
+    unsafe fn wait_patiently(&self, wait: &Wait, limit: Duration) -> Result<Option<(usize, u64)>> {
         // SAFETY: the signals are allocated words.
         let load = |index| unsafe { self.transport.load(self.rank, wait.offset + 8 * index) };
         let mut first_unmet = 0;
