@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use super::engine::Engine;
 use super::{Lock, Transport};
-use crate::backend::{Argument, Event, Graph, Kernel, Op, Site};
+use crate::backend::{Argument, Event, Graph, Kernel, Op, Site, Transfer};
 use crate::support::Prepared;
 use crate::{Error, Grid, Result, Stream};
 
@@ -115,6 +115,24 @@ impl<T: Transport> Queue<T> {
         Ok(())
     }
 
+    /// # Safety
+    /// As for [`Stream::submit`].
+    #[inline(never)]
+    unsafe fn run_or_enqueue(self: &Arc<Self>, op: &Op) -> Result<()> {
+        if self.is_clear.load(Acquire) {
+            // SAFETY: the caller keeps what the operation names allocated.
+            unsafe {
+                match op {
+                    Op::Collective(call) if self.engine.begin_collective(call) => return Ok(()),
+                    _ if is_short(op) => return self.engine.execute(op),
+                    _ => {}
+                }
+            }
+        }
+        self.enqueue(Item::Op(*op))
+    }
+
+    #[inline(never)]
     fn run_or_await_all(&self) {
         let mut state = self.state.lock();
         while !state.is_idle() {
@@ -227,17 +245,19 @@ impl<T> Drop for HostStream<T> {
 // only once everything before it has returned.
 unsafe impl<T: Transport> Stream for HostStream<T> {
     unsafe fn submit(&self, op: &Op, _: Site) -> Result<()> {
-        if self.0.is_clear.load(Acquire) {
-            // SAFETY: the caller keeps what the operation names allocated.
-            unsafe {
-                match op {
-                    Op::Collective(call) if self.0.engine.begin_collective(call) => return Ok(()),
-                    _ if is_short(op) => return self.0.engine.execute(op),
-                    _ => {}
+        let engine = &self.0.engine;
+        // SAFETY: the caller keeps what the operation names allocated.
+        unsafe {
+            match op {
+                // The commonest operation is spared the frames of the general path.
+                Op::Put(put @ Transfer { rows: 1, bytes: ..=SHORT, .. }, None)
+                    if self.0.is_clear.load(Acquire) =>
+                {
+                    engine.transport.copy((put.pe, put.dst), (engine.rank, put.src), put.bytes)
                 }
+                _ => self.0.run_or_enqueue(op),
             }
         }
-        self.0.enqueue(Item::Op(*op))
     }
 
     unsafe fn launch(

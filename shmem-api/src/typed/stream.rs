@@ -49,13 +49,15 @@ impl PeStream {
         self.world.escalate(submitted)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn note_uses<'a>(&self, leases: impl Iterator<Item = &'a Arc<Lease>>) {
         match &mut *self.captured.borrow_mut() {
             Some(captured) => captured.extend(leases.cloned()),
             None => {
                 let number = self.timeline.advance();
-                leases.for_each(|lease| lease.note_use(&self.timeline, number));
+                for lease in leases {
+                    lease.note_use(&self.timeline, number);
+                }
             }
         }
     }
