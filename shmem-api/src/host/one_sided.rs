@@ -5,7 +5,7 @@
 //! they name allocated.
 
 use std::time::Duration;
-use std::{hint, ptr, slice};
+use std::{ptr, slice};
 
 use super::engine::Engine;
 use super::{BOUNCE, Transport, update};
@@ -85,15 +85,14 @@ impl<T: Transport> Engine<T> {
     /// The usual case, a prompt answer on one signal, is inlined: each return on its way adds latency.
     #[inline(always)]
     pub unsafe fn wait(&self, wait: &Wait, limit: Duration) -> Result<Option<(usize, u64)>> {
-        if wait.count == 1 && !limit.is_zero() {
-            for _ in 0..self.poller.glances() {
-                // SAFETY: the signal is an allocated word.
-                let value = unsafe { self.transport.load(self.rank, wait.offset) }?;
-                if wait.cmp.holds(value) {
-                    return Ok(Some((0, value)));
-                }
-                hint::spin_loop();
-            }
+        let mut loaded = Ok(0);
+        let is_over = || {
+            // SAFETY: the signal is an allocated word.
+            loaded = unsafe { self.transport.load(self.rank, wait.offset) };
+            loaded.as_ref().map_or(true, |&value| wait.cmp.holds(value))
+        };
+        if wait.count == 1 && !limit.is_zero() && self.poller.holds_at_once(is_over) {
+            return Ok(Some((0, loaded?)));
         }
         // SAFETY: the caller's promise is the same.
         unsafe { self.wait_patiently(wait, limit) }

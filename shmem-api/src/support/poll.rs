@@ -66,17 +66,11 @@ impl Poller {
         }
     }
 
-    /// How many times to look for an answer that should come at once.
-    #[inline]
-    pub(crate) fn glances(self) -> u32 {
-        self.spins.min(GLANCES)
-    }
-
     /// Whether `condition` holds now or after a few spins, for a caller that must not wait.
     #[inline]
-    pub(crate) fn holds_at_once(self, condition: impl Fn() -> bool) -> bool {
+    pub(crate) fn holds_at_once(self, mut condition: impl FnMut() -> bool) -> bool {
         condition()
-            || (0..self.glances()).any(|_| {
+            || (0..self.spins.min(GLANCES)).any(|_| {
                 hint::spin_loop();
                 condition()
             })
