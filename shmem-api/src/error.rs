@@ -13,6 +13,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 ///
 /// Most errors refuse one call and leave the world usable. Those for which [`Error::is_fatal`] is
 /// true end it: every later call returns them.
+///
+/// Backends build these too, so a variant's fields are fixed, and only new variants are added.
 #[derive(Clone, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's message shows what its fields mean")]
@@ -64,15 +66,17 @@ pub enum Error {
     #[error("{operation} needs the same arguments on every PE, but {calls}")]
     Disagreement { operation: Operation, calls: String },
 
-    /// The symmetric heap cannot hold an allocation. All PEs get this error.
+    /// The symmetric heap cannot hold an allocation. All PEs get this error. `setting` is the variable
+    /// that sets the limit, or `None` if free memory does.
     #[error(
-        "cannot allocate {asked} bytes of symmetric memory: {in_use} are in use, and the heap is \
+        "cannot allocate {asked} bytes of symmetric memory: {in_use} are in use, {}and the heap is \
          limited to {limit} by {}; {}ask for less",
-        if *.by_setting { "SHMEM_SYMMETRIC_SIZE, which you can raise" }
-        else { "free memory (SHMEM_SYMMETRIC_SIZE sets no lower limit)" },
+        if *.in_use > 0 && *.asked <= .limit.saturating_sub(*.in_use) { "no gap is long enough, " }
+        else { "" },
+        limited_by(*.setting),
         if *.in_use > 0 { "drop buffers on every PE, or " } else { "" }
     )]
-    OutOfMemory { asked: usize, in_use: usize, limit: usize, by_setting: bool },
+    OutOfMemory { asked: usize, in_use: usize, limit: usize, setting: Option<&'static str> },
 
     /// There is no room for another team. All members of the parent get this error.
     #[error("all {limit} teams are in use; destroy one on all its members, or raise {setting}")]
@@ -202,6 +206,13 @@ impl fmt::Debug for Error {
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
         Self::other(error)
+    }
+}
+
+fn limited_by(setting: Option<&str>) -> String {
+    match setting {
+        Some(setting) => format!("{setting}, which you can raise"),
+        None => "free memory (SHMEM_SYMMETRIC_SIZE sets no lower limit)".into(),
     }
 }
 

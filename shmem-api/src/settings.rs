@@ -60,7 +60,7 @@ macro_rules! settings {
             excess: |settings| {
                 let valid: &[fn(&$ty) -> bool] = &[$($valid)?];
                 let value = &settings.$field;
-                valid.iter().any(|valid| !valid(value)).then(|| format!("{value:?}"))
+                valid.iter().any(|valid| !valid(value)).then(|| shown(value))
             },
         }),*];
 
@@ -189,6 +189,11 @@ impl Settings {
 }
 
 type Show = fn(u64) -> String;
+
+/// A field's value, without the `Some` that its variable does not have.
+fn shown(value: &impl std::fmt::Debug) -> String {
+    format!("{value:?}").trim_start_matches("Some(").trim_end_matches(')').into()
+}
 
 fn backend(text: &str) -> Option<Option<String>> {
     Some(Some(text.to_lowercase()).filter(|name| name != "auto"))

@@ -70,7 +70,7 @@ fn settings_made_in_code_are_refused_by_name() {
         start(|it| it.max_teams = usize::MAX),
         Error::Setting { name: "SHMEM_MAX_TEAMS", .. }
     );
-    assert_error!(start(|it| it.symmetric_size = Some(0)), Error::Setting { .. });
+    assert_error!(start(|it| it.symmetric_size = Some(0)), Error::Setting { .. }, "SIZE=\"0\"");
     assert_error!(start(|it| it.timeout = std::time::Duration::MAX), Error::Setting { .. });
 }
 
@@ -81,14 +81,17 @@ fn extreme_limits_work() {
     anyshmem::run_with(&settings, |pe| {
         assert_error!(pe.split_2d(pe.world(), 1), Error::TeamLimit { limit: 0, .. });
         let capacity = pe.heap_usage().capacity.unwrap();
-        assert_error!(pe.alloc::<u8>(capacity + 1), Error::OutOfMemory { by_setting: true, .. });
+        assert_error!(
+            pe.alloc::<u8>(capacity + 1),
+            Error::OutOfMemory { setting: Some("SHMEM_SYMMETRIC_SIZE"), .. }
+        );
         pe.alloc::<u8>(capacity).map(drop)
     })
     .unwrap();
 
     (settings.max_teams, settings.symmetric_size) = (256, Some(usize::MAX));
     anyshmem::run_with(&settings, |pe| {
-        assert_error!(pe.alloc::<u8>(1 << 60), Error::OutOfMemory { by_setting: false, .. });
+        assert_error!(pe.alloc::<u8>(1 << 60), Error::OutOfMemory { setting: None, .. });
         let teams = (0..128).map(|_| pe.split_2d(pe.world(), 2)).collect::<Result<Vec<_>, _>>()?;
         assert_error!(pe.split_2d(pe.world(), 2), Error::TeamLimit { limit: 256, .. });
         assert_eq!(pe.all_gather(&teams[127].0, &[pe.rank()])?, [0, 1]);

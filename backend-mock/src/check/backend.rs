@@ -213,7 +213,7 @@ unsafe impl SymmetricAlloc for CheckShmem {
                 asked: block.len(),
                 in_use: 0,
                 limit: 0,
-                by_setting: false,
+                setting: None,
             });
         }
         // An allocation ends in a host collective, so no access can race with this.

@@ -148,6 +148,7 @@ impl<B: Shmem + From<CheckShmem>> Builder<B> {
         &self,
         program: impl Fn(&Pe<B>) -> Result<T> + Sync,
     ) -> Result<Vec<T>, Report> {
+        self.settings.validate().map_err(Report::of_option)?;
         let (mut first, mut settings) = (None, self.settings.clone());
         settings.cache_dir = Settings::from_env().map_err(Report::of_setup)?.cache_dir;
         for seed in self.chosen_seeds().map_err(Report::of_setup)? {

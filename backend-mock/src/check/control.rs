@@ -219,7 +219,7 @@ impl Control {
         }
         self.world.hosts[pe].failure = Some(as_fatal(pe, error));
         if self.failure.is_none() {
-            let mut finding = self.world.failure(pe, error);
+            let mut finding = self.world.failure(pe, error, &self.options);
             if matches!(error, Error::Deadline { .. }) {
                 finding.cause = self.at_deadline.take().map(Box::new);
             }

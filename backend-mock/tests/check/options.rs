@@ -57,7 +57,7 @@ fn a_profile_can_limit_the_heap_and_the_teams() {
     Checker::new(2).heap_size(1 << 20).max_teams(1).run(|pe| {
         assert!(matches!(
             pe.alloc::<u8>(2 << 20),
-            Err(Error::OutOfMemory { by_setting: true, .. })
+            Err(Error::OutOfMemory { setting: Some("SHMEM_SYMMETRIC_SIZE"), .. })
         ));
         let split = || pe.split_strided(pe.world(), TeamRank(0), 1, 2);
         let first = split()?;
@@ -73,6 +73,25 @@ fn an_injected_allocation_failure_hits_all_pes_once() {
         Ok([(); 3].map(|()| matches!(pe.alloc::<u8>(8), Err(Error::OutOfMemory { .. }))))
     });
     assert_eq!(results, [[false, true, false]; 3]);
+}
+
+#[test]
+fn a_report_of_a_limit_names_the_option_behind_it() {
+    let checker = || Checker::new(2).heap_size(1 << 20);
+    for (checker, bytes, phrase) in [
+        (checker(), 2 << 20, "`Checker::heap_size` takes the place of SHMEM_SYMMETRIC_SIZE"),
+        (checker().max_teams(0), 9, "`Checker::max_teams` takes the place of SHMEM_MAX_TEAMS"),
+        (checker().fail_allocation(0), 9, "`fail_allocation(0)` injected this failure"),
+        (checker().fail_allocation(0), 9, "allocate 9 bytes"),
+        (checker().fail_allocation(0), 9, "0 are in use, and the heap is limited to 0 by free"),
+    ] {
+        let report = checker.try_run(|pe| {
+            pe.alloc::<u8>(bytes)?;
+            pe.split_2d(pe.world(), 1).map(drop)
+        });
+        let text = report.unwrap_err().to_string();
+        assert!(text.contains(phrase), "{text}");
+    }
 }
 
 #[test]
@@ -107,6 +126,8 @@ fn options_that_make_no_sense_are_refused() {
         (Checker::new(2).kill(2, 0), "no rank 2"),
         (Checker::new(2).heap_size(0), "above zero"),
         (Checker::new(2).max_teams(usize::MAX), "0 to 256"),
+        (Checker::new(0), "`n_pes` takes the place of SHMEM_PES"),
+        (Checker::new(2).heap_size(0), "`Checker::heap_size`"),
     ] {
         let report = checker.try_run(|_| Ok(())).unwrap_err();
         assert!(

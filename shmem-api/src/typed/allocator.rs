@@ -175,9 +175,9 @@ impl Allocator {
             return Ok(Grant { block: 0..0, count, is_to_be_filled: false });
         }
         let is_unsettled = bids.iter().any(|bid| bid.unsettled != 0);
-        let block =
-            self.place(round, count * request.width, request.align.max(GRAIN), is_unsettled)?;
-        self.zero(round, block.clone())?;
+        let asked = count * request.width;
+        let block = self.place(round, asked, request.align.max(GRAIN), is_unsettled)?;
+        self.zero(round, block.clone(), asked)?;
         let first = Place::Heap { pe: round.world.rank, offset: block.start };
         round.world.backend.heap().annotate(first, count, request.width, request.label, round.site);
         Ok(Grant { block, count, is_to_be_filled: bids.iter().any(|bid| bid.has_values != 0) })
@@ -241,7 +241,8 @@ impl Allocator {
         let by_memory = reserved.saturating_add(headroom);
         let by_setting = capacity.filter(|&capacity| capacity <= by_memory);
         let limit = by_setting.unwrap_or(by_memory);
-        Error::OutOfMemory { asked, in_use, limit, by_setting: by_setting.is_some() }
+        let setting = by_setting.map(|_| "SHMEM_SYMMETRIC_SIZE");
+        Error::OutOfMemory { asked, in_use, limit, setting }
     }
 
     /// Tries to make a gap of `bytes`. Gives back `headroom`, or zero if that has proved untrue.
@@ -268,7 +269,7 @@ impl Allocator {
     }
 
     /// Returns only once every PE has zeroed its copy, so that no early put is wiped.
-    fn zero(&mut self, round: Round, block: Range<usize>) -> Result<()> {
+    fn zero(&mut self, round: Round, block: Range<usize>, asked: usize) -> Result<()> {
         // SAFETY: the block came from the free list, which holds only the heap's segments.
         let prepared = unsafe { round.world.backend.heap().prepare(block.clone(), round.site) };
         let backed = match round.world.escalate(prepared) {
@@ -276,8 +277,10 @@ impl Allocator {
             other => other.map(|()| 1)?,
         };
         if round.least(backed)? == 0 {
-            self.release(round, block.clone());
-            return Err(self.out_of_memory(block.len(), 0));
+            self.release(round, block);
+            // The heap had room but no memory behind it, so only what is in use is known to fit.
+            let in_use = self.usage.in_use;
+            return Err(Error::OutOfMemory { asked, in_use, limit: in_use, setting: None });
         }
         Ok(())
     }

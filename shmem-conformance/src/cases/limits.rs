@@ -30,14 +30,19 @@ fn a_full_heap_names_the_numbers_and_the_setting(pe: &Tester<impl Shmem>) -> Res
     refused!(
         pe,
         pe.alloc::<u16>(SMALL_HEAP),
-        Error::OutOfMemory { in_use: 0, by_setting: true, .. },
+        Error::OutOfMemory { in_use: 0, setting: Some("SHMEM_SYMMETRIC_SIZE"), .. },
         "2097152"
     );
     let _most = pe.alloc::<u8>(768_000)?;
     refused!(
         pe,
         pe.alloc::<u8>(300_000),
-        Error::OutOfMemory { asked: 300_000, in_use: 768_000, limit: SMALL_HEAP, by_setting: true },
+        Error::OutOfMemory {
+            asked: 300_000,
+            in_use: 768_000,
+            limit: SMALL_HEAP,
+            setting: Some("SHMEM_SYMMETRIC_SIZE")
+        },
         "300000",
         "768000",
         "1048576",
@@ -67,7 +72,7 @@ fn freed_neighbours_merge(pe: &Tester<impl Shmem>) -> Result<()> {
     let quarters = (0..4).map(|_| pe.alloc::<u8>(SMALL_HEAP / 4).map(Some));
     let mut quarters = quarters.collect::<Result<Vec<_>>>()?;
     (quarters[0], quarters[2]) = (None, None);
-    refused!(pe, pe.alloc::<u8>(SMALL_HEAP / 2), Error::OutOfMemory { .. });
+    refused!(pe, pe.alloc::<u8>(SMALL_HEAP / 2), Error::OutOfMemory { .. }, "no gap");
     quarters[1] = None;
     pe.alloc::<u8>(SMALL_HEAP / 4 * 3).map(drop)
 }

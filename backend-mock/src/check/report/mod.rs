@@ -14,6 +14,7 @@ use shmem_api::backend::Site;
 use shmem_api::support::is_internal;
 use shmem_api::{Error, Operation};
 
+use super::Options;
 use super::model::{Call, World};
 use crate::runner::Line;
 
@@ -78,6 +79,14 @@ impl Report {
             error: Some(error),
             text,
         }))
+    }
+
+    /// Like [`of_setup`](Self::of_setup), for a value that the builder was given.
+    pub(super) fn of_option(error: Error) -> Self {
+        let help = option_behind(&error);
+        let mut report = Self::of_setup(error);
+        report.0.text.extend(help.map(|help| format!("\n{:6}= help: {help}", "")));
+        report
     }
 
     /// What kind of fault it is.
@@ -303,13 +312,21 @@ impl World {
         }
     }
 
-    pub(super) fn failure(&self, pe: usize, error: &Error) -> Finding {
+    pub(super) fn failure(&self, pe: usize, error: &Error, options: &Options) -> Finding {
         let title = match error {
             Error::Panicked { .. } => error.to_string(),
             _ => format!("PE {pe} failed: {error}"),
         };
         let mut finding = Finding::new(ReportKind::Failed, title);
         finding.note("note", self.name_last_call(pe));
+        if let Some(number) = self.hosts[pe].allocations.checked_sub(1)
+            && options.failed_allocations.contains(&number)
+            && matches!(error, Error::OutOfMemory { in_use, limit, setting: None, .. } if in_use == limit)
+        {
+            finding.note("note", format!("`fail_allocation({number})` injected this failure"));
+        } else if let Some(help) = option_behind(error) {
+            finding.note("help", help);
+        }
         Finding { error: Some(error.clone()), ..finding }
     }
 
@@ -339,6 +356,23 @@ impl World {
         finding.note("help", "call `synchronize` on the stream before the PE returns");
         finding
     }
+}
+
+/// Errors name a limit by its variable, which the builder does not read.
+fn option_behind(error: &Error) -> Option<String> {
+    let variable = match *error {
+        Error::Setting { name, .. } => name,
+        Error::TeamLimit { setting, .. } => setting,
+        Error::OutOfMemory { setting, .. } => setting?,
+        _ => return None,
+    };
+    let option = match variable {
+        "SHMEM_PES" => "the argument `n_pes`",
+        "SHMEM_SYMMETRIC_SIZE" => "`Checker::heap_size`",
+        "SHMEM_MAX_TEAMS" => "`Checker::max_teams`",
+        _ => return None,
+    };
+    Some(format!("under `mock::run` or a `Checker`, {option} takes the place of {variable}"))
 }
 
 /// The name of a call, in backquotes.
