@@ -7,6 +7,8 @@ use crate::tester::Tester;
 
 pub(crate) const SMALL_HEAP: usize = 1 << 20;
 pub(crate) const FEW_TEAMS: usize = 3;
+/// Holds the cases that cannot be skipped halfway, because they hold a stream back or end their world.
+const LEAST_HEAP: usize = 16 << 20;
 
 /// The settings that a case needs. Neighbouring cases with the same ones share a world.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -20,6 +22,9 @@ pub(crate) enum Setup {
 impl Setup {
     pub fn apply(self, settings: &Settings, options: &Options) -> Settings {
         let mut settings = settings.clone();
+        // The cases are written for the default number of teams.
+        settings.max_teams = settings.max_teams.max(Settings::default().max_teams);
+        settings.symmetric_size = settings.symmetric_size.map(|size| size.max(LEAST_HEAP));
         match self {
             Self::Ordinary => {}
             Self::Cramped => {

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use shmem_api::{Error, Pe, ReduceOp, Result, Settings, Shmem};
 
 use crate::Record;
-use crate::case::Case;
+use crate::case::{Case, Setup};
 use crate::record::Status;
 use crate::tester::{Findings, Tester, mix};
 
@@ -178,7 +178,15 @@ fn run_in_step<B: Shmem>(
     attempt: &Attempt,
     report: &dyn Fn(Record),
 ) -> Result<()> {
-    let agreed = (case.body)(pe).and_then(|()| attempt.agree(pe));
+    let is_users_limit = case.setup != Setup::Cramped && pe.settings.symmetric_size.is_some();
+    let ran = match (case.body)(pe) {
+        // Every PE gets this error from the same call, so they are still in step.
+        Err(error @ Error::OutOfMemory { setting: Some(_), .. }) if is_users_limit => {
+            pe.skip(error)
+        }
+        other => other,
+    };
+    let agreed = ran.and_then(|()| attempt.agree(pe));
     report(agreed.clone().unwrap_or_else(|error| attempt.conclude(Some(&error))));
     agreed.map(drop)
 }

@@ -45,6 +45,19 @@ fn filters_pick_cases_and_full_adds_more() {
 }
 
 #[test]
+fn the_users_own_limits_fail_no_case() {
+    let temp = temp();
+    let mut command = anyshmem("selftest megabytes_are_moved teams::", &temp);
+    command.env("SHMEM_SYMMETRIC_SIZE", "64K").env("SHMEM_MAX_TEAMS", "2");
+    let (code, stdout, _) = complete(&mut command, &temp);
+    assert!(code == Some(0) && stdout.ends_with(" 0 failed, 1 skipped\n"), "{stdout}");
+    assert!(
+        lines_with(&stdout, "skip ")[0].contains("16777216 by SHMEM_SYMMETRIC_SIZE"),
+        "{stdout}"
+    );
+}
+
+#[test]
 fn bad_arguments_and_settings_are_refused_by_name() {
     for (args, words) in [("atomic nonsense", "no case has \"nonsense\""), ("-n 0", "1..=1024")] {
         let (code, stdout, stderr) = selftest(args);
