@@ -58,9 +58,9 @@ fn join(launch: &Launch, settings: &Settings) -> Result<AnyShmem> {
     let provider = choose(settings, Some(launch))?;
     if provider.name() == "mock" && !launch.is_one_host() {
         let reason = format!(
-            "{} spread this job over several hosts, and the mock shares the memory of one; set \
-             SHMEM_BACKEND=openshmem and start it with oshrun, or use a GPU backend",
-            launch.launcher()
+            "it shares the memory of one host, but {}; for several hosts, set \
+             SHMEM_BACKEND=openshmem and start the job with oshrun, or use a GPU backend",
+            launch.spread()
         );
         return Err(Error::Unavailable { backend: "mock", reason });
     }

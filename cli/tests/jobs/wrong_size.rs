@@ -69,5 +69,6 @@ fn launchers_that_contradict_each_other_start_nothing() {
 fn the_mock_refuses_several_hosts_and_names_the_backend_for_them() {
     let local = "OMPI_COMM_WORLD_LOCAL_RANK=0 OMPI_COMM_WORLD_LOCAL_SIZE=1";
     run(&format!("{OPEN_MPI} {local} $PE sum"))
-        .failed(&["several hosts", "SHMEM_BACKEND=openshmem"]);
+        .failed(&["3 PEs over several hosts", "SHMEM_BACKEND=openshmem"]);
+    run("RANK=0 WORLD_SIZE=2 $PE sum").failed(&["set LOCAL_RANK and LOCAL_WORLD_SIZE"]);
 }

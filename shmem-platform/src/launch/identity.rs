@@ -11,16 +11,13 @@ pub(super) fn meeting_folder(launch: &Launch) -> Result<PathBuf> {
     if let Some(folder) = &launch.job_folder {
         return Ok(folder.meeting_folder());
     }
-    let (launcher, n_pes) = (launch.launcher(), launch.n_pes());
-    let parent = match (&launch.shared_folder, launch.local()) {
-        (Some(shared), _) => shared,
-        _ if launch.is_one_host() => &launch.temp_folder,
-        (None, local) => {
-            let here = local.map_or("does not say how many".into(), |(_, n)| format!("only {n}"));
-            return Err(launch_error(format!(
-                "{launcher} started {n_pes} PEs, and {here} are on this host; \
-                 set SHMEM_RENDEZVOUS to a folder that all hosts share"
-            )));
+    let launcher = launch.launcher();
+    let parent = match &launch.shared_folder {
+        Some(shared) => shared,
+        None if launch.is_one_host() => &launch.temp_folder,
+        None => {
+            let fix = "set SHMEM_RENDEZVOUS to a folder that all hosts share";
+            return Err(launch_error(format!("{}; {fix}", launch.spread())));
         }
     };
     let job = launch.job_name.clone().or_else(|| name_from_ancestors(launch)).ok_or_else(|| {

@@ -73,7 +73,8 @@ pub(super) struct Launcher {
     pub name: &'static str,
     /// The variables that hold the rank and the size.
     pub world: [&'static str; 2],
-    local: [&'static str; 2],
+    /// The same, among the processes of one host.
+    pub local: [&'static str; 2],
     /// Variables that are equal on all ranks and together differ between running jobs. The first
     /// is required.
     job: &'static [&'static str],

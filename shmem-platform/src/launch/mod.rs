@@ -89,6 +89,21 @@ impl Launch {
         self.local().map_or(1, |(_, size)| size) == self.n_pes()
     }
 
+    /// Says why the job is not [known to be on one host](Self::is_one_host), for an error.
+    #[doc(hidden)]
+    pub fn spread(&self) -> String {
+        let (launcher, n_pes, [rank, size]) = (self.launcher(), self.n_pes(), self.launcher.local);
+        match self.local() {
+            Some((_, here)) => format!(
+                "{launcher} spread {n_pes} PEs over several hosts, with only {here} on this one"
+            ),
+            None => format!(
+                "this job has {n_pes} PEs, and nothing says how many are on this host (if all are, \
+                 set {rank} and {size})"
+            ),
+        }
+    }
+
     /// Whether there is a folder for a [`rendezvous`](Self::rendezvous) that all ranks can reach.
     #[doc(hidden)]
     pub fn can_meet(&self) -> bool {
