@@ -84,13 +84,19 @@ pub fn select(settings: &Settings) -> Result<Selection> {
 
 pub(crate) fn select_for(settings: &Settings, launch: Option<&Launch>) -> Result<Selection> {
     settings.validate()?;
-    match &settings.backend {
+    match named_in(settings) {
         Some(name) => {
             let provider = by_name(name)?;
             Ok(Selection { found: examine(&provider, settings)?, provider, warning: None })
         }
         None => detect(candidates(), settings, launch.map(Launch::launcher)),
     }
+}
+
+/// The backend that `settings` name. As in the variable, a blank or `auto` names none.
+pub(crate) fn named_in(settings: &Settings) -> Option<&str> {
+    let name = settings.backend.as_deref()?.trim();
+    (!name.is_empty() && !name.eq_ignore_ascii_case("auto")).then_some(name)
 }
 
 pub(crate) fn by_name(name: &str) -> Result<Candidate> {
@@ -102,11 +108,12 @@ fn named_among(mut all: Vec<Candidate>, name: &str) -> Result<Candidate> {
     if let Some(index) = all.iter().position(|candidate| candidate.name() == name) {
         return Ok(all.swap_remove(index));
     }
-    Err(match OURS.iter().find(|&&ours| ours == name) {
-        Some(&backend) => Error::Unavailable {
+    let mut features = OURS.iter().map(|&ours| (ours, ours)).chain([("check", "mock")]);
+    Err(match features.find(|&(backend, _)| backend == name) {
+        Some((backend, feature)) => Error::Unavailable {
             backend,
             reason: format!(
-                "it is not built into this program; turn on anyshmem's `{backend}` feature"
+                "it is not built into this program; turn on anyshmem's `{feature}` feature"
             ),
         },
         None => Error::UnknownBackend {

@@ -7,7 +7,7 @@ use shmem_api::backend::Join;
 use shmem_api::{Error, Result, Settings, Shmem, UniqueId};
 use shmem_platform::Launch;
 
-use crate::select::{Candidate, by_name, select_for};
+use crate::select::{Candidate, by_name, named_in, select_for};
 use crate::{AnyShmem, Pe};
 
 /// Runs `program` on every PE, with the settings of the environment.
@@ -96,7 +96,7 @@ pub fn unique_id(settings: &Settings) -> Result<UniqueId> {
 pub fn join(id: &UniqueId, rank: usize, n_pes: usize, settings: &Settings) -> Result<Pe> {
     settings.validate()?;
     let provider = by_name(id.backend())?;
-    if let Some(name) = &settings.backend
+    if let Some(name) = named_in(settings)
         && by_name(name)?.name() != provider.name()
     {
         let reason = format!(

@@ -140,3 +140,19 @@ fn a_backend_that_is_not_built_in_names_its_feature() {
     let Err(error) = named_among(mock_alone, " NVSHMEM ") else { panic!("it fell back") };
     assert!(error.to_string().contains("turn on anyshmem's `nvshmem` feature"), "{error}");
 }
+
+#[test]
+fn the_checker_comes_with_the_mocks_feature() {
+    let Err(error) = named_among(Vec::new(), "check") else { panic!("it fell back") };
+    assert!(error.to_string().contains("turn on anyshmem's `mock` feature"), "{error}");
+}
+
+#[test]
+fn auto_in_the_field_detects_as_it_does_in_the_variable() {
+    let outcome = |name: Option<&str>| {
+        let mut settings = Settings::default();
+        settings.backend = name.map(String::from);
+        select_for(&settings, None).map(|selection| selection.name())
+    };
+    assert_eq!([outcome(Some(" Auto")), outcome(Some(""))], [outcome(None), outcome(None)]);
+}
