@@ -180,6 +180,11 @@ pub unsafe trait SymmetricAlloc: Send + Sync {
     /// The most that [`grow`](Self::grow) may safely be asked for now, as far as this PE can tell.
     fn headroom(&self) -> usize;
 
+    /// The limit that caps [`headroom`](Self::headroom), such as `ulimit -v`, unless free memory does.
+    fn headroom_limit(&self) -> Option<&'static str> {
+        None
+    }
+
     /// The size that segments are a multiple of, where there is room.
     fn granularity(&self) -> usize;
 
@@ -224,6 +229,16 @@ pub unsafe trait SymmetricAlloc: Send + Sync {
     /// A fatal error.
     fn await_device(&self) -> Result<()> {
         Ok(())
+    }
+
+    /// Gives, without blocking, an event that is done once all work now queued on this PE's device has
+    /// run and landed, other libraries' too. It is asked before exported memory is reused. A backend on
+    /// the CPU has nothing to wait for.
+    ///
+    /// # Errors
+    /// A fatal error.
+    fn begin_await_device(&self) -> Result<Option<Arc<dyn Event>>> {
+        Ok(None)
     }
 
     /// Asks, on every PE, that the heaps stay mapped after the finish for as long as the backend lives,
