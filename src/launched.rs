@@ -56,7 +56,9 @@ pub fn join_launched(launch: &Launch, settings: &Settings) -> Result<Pe> {
 
 fn join(launch: &Launch, settings: &Settings) -> Result<AnyShmem> {
     let provider = choose(settings, Some(launch))?;
-    if provider.name() == "mock" && !launch.is_one_host() {
+    // Where nothing says how many hosts there are, the mock finds out as it opens its memory.
+    let may_be_one_host = launch.is_one_host() || launch.local().is_none() && launch.can_meet();
+    if provider.name() == "mock" && !may_be_one_host {
         let reason = format!(
             "it shares the memory of one host, but {}; for several hosts, set \
              SHMEM_BACKEND=openshmem and start the job with oshrun, or use a GPU backend",
@@ -81,6 +83,6 @@ fn join(launch: &Launch, settings: &Settings) -> Result<AnyShmem> {
         return Err(Error::Launch { reason });
     }
     let mut place = Join::new(id.payload().to_vec(), launch.rank(), launch.n_pes())?;
-    place.local = launch.local();
+    (place.local, place.gpu) = (launch.local(), launch.gpu());
     join_at(&provider, &place, settings)
 }

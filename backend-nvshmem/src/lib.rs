@@ -23,7 +23,8 @@ use std::sync::{Arc, OnceLock};
 use shmem_api::backend::{Join, Provider};
 use shmem_api::platform::{Arch, Requirement};
 use shmem_api::{Error, Operation, Result, Settings, Support};
-use shmem_gpu::{Compiler, GpuShmem, Toolchain, choose_device, search};
+use shmem_gpu::joining::device_for;
+use shmem_gpu::{Compiler, GpuShmem, Toolchain, search};
 
 use crate::bootstrap::Id;
 use crate::cuda::CudaDriver;
@@ -110,10 +111,7 @@ impl Provider for Nvshmem {
     fn join(&self, join: &Join, settings: &Settings) -> Result<GpuShmem> {
         let id = Id::from_bytes(&join.id)?;
         let (cuda, _) = installed()?;
-        let device = match join.local {
-            Some(local) => choose_device(local, cuda.gpus, settings)?,
-            None => cuda.current_device()?,
-        };
+        let device = device_for(join, cuda.gpus, settings, || cuda.current_device())?;
         // It is too late to set the variables here: the PE that made the id has read them.
         if join.rank == 0 && join.local.is_some_and(|(_, local_pes)| local_pes == join.n_pes) {
             mention_loopback();

@@ -22,7 +22,8 @@ use std::sync::Arc;
 use shmem_api::backend::{Join, Provider};
 use shmem_api::platform::{Arch, Generation, Requirement};
 use shmem_api::{Error, Operation, Result, Settings, Support};
-use shmem_gpu::{GpuShmem, Toolchain, choose_device, search};
+use shmem_gpu::joining::device_for;
+use shmem_gpu::{GpuShmem, Toolchain, search};
 
 use crate::bootstrap::Id;
 use crate::gpu::Gpu;
@@ -115,10 +116,7 @@ impl Provider for Rocshmem {
     fn join(&self, join: &Join, settings: &Settings) -> Result<GpuShmem> {
         let id = Id::from_bytes(&join.id)?;
         let found = Installation::get(settings)?;
-        let device = match join.local {
-            Some(local) => choose_device(local, found.hip.gpus, settings)?,
-            None => found.hip.current_device()?,
-        };
+        let device = device_for(join, found.hip.gpus, settings, || found.hip.current_device())?;
         if join.rank == 0 && join.local.is_some_and(|(_, local_pes)| local_pes == join.n_pes) {
             mention_loopback();
         }

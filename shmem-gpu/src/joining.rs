@@ -6,7 +6,10 @@ use std::thread;
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
-use shmem_api::{Error, Result};
+use shmem_api::backend::Join;
+use shmem_api::{Error, Result, Settings};
+
+use crate::choose_device;
 
 /// Guards a vendor's library until a world owns it.
 #[derive(Debug)]
@@ -93,6 +96,24 @@ impl Claim {
             }),
             RecvTimeoutError::Disconnected => Err(refuse(format!("{library}'s start-up panicked"))),
         })
+    }
+}
+
+/// The device for a PE that sees `gpus` of them: its launcher's choice, or else the `current` one.
+///
+/// # Errors
+/// Those of [`choose_device`] and of `current`.
+pub fn device_for(
+    join: &Join,
+    gpus: usize,
+    settings: &Settings,
+    current: impl FnOnce() -> Result<usize>,
+) -> Result<usize> {
+    match (join.gpu, join.local) {
+        // A PE may see only its own GPU. Those that do share one are refused once they have met.
+        (Some(gpu), _) => Ok(gpu % gpus),
+        (None, Some(local)) => choose_device(local, gpus, settings),
+        (None, None) => current(),
     }
 }
 

@@ -93,7 +93,7 @@ fn malformed_variables_are_named_with_their_values() {
 fn incomplete_variables_name_the_absent_one() {
     assert_refused(&["RANK=1"], &["RANK=1", "WORLD_SIZE is not"]);
     assert_refused(&["OMPI_COMM_WORLD_SIZE=2"], &["SIZE=2", "OMPI_COMM_WORLD_RANK is not"]);
-    assert_refused(&[TORCHRUN, "LOCAL_WORLD_SIZE="], &["LOCAL_RANK=1", "LOCAL_WORLD_SIZE is not"]);
+    assert_refused(&[TORCHRUN, "LOCAL_RANK="], &["LOCAL_WORLD_SIZE=4", "LOCAL_RANK is not"]);
     assert_refused(&[OURS, "ANYSHMEM_JOB_FOLDER="], &["ANYSHMEM_JOB_FOLDER is not"]);
     assert_refused(&["SLURM_PROCID=1"], &["SLURM_PROCID=1"]);
 }
@@ -103,4 +103,26 @@ fn conflicting_launchers_are_both_named() {
     assert_refused(&[OPEN_MPI, MPICH], &["OMPI_COMM_WORLD_SIZE=2", "PMI_SIZE=4"]);
     assert_refused(&[OPEN_MPI, "RANK=0 WORLD_SIZE=3"], &["WORLD_SIZE=3", "OMPI_COMM_WORLD_SIZE=2"]);
     assert_refused(&[SRUN, "WORLD_SIZE=3"], &["WORLD_SIZE=3", "SLURM_STEP_NUM_TASKS=11"]);
+}
+
+#[test]
+fn a_trainer_with_no_local_size_is_on_one_host_unless_something_says_otherwise() {
+    let host_and_gpu = |part| {
+        let launch = detect(&["RANK=3 WORLD_SIZE=4", part]).unwrap().unwrap();
+        (launch.is_one_host(), launch.gpu())
+    };
+    assert_eq!(host_and_gpu("LOCAL_RANK=0"), (true, Some(0)));
+    assert_eq!(host_and_gpu("LOCAL_RANK=7 MASTER_ADDR=127.0.0.1"), (true, Some(7)));
+    assert_eq!(host_and_gpu("MASTER_PORT=1"), (true, None));
+    assert_eq!(host_and_gpu("LOCAL_WORLD_SIZE=4"), (true, None));
+    assert_eq!(host_and_gpu("LOCAL_RANK=1 SHMEM_RENDEZVOUS=/shared"), (false, Some(1)));
+    // An address that is set aside for documentation, and so is no host's.
+    assert_eq!(host_and_gpu("LOCAL_RANK=1 MASTER_ADDR=203.0.113.9"), (false, Some(1)));
+}
+
+#[test]
+fn the_shell_of_srun_pty_is_refused_unless_it_is_the_only_task() {
+    let shell = "SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_PTY_PORT=40000";
+    assert_refused(&[shell, "SLURM_STEP_NUM_TASKS=4"], &["SLURM_STEP_NUM_TASKS=4", "srun --pty"]);
+    assert_eq!(place(&[shell, "SLURM_STEP_NUM_TASKS=1"]), ("srun", 0, 1, None));
 }

@@ -13,9 +13,8 @@ use anyhow::{Context, ensure};
 use anyshmem::{Error, Pe, ReduceOp, Settings};
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
-use shmem_platform::Launch;
 
-use crate::launcher::{Job, Launcher, MAX_PES, Options};
+use crate::launcher::{Job, Launcher, MAX_PES, Options, check_size, job_to_join};
 use crate::say;
 use output::{Printer, Row};
 use workloads::{Bench, Op};
@@ -72,10 +71,8 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
         !settings.backend.as_deref().is_some_and(is_checker),
         "the checker simulates time, so there is nothing to measure; use --backend mock"
     );
-    if let Some(launch) = Launch::detect()? {
-        let (launcher, size) = (launch.launcher(), launch.n_pes());
-        let n_pes = args.n_pes.unwrap_or(size);
-        ensure!(n_pes == size, "-n is {n_pes}, but {launcher} started {size} PEs; leave -n out");
+    if let Some(launch) = job_to_join(args.n_pes)? {
+        check_size(&launch, args.n_pes.unwrap_or(launch.n_pes()))?;
         anyshmem::run_with(&settings, |pe| sweep(pe, &args))?;
         return Ok(ExitCode::SUCCESS);
     }

@@ -21,6 +21,7 @@ use guard::Guard;
 pub use guard::guard;
 pub use outcome::Outcome;
 use placement::Placement;
+use shmem_platform::Launch;
 use signals::Signals;
 
 pub const MAX_PES: usize = 1024;
@@ -115,6 +116,19 @@ impl Drop for Launcher {
     fn drop(&mut self) {
         guard::clean_up(&self.folder);
     }
+}
+
+/// The job that this command is a rank of. A job of one, such as `srun` makes of any command, starts
+/// the PEs that `-n` asks for.
+pub fn job_to_join(n_pes: Option<usize>) -> Result<Option<Launch>> {
+    let wants_more = n_pes.is_some_and(|n_pes| n_pes > 1);
+    Ok(Launch::detect()?.filter(|launch| launch.n_pes() > 1 || !wants_more))
+}
+
+pub fn check_size(launch: &Launch, n_pes: usize) -> Result<()> {
+    let (launcher, size) = (launch.launcher(), launch.n_pes());
+    ensure!(n_pes == size, "-n is {n_pes}, but {launcher} started {size} PEs; leave -n out");
+    Ok(())
 }
 
 fn job_folder(launcher_folder: &std::path::Path) -> PathBuf {

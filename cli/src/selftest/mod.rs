@@ -11,12 +11,11 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use anyshmem::platform::Launch;
 use anyshmem::{AnyShmem, Settings};
 use clap::builder::RangedU64ValueParser;
 use shmem_conformance::Suite;
 
-use crate::launcher::{MAX_PES, Options};
+use crate::launcher::{MAX_PES, Options, check_size, job_to_join};
 pub use joined::{GatherArgs, gather};
 pub use worker::{WorkerArgs, work};
 
@@ -70,14 +69,12 @@ pub fn main(Args { n_pes, full, seed, list, options, filters }: Args) -> Result<
         return Ok(ExitCode::SUCCESS);
     }
 
-    // A job of one, such as `srun` makes of any command, can start PEs of its own.
-    let launch = Launch::detect()?.filter(|launch| launch.n_pes() > 1 || n_pes.is_none());
-    let n_pes = n_pes.or(launch.as_ref().map(Launch::n_pes)).unwrap_or(2);
+    let launch = job_to_join(n_pes)?;
+    let n_pes = n_pes.or(launch.as_ref().map(|launch| launch.n_pes())).unwrap_or(2);
     let report = if checked::is_wanted(options.backend.as_deref())? {
         checked::run(&suite, n_pes, full)?
     } else if let Some(launch) = launch {
-        let (launcher, size) = (launch.launcher(), launch.n_pes());
-        ensure!(n_pes == size, "-n is {n_pes}, but {launcher} started {size} PEs; leave -n out");
+        check_size(&launch, n_pes)?;
         let report = joined::run(&suite, &launch, options.backend.as_deref());
         // Rank 0 speaks for all, unless a failure may have kept this rank's news from it.
         if launch.rank() != 0 && report.failed() == 0 {

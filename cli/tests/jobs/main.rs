@@ -2,6 +2,7 @@
 //!
 //! The ignored tests need root, Open MPI and MPICH; `.ci/clusters` runs them.
 
+mod by_hand;
 mod clusters;
 mod failures;
 mod job;
@@ -32,10 +33,11 @@ fn main() -> ExitCode {
     }
     let needs_cluster =
         |trial: Trial| trial.with_ignored_flag(true).with_kind("needs root and MPI");
-    let mut trials = [failures::trials(), limits::trials(), wrong_size::trials()]
-        .into_iter()
-        .flatten()
-        .collect::<Vec<_>>();
+    let mut trials =
+        [by_hand::trials(), failures::trials(), limits::trials(), wrong_size::trials()]
+            .into_iter()
+            .flatten()
+            .collect::<Vec<_>>();
     trials.extend(clusters::trials().into_iter().map(needs_cluster));
 
     // Some tests hold a job to a deadline, which their neighbours' PEs must not make it miss.

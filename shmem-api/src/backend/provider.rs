@@ -91,6 +91,8 @@ pub struct Join {
     /// This PE's rank among those of its host, and their number, if a launcher said so. Without
     /// it, a GPU backend uses the calling thread's current device.
     pub local: Option<(usize, usize)>,
+    /// The GPU that the launcher gave this PE, if it is not that of its local rank.
+    pub gpu: Option<usize>,
 }
 
 impl Join {
@@ -102,7 +104,7 @@ impl Join {
         if rank >= n_pes {
             return Err(Error::NoSuchPe { rank, size: n_pes });
         }
-        Ok(Self { id, rank, n_pes, local: None })
+        Ok(Self { id, rank, n_pes, local: None, gpu: None })
     }
 }
 

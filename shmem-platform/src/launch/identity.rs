@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use shmem_api::Result;
 
+use super::launchers::MPICH;
 use super::{Launch, launch_error};
 
 pub(super) fn meeting_folder(launch: &Launch) -> Result<PathBuf> {
@@ -33,28 +34,13 @@ pub(super) fn meeting_folder(launch: &Launch) -> Result<PathBuf> {
     Ok(parent.join(format!("anyshmem-{user}-{:016x}", fnv(&format!("{launcher} {job} {host}")))))
 }
 
-/// Finds the process that handed out the ranks: the nearest ancestor that lacks our own.
 fn name_from_ancestors(launch: &Launch) -> Option<String> {
-    let own_rank = format!("{}={}", launch.launcher.world[0], launch.rank());
-    let mut pid = rustix::process::getppid()?.as_raw_pid();
-    loop {
-        let strings = |file| {
-            let bytes = fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default();
-            String::from_utf8_lossy(&bytes).split('\0').map(String::from).collect::<Vec<_>>()
-        };
-        // MPICH's proxies on all hosts are told the address of the one `mpirun`.
-        let mut arguments = strings("cmdline").into_iter();
-        if arguments.next()?.ends_with("hydra_pmi_proxy") {
-            return arguments.skip_while(|argument| argument != "--control-port").nth(1);
-        }
-        let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-        let fields: Vec<_> = stat.rsplit_once(')')?.1.split_whitespace().collect();
-        let (parent, start_time) = (fields.get(1)?, fields.get(19)?);
-        if !strings("environ").contains(&own_rank) {
-            return launch.is_one_host().then(|| format!("{pid} {start_time}"));
-        }
-        pid = parent.parse().ok()?;
+    let starter = launch.origin.starter.as_ref()?;
+    // MPICH's proxies on all hosts are told the address of the one `mpirun`.
+    if starter.is_among(MPICH.programs) {
+        return starter.arguments().into_iter().skip_while(|word| word != "--control-port").nth(1);
     }
+    launch.is_one_host().then(|| format!("{} {}", starter.pid, starter.start_time))
 }
 
 /// FNV-1a. The standard library's hash may differ between the builds of a job's programs.

@@ -27,11 +27,11 @@ impl Environment<'_> {
         self.text(name).and(self.0(name)).map(PathBuf::from)
     }
 
-    fn has(self, name: &str) -> bool {
+    pub fn has(self, name: &str) -> bool {
         self.text(name).is_some()
     }
 
-    fn number(self, name: &str) -> Result<Option<usize>> {
+    pub fn number(self, name: &str) -> Result<Option<usize>> {
         let refuse = |text| launch_error(format!("{name}={text:?} is not a whole number"));
         self.text(name).map(|text| text.parse().map_err(|_| refuse(text))).transpose()
     }
@@ -78,6 +78,8 @@ pub(super) struct Launcher {
     /// Variables that are equal on all ranks and together differ between running jobs. The first
     /// is required.
     job: &'static [&'static str],
+    /// What the process is called that starts a host's ranks.
+    pub programs: &'static [&'static str],
 }
 
 pub(super) static ANYSHMEM: Launcher = Launcher {
@@ -85,13 +87,15 @@ pub(super) static ANYSHMEM: Launcher = Launcher {
     world: ["ANYSHMEM_RANK", "ANYSHMEM_N_PES"],
     local: ["ANYSHMEM_RANK", "ANYSHMEM_N_PES"],
     job: &[],
+    programs: &[],
 };
 
-static TORCHRUN: Launcher = Launcher {
+pub(super) static TORCHRUN: Launcher = Launcher {
     name: "torchrun",
     world: ["RANK", "WORLD_SIZE"],
     local: ["LOCAL_RANK", "LOCAL_WORLD_SIZE"],
     job: &["MASTER_PORT", "MASTER_ADDR", "TORCHELASTIC_RUN_ID"],
+    programs: &["torchrun", "pt_elastic", "torch.distributed.run", "torch.distributed.launch"],
 };
 
 static OPEN_MPI: Launcher = Launcher {
@@ -100,21 +104,24 @@ static OPEN_MPI: Launcher = Launcher {
     local: ["OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"],
     // Version 4's namespace is a short hash that two jobs can share; the second is a random key.
     job: &["PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"],
+    programs: &["mpirun", "mpiexec", "oshrun", "orterun", "orted", "prterun", "prted"],
 };
 
-static MPICH: Launcher = Launcher {
+pub(super) static MPICH: Launcher = Launcher {
     name: "MPICH",
     world: ["PMI_RANK", "PMI_SIZE"],
     local: ["MPI_LOCALRANKID", "MPI_LOCALNRANKS"],
     // Hydra names no job, and a `PMI_JOBID` may be that of a Slurm step around it.
     job: &[],
+    programs: &["hydra_pmi_proxy"],
 };
 
-static SRUN: Launcher = Launcher {
+pub(super) static SRUN: Launcher = Launcher {
     name: "srun",
     world: ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"],
     local: ["SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"],
     job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+    programs: &["slurmstepd"],
 };
 
 /// Other launchers, innermost first.
@@ -159,7 +166,7 @@ impl Launcher {
         self.world
     }
 
-    fn show(&self, env: Environment) -> String {
+    pub fn show(&self, env: Environment) -> String {
         env.show(&self.world_names(env))
     }
 
@@ -174,7 +181,16 @@ impl Launcher {
         let (rank, n_pes) = env.pair(names)?.ok_or_else(|| {
             launch_error(format!("{} is set but {} is not", env.show(self.job), names[0]))
         })?;
-        let local = if self == &SRUN { slurm_local(env)? } else { env.pair(self.local)? };
+        let local = if self == &SRUN {
+            slurm_local(env)?
+        } else if self == &TORCHRUN && !env.has(self.local[1]) {
+            // Trainers that start their own workers, as on Ray, leave the local size out.
+            None
+        } else if !env.has(self.local[0]) && env.number(self.local[1])? == Some(n_pes) {
+            Some((rank, n_pes))
+        } else {
+            env.pair(self.local)?
+        };
         if local.is_some_and(|(local_rank, size)| local_rank >= size || size > n_pes) {
             return Err(launch_error(format!(
                 "{} do not fit a job with {}",

@@ -1,5 +1,7 @@
 //! A process's place in a job that a launcher started.
 
+mod absence;
+mod ancestry;
 mod identity;
 mod job_folder;
 mod launchers;
@@ -7,11 +9,14 @@ mod mailbox;
 mod rendezvous;
 
 use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::net::{IpAddr, UdpSocket};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use ancestry::Origin;
 pub use job_folder::{JobFolder, Membership};
-use launchers::{Environment, Launcher, Place};
+use launchers::{Environment, Launcher, Place, SRUN, TORCHRUN};
 use shmem_api::{Error, Result};
 
 /// This process's place in a job that a launcher started.
@@ -28,6 +33,13 @@ use shmem_api::{Error, Result};
 pub struct Launch {
     launcher: &'static Launcher,
     place: Place,
+    /// The variables that gave the rank and the size, as `A=1, B=2`.
+    variables: String,
+    origin: Origin,
+    /// `LOCAL_RANK`, if it came with no local size. Trainers take it for a GPU's number.
+    gpu: Option<usize>,
+    /// Whether the job is taken to be on one host, though no variable says so.
+    is_host_presumed: bool,
     /// What the launcher or the user calls the job, if either has a name for it.
     job_name: Option<String>,
     /// Present under `anyshmem run`.
@@ -41,7 +53,8 @@ impl Launch {
     /// are nested it describes the innermost. `None` means that the program was started plainly.
     ///
     /// # Errors
-    /// [`Error::Launch`] names variables that are malformed, incomplete or in conflict.
+    /// [`Error::Launch`] names variables that are malformed, incomplete or in conflict, or that
+    /// belong to an interactive shell.
     pub fn detect() -> Result<Option<Self>> {
         Self::detect_with(|name| std::env::var_os(name))
     }
@@ -54,14 +67,72 @@ impl Launch {
     pub fn detect_with(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Option<Self>> {
         let env = Environment(&lookup);
         let Some((launcher, place)) = launchers::innermost(env)? else { return Ok(None) };
-        Ok(Some(Self {
+        let lacks_local_size = launcher == &TORCHRUN && place.local.is_none();
+        let mut launch = Self {
             launcher,
             place,
+            variables: launcher.show(env),
+            origin: Origin::find(launcher, place.rank),
+            gpu: if lacks_local_size { env.number(TORCHRUN.local[0])? } else { None },
+            is_host_presumed: false,
             job_name: env.text("SHMEM_JOB_ID").or_else(|| launcher.job_name(env)),
             job_folder: launcher.job_folder(env)?.map(JobFolder::new),
             shared_folder: env.path("SHMEM_RENDEZVOUS"),
             temp_folder: env.path("TMPDIR").unwrap_or_else(|| "/tmp".into()),
-        }))
+        };
+        // A meeting in this host's own folder proves it, since no PE of another host can attend.
+        if lacks_local_size && launch.may_be_on_one_host(env) {
+            (launch.place.local, launch.is_host_presumed) = (Some((place.rank, place.n_pes)), true);
+        }
+        if launcher == &SRUN && env.has("SLURM_PTY_PORT") {
+            launch.refuse_slurms_shell()?;
+        }
+        Ok(Some(launch))
+    }
+
+    /// A rank and a size with nothing else, or those of a shell, are more likely left over.
+    fn may_be_on_one_host(&self, env: Environment) -> bool {
+        let is_meant = (self.gpu.is_some() || self.job_name.is_some()) && !self.origin.is_shells;
+        let master = env.text("MASTER_ADDR").and_then(|text| text.parse::<IpAddr>().ok());
+        let is_elsewhere = |address| {
+            UdpSocket::bind((address, 0)).is_err_and(|it| it.kind() == ErrorKind::AddrNotAvailable)
+        };
+        is_meant && self.shared_folder.is_none() && !master.is_some_and(is_elsewhere)
+    }
+
+    /// `srun --pty` gives task 0 alone a terminal, so no other task runs what is typed there.
+    fn refuse_slurms_shell(&self) -> Result<()> {
+        let is_hidden = self.origin.starter.is_none() && !self.origin.is_shells;
+        if self.n_pes() == 1 || self.rank() != 0 || is_hidden || self.is_started_by_launcher() {
+            return Ok(());
+        }
+        Err(launch_error(format!(
+            "{} belong to the interactive shell of `srun --pty`, whose other tasks do not run this \
+             program; start it with `anyshmem run -n {1}` or `srun --overlap -n {1}`, or set \
+             SLURM_STEP_NUM_TASKS=1 to run it alone",
+            self.variables,
+            self.n_pes()
+        )))
+    }
+
+    fn is_started_by_launcher(&self) -> bool {
+        self.job_folder.is_some()
+            || self.origin.parent_of_ranks(self.launcher).is_some() && !self.origin.is_shells
+    }
+
+    /// What a rendezvous waits for and, unless a launcher is known to be at work, why.
+    fn describe_start(&self) -> String {
+        if self.is_started_by_launcher() {
+            return format!("the start of the job under {}", self.launcher());
+        }
+        let mut advice = String::from("unset them to run alone");
+        if self.is_host_presumed {
+            advice += "; PEs on several hosts need SHMEM_RENDEZVOUS";
+        }
+        if self.job_name.is_none() {
+            advice += "; PEs with different parents need one SHMEM_JOB_ID";
+        }
+        format!("the start of the job that {} describe ({advice})", self.variables)
     }
 
     /// The launcher's name: `anyshmem run`, `torchrun`, `Open MPI`, `MPICH` or `srun`.
@@ -79,9 +150,15 @@ impl Launch {
         self.place.n_pes
     }
 
-    /// This process's rank among those of its host, and their number, if the launcher says.
+    /// This process's rank among those of its host, and their number, if the variables tell.
     pub fn local(&self) -> Option<(usize, usize)> {
         self.place.local
+    }
+
+    /// The GPU that the variables name for this process, where its [`local`](Self::local) rank does not.
+    #[doc(hidden)]
+    pub fn gpu(&self) -> Option<usize> {
+        self.gpu
     }
 
     /// Whether the whole job is known to be on this host.
@@ -98,8 +175,9 @@ impl Launch {
                 "{launcher} spread {n_pes} PEs over several hosts, with only {here} on this one"
             ),
             None => format!(
-                "this job has {n_pes} PEs, and nothing says how many are on this host (if all are, \
-                 set {rank} and {size})"
+                "{} make this process one of {n_pes} PEs (unset them to run alone), and nothing says \
+                 how many are on this host (if all are, set {rank} and {size})",
+                self.variables
             ),
         }
     }

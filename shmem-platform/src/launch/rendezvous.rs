@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use shmem_api::{Error, Result};
 
+use super::absence::Lookout;
 use super::mailbox::{Mailbox, Office, State};
 use super::{Launch, launch_error};
 
@@ -39,6 +40,7 @@ pub(super) fn meet(
     let mut meeting = Meeting {
         launch,
         office,
+        lookout: Lookout::new(launch),
         timeout,
         start: Instant::now(),
         asked: HashSet::new(),
@@ -58,6 +60,7 @@ pub(super) fn meet(
 struct Meeting<'a> {
     launch: &'a Launch,
     office: Office,
+    lookout: Lookout<'a>,
     timeout: Duration,
     start: Instant,
     /// On rank 0, the mailboxes that this call has asked.
@@ -79,7 +82,7 @@ impl Meeting<'_> {
             if let Some(answer) = self.office.own_answer()? {
                 return Ok(self.read(&answer));
             }
-            if let Some(error) = self.bad_news_from_launcher()
+            if let Err(error) = self.look_out()
                 && self.office.claim(own)?
             {
                 return Ok(Err(error));
@@ -188,7 +191,7 @@ impl Meeting<'_> {
             }
             if told.len() >= self.launch.n_pes()
                 || self.start.elapsed() >= self.timeout.min(BAD_NEWS_WAIT)
-                || self.bad_news_from_launcher().is_some()
+                || self.look_out().is_err()
             {
                 return Ok(());
             }
@@ -196,12 +199,8 @@ impl Meeting<'_> {
         }
     }
 
-    fn bad_news_from_launcher(&self) -> Option<Error> {
-        let folder = self.launch.job_folder.as_ref()?;
-        folder.ending().or_else(|| {
-            let message = "it exited without joining the job".into();
-            Some(Error::PeerFailed { pe: folder.first_exit()?, message })
-        })
+    fn look_out(&mut self) -> Result<()> {
+        self.lookout.check(|| self.office.list().is_ok_and(|all| all.len() == 1))
     }
 
     fn read(&self, answer: &[u8]) -> Result<Vec<u8>> {
@@ -217,7 +216,7 @@ impl Meeting<'_> {
     }
 
     fn timed_out(&self, missing: Vec<usize>) -> Error {
-        let waiting_for = format!("the start of the job under {}", self.launch.launcher());
+        let waiting_for = self.launch.describe_start();
         let (pe, after) = (self.launch.rank(), self.timeout);
         Error::Timeout { pe, waiting_for, missing, last_calls: String::new(), after }
     }
