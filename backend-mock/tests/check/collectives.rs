@@ -2,9 +2,8 @@
 
 use std::sync::Mutex;
 
-use shmem_api::{Error, ReduceOp, Result, TeamRank};
-use shmem_backend_mock::Checker;
-use shmem_backend_mock::ReportKind::{Failed, Mismatch, UnorderedCollectives};
+use shmem_api::{Error, ReduceOp, TeamRank};
+use shmem_backend_mock::ReportKind::{Failed, Mismatch, Race};
 
 use crate::{Pe, caught};
 
@@ -79,25 +78,28 @@ fn alloc_against_barrier_gives_both_pes_both_lines() {
 }
 
 #[test]
-fn collectives_of_one_team_need_ordered_streams() {
-    let program = |pe: &Pe, event: bool, two_teams: bool| -> Result<()> {
+fn collectives_on_two_streams_are_ordered_only_by_a_common_team() {
+    caught(2, Race, &["first.all_reduce(", "second.all_reduce("], |pe, fixed| {
         let twin = pe.split_strided(pe.world(), TeamRank(0), 1, 2)?.unwrap();
-        let (a, b) = (pe.alloc::<f32>(4)?, pe.alloc::<f32>(4)?);
-        let (first, second) = (pe.stream()?, pe.stream()?);
-        first.all_reduce(pe.world(), &a, &a, ReduceOp::Sum)?;
-        if event {
-            second.wait_event(&first.record()?)?;
-        }
-        second.all_reduce(if two_teams { &twin } else { pe.world() }, &b, &b, ReduceOp::Sum)?;
+        let (data, first, second) = (pe.alloc::<f32>(4)?, pe.stream()?, pe.stream()?);
+        first.all_reduce(pe.world(), &data, &data, ReduceOp::Sum)?;
+        second.all_reduce(if fixed { pe.world() } else { &twin }, &data, &data, ReduceOp::Sum)?;
         first.synchronize().and(second.synchronize())
-    };
-    let phrases = ["first.all_reduce(", "second.all_reduce("];
-    caught(2, UnorderedCollectives, &phrases, |pe, fixed| program(pe, fixed, false));
-    caught(2, UnorderedCollectives, &phrases, |pe, fixed| program(pe, false, fixed));
-    for seed in 0..32 {
-        let report = Checker::new(2).seeds(seed..seed + 1).try_run(|pe| program(pe, false, false));
-        assert_eq!(report.unwrap_err().kind(), UnorderedCollectives, "seed {seed}");
-    }
+    });
+}
+
+#[test]
+fn a_team_does_not_order_what_follows_its_collective_on_the_old_stream() {
+    caught(2, Race, &["first.fill(", "second.all_reduce("], |pe, fixed| {
+        let (data, first, second) = (pe.alloc::<f32>(4)?, pe.stream()?, pe.stream()?);
+        first.sync(pe.world())?;
+        first.fill(&data, 1.0)?;
+        if fixed {
+            first.sync(pe.world())?;
+        }
+        second.all_reduce(pe.world(), &data, &data, ReduceOp::Sum)?;
+        first.synchronize().and(second.synchronize())
+    });
 }
 
 #[test]

@@ -15,7 +15,7 @@ mod traits;
 
 pub(crate) use kernel::no_kernels;
 pub use kernel::{Argument, Code, Kernel, Module};
-pub use op::{Atomic, Collective, CollectiveKind, Op, Place, SignalUpdate, Transfer, Wait};
+pub use op::{Atomic, Collective, CollectiveKind, Op, Place, SignalUpdate, Transfer, Turn, Wait};
 pub use provider::{Join, Provider, UniqueId, registered};
 #[doc(hidden)]
 pub use provider::{Registration, Wrapped};

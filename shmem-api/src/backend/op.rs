@@ -251,6 +251,21 @@ impl Collective {
     }
 }
 
+/// Where an operation stands in a *turn* at a team: the operations of one collective call, which are a
+/// [`Collective`], or several between copies to and from the team's staging memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Turn {
+    /// The team's slot.
+    pub team: usize,
+    /// Whether the operation is the first.
+    pub opens: bool,
+    /// Whether it is the last. One that fails is the last too.
+    pub closes: bool,
+    /// Whether it goes into a graph, ours or the stream's owner's.
+    pub is_captured: bool,
+}
+
 /// Which collective a [`Collective`] is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Argument, Atomic, Code, Kernel, Module, Op, Place, Signature, Site, Wait};
+use super::{Argument, Atomic, Code, Kernel, Module, Op, Place, Signature, Site, Turn, Wait};
 use crate::{Device, Error, Grid, Operation, Result, Support};
 
 /// One PE's connection to its world.
@@ -370,6 +370,39 @@ pub unsafe trait Stream: Send + Sync {
     /// [`Error::Unsupported`], or a fatal error.
     unsafe fn submit(&self, op: &Op, site: Site) -> Result<()>;
 
+    /// Queues an operation of a collective call. At the end of a turn that is not captured, it gives the
+    /// event that a next turn on another stream must wait for. A backend that can count turns at less
+    /// cost gives none, and overrides [`await_turns`](Self::await_turns).
+    ///
+    /// # Safety
+    /// As for [`submit`](Self::submit).
+    ///
+    /// # Errors
+    /// As for `submit`.
+    unsafe fn submit_in_turn(
+        &self,
+        op: &Op,
+        turn: Turn,
+        site: Site,
+    ) -> Result<Option<Arc<dyn Event>>> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.submit(op, site) }?;
+        (turn.closes && !turn.is_captured).then(|| self.record(site)).transpose()
+    }
+
+    /// Makes later operations wait for the turns that this PE has queued, and the backend has counted,
+    /// at the team in slot `team`. They wait for nothing else on those turns' streams.
+    ///
+    /// # Safety
+    /// The team lives until the wait is over.
+    ///
+    /// # Errors
+    /// A fatal error.
+    unsafe fn await_turns(&self, team: usize, site: Site) -> Result<()> {
+        let _ = (team, site);
+        Ok(())
+    }
+
     /// Queues a kernel of this PE, without waiting for any peer. The grid fits the kernel, and the
     /// arguments have the sizes that it states.
     ///
@@ -444,7 +477,7 @@ pub unsafe trait Stream: Send + Sync {
     /// A fatal error.
     unsafe fn replay(&self, graph: &Arc<dyn Graph>, site: Site) -> Result<()>;
 
-    /// Whether the owner of an adopted stream is capturing it.
+    /// Whether the program is capturing the stream through the vendor's handle.
     fn is_captured_by_owner(&self) -> bool {
         false
     }

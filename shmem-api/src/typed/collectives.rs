@@ -10,7 +10,8 @@ use crate::support::digest;
 use crate::{DType, Element, Error, Operation, ReduceOp, Result};
 
 /// Collectives. Every member of the team queues the same one with the same arguments, which includes
-/// the same ranges of the same buffers, and a team's collectives must be ordered with each other.
+/// the same ranges of the same buffers. A team's collectives take effect in the order in which the host
+/// queued them, whatever their streams, and that order must be the same on every member.
 ///
 /// A collective that moves data touches a PE's buffers only while that PE's stream is inside it, so it
 /// needs no barrier before or after. It completes no earlier put.
@@ -198,7 +199,9 @@ impl PeStream {
         let [dst, src, recv_counts, send_counts] = operands.map(|operand| operand.lease);
         let leases = [&team.lease, dst, src, recv_counts, send_counts];
         // SAFETY: the description was checked against the operands; the backend checks the counts.
-        unsafe { self.submit(&Op::Collective(collective), &leases, Location::caller()) }
+        unsafe {
+            self.submit_collective(team, &Op::Collective(collective), &leases, Location::caller())
+        }
     }
 
     #[track_caller]
@@ -206,7 +209,7 @@ impl PeStream {
         team.in_world(&self.world)?;
         let op = Op::Collective(without_data(team, kind, signature));
         // SAFETY: it names only the team, which is this world's.
-        unsafe { self.submit(&op, &[&team.lease], Location::caller()) }
+        unsafe { self.submit_collective(team, &op, &[&team.lease], Location::caller()) }
     }
 
     /// On a refusal, takes part all the same: the members that did not refuse then get an error, and
@@ -241,7 +244,7 @@ impl PeStream {
         };
         let leases = [&team.lease, dst.lease, src.lease];
         // SAFETY: the description was checked against the operands and the team.
-        unsafe { self.submit(&op, &leases, Location::caller()) }
+        unsafe { self.submit_collective(team, &op, &leases, Location::caller()) }
     }
 
     #[inline(always)]

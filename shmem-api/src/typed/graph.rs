@@ -4,9 +4,9 @@ use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 
-use super::PeStream;
 use super::lease::Lease;
 use super::world::World;
+use super::{PeStream, PeTeam};
 use crate::{Operation, Result, backend};
 
 /// Operations from [`PeStream::capture`]: a CUDA or HIP graph on a GPU. It keeps their buffers and
@@ -14,7 +14,14 @@ use crate::{Operation, Result, backend};
 pub struct Graph {
     world: Arc<World>,
     graph: Arc<dyn backend::Graph>,
-    leases: Vec<Arc<Lease>>,
+    captured: Captured,
+}
+
+/// What a graph's operations use.
+#[derive(Default)]
+pub(crate) struct Captured {
+    pub leases: Vec<Arc<Lease>>,
+    teams: Vec<PeTeam>,
 }
 
 impl fmt::Debug for Graph {
@@ -29,12 +36,12 @@ struct Capture<'a>(&'a PeStream);
 impl Capture<'_> {
     fn end(&self) -> Option<Result<Graph>> {
         let stream = self.0;
-        let mut leases = stream.captured.take()?;
+        let mut captured = stream.captured.take()?;
         let graph = stream.stream.end_capture();
         stream.timeline.set_capturing(false);
-        leases.sort_unstable_by_key(Arc::as_ptr);
-        leases.dedup_by_key(|lease| Arc::as_ptr(lease));
-        Some(graph.map(|graph| Graph { world: stream.world.clone(), graph, leases }))
+        captured.leases.sort_unstable_by_key(Arc::as_ptr);
+        captured.leases.dedup_by_key(|lease| Arc::as_ptr(lease));
+        Some(graph.map(|graph| Graph { world: stream.world.clone(), graph, captured }))
     }
 }
 
@@ -62,7 +69,7 @@ impl PeStream {
         self.world
             .escalate(self.stream.begin_capture())
             .inspect_err(|_| self.timeline.set_capturing(false))?;
-        self.captured.replace(Some(Vec::new()));
+        self.captured.replace(Some(Captured::default()));
         let capture = Capture(self);
         queue(self)?;
         self.world.escalate(capture.end().expect("only its guard ends a capture"))
@@ -70,7 +77,8 @@ impl PeStream {
 
     /// Queues a graph's operations. Any stream of the PE that captured it will do.
     ///
-    /// Collective only as far as its operations are. On return they are only queued.
+    /// Collective only as far as its operations are. On return they are only queued. Among its teams'
+    /// collectives, the whole graph takes the place of this call.
     ///
     /// # Errors
     /// [`Error::OtherWorld`](crate::Error::OtherWorld) or [`Error::Capturing`](crate::Error::Capturing).
@@ -81,9 +89,26 @@ impl PeStream {
         self.world.check()?;
         self.world.check_owns(&graph.world, "graph")?;
         self.check_not_capturing(Operation::Graph)?;
+        let Captured { leases, teams } = &graph.captured;
+        let turns: Vec<_> =
+            teams.iter().map(|team| self.begin_turn(team, site)).collect::<Result<_>>()?;
         // SAFETY: the graph holds the leases of its operations, and their use is noted below.
         let replayed = unsafe { self.stream.replay(&graph.graph, site) };
-        self.note_uses(graph.leases.iter());
-        self.world.escalate(replayed)
+        self.note_uses(leases.iter());
+        let end = (!turns.is_empty()).then(|| self.stream.record(site)).transpose();
+        if let Ok(Some(end)) = &end {
+            turns.iter().for_each(|turn| turn.ends_with(end.clone()));
+        }
+        self.world.escalate(replayed.and(end).map(drop))
+    }
+
+    /// Whether [`capture`](Self::capture) is at work. If so, its graph will take turns at `team`.
+    #[inline]
+    pub(super) fn note_captured(&self, team: &PeTeam) -> bool {
+        let Some(Captured { teams, .. }) = &mut *self.captured.borrow_mut() else { return false };
+        if teams.iter().all(|known| known.slot != team.slot) {
+            teams.push(team.clone());
+        }
+        true
     }
 }

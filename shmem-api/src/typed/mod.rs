@@ -22,6 +22,7 @@ mod team;
 mod tensor;
 mod timeline;
 mod transfers;
+mod turns;
 pub(crate) mod untyped;
 mod view;
 mod world;

@@ -8,8 +8,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use super::graph::Captured;
 use super::lease::Lease;
 use super::timeline::Timeline;
+use super::turns::stream_number;
 use super::world::World;
 use crate::backend::{self, Op, Site};
 use crate::{Error, Operation, Result, Stream};
@@ -25,15 +27,16 @@ pub struct PeStream {
     pub(crate) world: Arc<World>,
     pub(crate) stream: Arc<dyn Stream>,
     pub(crate) timeline: Arc<Timeline>,
-    /// During a capture, what the graph must keep alive.
-    pub(crate) captured: RefCell<Option<Vec<Arc<Lease>>>>,
+    pub(crate) number: u64,
+    pub(crate) captured: RefCell<Option<Captured>>,
 }
 
 impl PeStream {
     pub(crate) fn new(world: &Arc<World>, stream: Arc<dyn Stream>) -> Self {
         let timeline = Timeline::new(stream.clone());
         world.timelines.lock().push(timeline.clone());
-        Self { world: world.clone(), stream, timeline, captured: RefCell::new(None) }
+        let (number, captured) = (stream_number(), RefCell::new(None));
+        Self { world: world.clone(), stream, timeline, number, captured }
     }
 
     /// # Safety
@@ -52,7 +55,7 @@ impl PeStream {
     #[inline(always)]
     pub(crate) fn note_uses<'a>(&self, leases: impl Iterator<Item = &'a Arc<Lease>>) {
         match &mut *self.captured.borrow_mut() {
-            Some(captured) => captured.extend(leases.cloned()),
+            Some(captured) => captured.leases.extend(leases.cloned()),
             None => {
                 let number = self.timeline.advance();
                 for lease in leases {

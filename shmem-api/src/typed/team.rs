@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::lease::{Lease, Resource};
+use super::turns::Turns;
 use super::world::World;
 use crate::backend::Scope;
 use crate::{Error, Result, Team};
@@ -26,6 +27,7 @@ impl fmt::Display for TeamRank {
 pub struct PeTeam {
     pub(crate) lease: Arc<Lease>,
     pub(crate) slot: usize,
+    pub(crate) turns: Arc<Turns>,
     team: Arc<dyn Team>,
     rank: usize,
 }
@@ -42,7 +44,7 @@ impl PeTeam {
             call: "making a team",
             message: format!("the backend gave PE {pe} the team of {:?}", team.members()),
         })?;
-        Ok(Self { lease, slot, team, rank })
+        Ok(Self { lease, slot, turns: Arc::new(Turns::new()), team, rank })
     }
 
     /// This PE's rank in the team (`shmem_team_my_pe`).

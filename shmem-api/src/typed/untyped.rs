@@ -5,6 +5,7 @@ use std::panic::Location;
 use super::collectives::without_data;
 use super::operand::{Addressable, Operand, Region};
 use super::tensor::count_of;
+use super::turns::InTurn;
 use super::{Buffer, Pe, PeStream, PeTeam, Signals, View};
 use crate::backend::{Collective, CollectiveKind as Kind, Op, Place, Signature};
 use crate::{DType, Error, Operation, Result, Shmem};
@@ -182,37 +183,42 @@ impl PeStream {
             let reason = "the team's scratch is too small for its size; use symmetric memory";
             return refuse(self, team, kind.operation(), Error::invalid(kind.operation(), reason));
         }
-        let site = Location::caller();
+        let queue = |turn: &mut InTurn| {
+            for done in (0..part).step_by(piece) {
+                let bytes = piece.min(part - done);
+                let offset = |place| staging.start + place * bytes;
+                // Whole parts lie as they do in the scratch, and so take one copy.
+                let copies = |places: &std::ops::Range<usize>| {
+                    let (first, step) =
+                        (places.start, if bytes == part { places.len().max(1) } else { 1 });
+                    places.clone().step_by(step).map(move |place| {
+                        let scratch = Place::Heap { pe: self.world.rank, offset: offset(place) };
+                        (scratch, (place - first) * part + done, bytes * step)
+                    })
+                };
+                for (scratch, at, bytes) in copies(&before) {
+                    let copy = Op::Copy { dst: scratch, src: src.place.advanced(at), bytes };
+                    turn.submit(&copy, false)?;
+                }
+                let collective = Collective {
+                    dst: offset(after.start),
+                    src: offset(before.start),
+                    count: bytes / width,
+                    width,
+                    dtype,
+                    in_place: true,
+                    ..without_data(team, kind, signature)
+                };
+                turn.submit(&Op::Collective(collective), false)?;
+                for (scratch, at, bytes) in copies(&after) {
+                    let copy = Op::Copy { dst: dst.place.advanced(at), src: scratch, bytes };
+                    turn.submit(&copy, at + bytes == after.len() * part)?;
+                }
+            }
+            Ok(())
+        };
+        let leases = [&team.lease, dst.lease, src.lease];
         // SAFETY: each piece lies within its part of a region, and within the team's scratch.
-        let submit = |op| unsafe { self.submit(&op, &[&team.lease, dst.lease, src.lease], site) };
-        for done in (0..part).step_by(piece) {
-            let bytes = piece.min(part - done);
-            let offset = |place| staging.start + place * bytes;
-            // Whole parts lie as they do in the scratch, and so take one copy.
-            let copies = |places: &std::ops::Range<usize>| {
-                let (first, step) =
-                    (places.start, if bytes == part { places.len().max(1) } else { 1 });
-                places.clone().step_by(step).map(move |place| {
-                    let scratch = Place::Heap { pe: self.world.rank, offset: offset(place) };
-                    (scratch, (place - first) * part + done, bytes * step)
-                })
-            };
-            for (scratch, at, bytes) in copies(&before) {
-                submit(Op::Copy { dst: scratch, src: src.place.advanced(at), bytes })?;
-            }
-            submit(Op::Collective(Collective {
-                dst: offset(after.start),
-                src: offset(before.start),
-                count: bytes / width,
-                width,
-                dtype,
-                in_place: true,
-                ..without_data(team, kind, signature)
-            }))?;
-            for (scratch, at, bytes) in copies(&after) {
-                submit(Op::Copy { dst: dst.place.advanced(at), src: scratch, bytes })?;
-            }
-        }
-        Ok(())
+        unsafe { self.take_turn(team, &leases, Location::caller(), queue) }
     }
 }

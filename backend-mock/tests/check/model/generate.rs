@@ -187,8 +187,17 @@ impl Generator {
                     Queued::Broadcast { cell, root },
                 ];
                 let collective = collectives[self.rng.usize(..4)];
-                self.program.iter_mut().for_each(|steps| steps.push(Step::On(0, collective)));
-                (self.pe(), Some(0))
+                let next = self.pe();
+                // A second collective hands the chain on to whichever stream each PE queues it on.
+                let collectives = [collective, Queued::Sync];
+                let mut last = [0; 3];
+                for &collective in &collectives[..1 + usize::from(self.one_in(3))] {
+                    for (member, on) in last.iter_mut().enumerate().take(self.program.len()) {
+                        *on = usize::from(self.one_in(3));
+                        self.queue(member, *on, collective);
+                    }
+                }
+                (next, Some(last[next]))
             }
             (way, _) => {
                 let signal = (self.pe(), SIGNALS[self.rng.usize(..2)]);

@@ -83,6 +83,7 @@ impl Graph {
 
     fn add_pe(&mut self, pe: usize, steps: &[Step]) {
         let (mut host, mut streams, mut met) = (0, vec![Stream::default(); STREAMS], [0, 0]);
+        let mut last_collective = 0;
         let all_sent = |stream: &Stream| stream.sent.iter().fold(0, |all, sent| all | sent);
         for &step in steps {
             host = match step {
@@ -103,7 +104,20 @@ impl Graph {
                         Queued::Quiet | Queued::Barrier => stream.last |= all_sent(stream),
                         _ => {}
                     }
+                    let is_collective = matches!(
+                        queued,
+                        Queued::Sync
+                            | Queued::Barrier
+                            | Queued::AllReduce { .. }
+                            | Queued::Broadcast { .. }
+                    );
+                    if is_collective {
+                        stream.last |= last_collective;
+                    }
                     self.add_queued(pe, stream, queued, &mut met[1]);
+                    if is_collective {
+                        last_collective = stream.last;
+                    }
                     self.events[first_new..].iter_mut().for_each(|event| event.is_work = true);
                     host
                 }
