@@ -139,7 +139,8 @@ impl<B: Shmem> Pe<B> {
     ///
     /// Collective. It first waits for this PE's streams that have a use of the allocation since their last
     /// `synchronize`, and may wait for all that is queued on them. So do not call it behind a queued wait
-    /// that only a later call would end; drop the handle there.
+    /// that only a later call would end; drop the handle there. It waits for no other stream, even if
+    /// the allocation was exported.
     ///
     /// # Errors
     /// [`Error::StillHeld`] if any PE has another handle to it, and [`Error::Disagreement`] if the PEs
@@ -154,13 +155,9 @@ impl<B: Shmem> Pe<B> {
         drop(allocation);
         let admitted = (self.world.check_owns(&lease.world, "buffer"))
             .and_then(|()| self.world.check_not_capturing(Operation::Free));
-        let start = match &lease.resource {
-            Resource::Block(block) if admitted.is_ok() => Some(block.start),
-            _ => None,
-        };
-        let held = Arc::into_inner(lease).is_none();
-        let freed =
-            self.allocator.borrow_mut().free(self.round(Operation::Free, site), start, held);
+        let block = lease.resource.block().filter(|_| admitted.is_ok());
+        let round = self.round(Operation::Free, site);
+        let freed = self.allocator.borrow_mut().free(round, block, Arc::into_inner(lease));
         admitted.and(freed)
     }
 

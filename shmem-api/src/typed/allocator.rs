@@ -1,12 +1,15 @@
 //! The protocol by which all PEs allocate the same block, and agree on which blocks to reuse.
 
-use std::collections::BTreeMap;
+use std::collections::HashSet;
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
 
 use super::free_list::FreeList;
-use super::lease::{Patience, Resource, retire};
+use super::lease::Lease;
+use super::reclaim::{Reclaimer, Wait};
 use super::world::{World, disagreement};
 use crate::backend::{Place, Site};
 use crate::support::digest;
@@ -14,6 +17,9 @@ use crate::{Error, Operation, Result, Team};
 
 /// Every block starts at a multiple of this, and is a multiple of it long.
 pub(crate) const GRAIN: usize = 256;
+
+/// The pause between two looks at a device that is about to let go of a block.
+const POLL: Duration = Duration::from_micros(100);
 
 /// How much symmetric memory each PE has and uses, in bytes. It is the same on all PEs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,9 +64,8 @@ struct Bid {
     align: u64,
     largest: u64,
     has_values: u64,
-    retired: u64,
-    /// Whether a dropped block would retire once the whole device has been idle.
-    unsettled: u64,
+    /// How many retired blocks it has to announce.
+    news: u64,
     label: [u8; 48],
 }
 
@@ -117,10 +122,34 @@ impl Round<'_> {
     }
 }
 
+/// How far the backend can grow the heap of every PE.
+#[derive(Clone, Copy)]
+struct Headroom {
+    bytes: usize,
+    /// What caps it, unless free memory does.
+    limit: Option<&'static str>,
+}
+
+impl Headroom {
+    fn agree(round: Round) -> Result<Self> {
+        let heap = round.world.backend.heap();
+        let (bytes, limit) = (heap.headroom() as u64, heap.headroom_limit());
+        let mine = [bytes, limit.map_or(0, |name| digest(name) | 1)];
+        let [bytes, cause] = round.gather(&[mine])?.into_iter().fold(mine, Ord::min);
+        let limit = match cause {
+            0 => None,
+            _ if cause == mine[1] => limit,
+            _ => Some("a limit on another PE"),
+        };
+        Ok(Self { bytes: bytes as usize / GRAIN * GRAIN, limit })
+    }
+}
+
 pub(crate) struct Allocator {
     free: FreeList,
-    /// Blocks that this PE is done with, and others perhaps not: their ends by their starts.
-    retired: BTreeMap<usize, usize>,
+    reclaimer: Reclaimer,
+    /// The starts of the blocks that `free` has taken out of `in_use`, and a device may still be using.
+    freed: HashSet<usize>,
     usage: HeapUsage,
     /// Where the last segment ends.
     end: usize,
@@ -132,7 +161,8 @@ impl Allocator {
     pub fn new(limit: Option<usize>, max_align: usize) -> Self {
         let capacity = limit.map(|limit| limit.min(isize::MAX as usize).next_multiple_of(GRAIN));
         let usage = HeapUsage { in_use: 0, reserved: 0, capacity };
-        Self { free: FreeList::default(), retired: BTreeMap::new(), usage, end: 0, max_align }
+        let (free, reclaimer, freed) = Default::default();
+        Self { free, reclaimer, freed, usage, end: 0, max_align }
     }
 
     pub fn usage(&self) -> HeapUsage {
@@ -148,9 +178,11 @@ impl Allocator {
         has_values: bool,
     ) -> Result<Grant> {
         let request = request.and_then(|request| self.admit(round, request));
-        self.retire(round, Patience::Skip)?;
-        let mut mine = Bid { retired: self.retired.len() as u64, ..Bid::zeroed() };
-        mine.unsettled = round.world.has_unsettled_exports().into();
+        // A refusal may be for a capture, which any question to the driver could ruin.
+        if request.is_ok() {
+            self.reclaimer.glance(round)?;
+        }
+        let mut mine = Bid { news: self.reclaimer.news() as u64, ..Bid::zeroed() };
         if let Ok(request) = &request {
             let shown = &request.label.as_bytes()[request.label.len().saturating_sub(48)..];
             mine.label[..shown.len()].copy_from_slice(shown);
@@ -168,15 +200,14 @@ impl Allocator {
             let calls = bids.iter().map(|bid| bid.describe(in_alignment));
             return Err(disagreement(Operation::Alloc, round.team, calls));
         }
-        self.reclaim(round, bids.iter().map(|bid| bid.retired as usize))?;
+        self.reclaim(round, bids.iter().map(|bid| bid.news as usize))?;
 
         let count = bids.iter().fold(0, |count, bid| bid.count.max(count)) as usize;
         if count == 0 {
             return Ok(Grant { block: 0..0, count, is_to_be_filled: false });
         }
-        let is_unsettled = bids.iter().any(|bid| bid.unsettled != 0);
         let asked = count * request.width;
-        let block = self.place(round, asked, request.align.max(GRAIN), is_unsettled)?;
+        let block = self.place(round, asked, request.align.max(GRAIN))?;
         self.zero(round, block.clone(), asked)?;
         let first = Place::Heap { pe: round.world.rank, offset: block.start };
         round.world.backend.heap().annotate(first, count, request.width, request.label, round.site);
@@ -201,48 +232,64 @@ impl Allocator {
         }
     }
 
-    fn place(
-        &mut self,
-        round: Round,
-        asked: usize,
-        align: usize,
-        is_unsettled: bool,
-    ) -> Result<Range<usize>> {
+    /// A stream may be waiting for what the host does after this call, so it is waited for only when
+    /// the heap cannot grow, and dropped blocks could make the room.
+    fn place(&mut self, round: Round, asked: usize, align: usize) -> Result<Range<usize>> {
         let bytes = asked.next_multiple_of(GRAIN);
-        let mut headroom = 0;
-        for last_try in [false, true] {
-            if last_try {
-                self.retire(round, Patience::Wait)?;
-                self.agree_on_retired(round)?;
-            }
-            let mut block = self.free.take(bytes, align);
-            // Waiting for the whole device is put off until the alternative, growing, may do so too.
-            if block.is_none() && is_unsettled && !last_try {
-                round.world.settle_exports()?;
-                self.retire(round, Patience::Skip)?;
-                self.agree_on_retired(round)?;
-                block = self.free.take(bytes, align);
-            }
-            if block.is_none() {
-                headroom = round.least(round.world.backend.heap().headroom())? / GRAIN * GRAIN;
-                headroom = self.grow(round, bytes + (align - GRAIN), headroom)?;
-                block = self.free.take(bytes, align);
-            }
-            if let Some(block) = block {
-                self.usage.in_use += bytes;
+        if let Some(block) = self.take(bytes, align) {
+            return Ok(block);
+        }
+        let mut headroom = Headroom { bytes: 0, limit: None };
+        let growth = bytes.max(round.world.backend.heap().granularity());
+        for wait in [Wait::Briefly { since: Instant::now(), growth }, Wait::Streams, Wait::Device] {
+            if let Some(block) = self.reuse(round, wait, bytes, align)? {
                 return Ok(block);
             }
+            headroom = Headroom::agree(round)?;
+            headroom.bytes = self.grow(round, bytes + (align - GRAIN), headroom.bytes)?;
+            if let Some(block) = self.take(bytes, align) {
+                return Ok(block);
+            }
+            let held = round.world.held_bytes.load(Relaxed);
+            if round.least(self.limit(headroom).0.saturating_sub(held))? < bytes {
+                break;
+            }
         }
-        Err(self.out_of_memory(asked, headroom))
+        let (limit, setting) = self.limit(headroom);
+        Err(Error::OutOfMemory { asked, in_use: self.usage.in_use, limit, setting })
     }
 
-    fn out_of_memory(&self, asked: usize, headroom: usize) -> Error {
-        let HeapUsage { in_use, reserved, capacity } = self.usage;
-        let by_memory = reserved.saturating_add(headroom);
-        let by_setting = capacity.filter(|&capacity| capacity <= by_memory);
-        let limit = by_setting.unwrap_or(by_memory);
-        let setting = by_setting.map(|_| "SHMEM_SYMMETRIC_SIZE");
-        Error::OutOfMemory { asked, in_use, limit, setting }
+    fn take(&mut self, bytes: usize, align: usize) -> Option<Range<usize>> {
+        self.free.take(bytes, align).inspect(|_| self.usage.in_use += bytes)
+    }
+
+    /// Looks for a gap among the dropped blocks, for as long as `wait` allows on any PE.
+    fn reuse(
+        &mut self,
+        round: Round,
+        wait: Wait,
+        bytes: usize,
+        align: usize,
+    ) -> Result<Option<Range<usize>>> {
+        loop {
+            let tries_again = self.reclaimer.search(round, wait)?;
+            let all = round.gather(&[[self.reclaimer.news(), tries_again.into()]])?;
+            self.reclaim(round, all.iter().map(|&[news, _]| news))?;
+            let block = self.take(bytes, align);
+            if block.is_some() || all.iter().all(|&[_, tries_again]| tries_again == 0) {
+                return Ok(block);
+            }
+            std::thread::sleep(POLL);
+        }
+    }
+
+    /// The most that the heap can hold, and the setting that says so.
+    fn limit(&self, headroom: Headroom) -> (usize, Option<&'static str>) {
+        let by_backend = self.usage.reserved.saturating_add(headroom.bytes);
+        match self.usage.capacity {
+            Some(capacity) if capacity <= by_backend => (capacity, Some("SHMEM_SYMMETRIC_SIZE")),
+            _ => (by_backend, headroom.limit),
+        }
     }
 
     /// Tries to make a gap of `bytes`. Gives back `headroom`, or zero if that has proved untrue.
@@ -285,57 +332,40 @@ impl Allocator {
         Ok(())
     }
 
-    /// Frees the block that this PE has just let go of, if every PE has.
-    pub fn free(&mut self, round: Round, start: Option<usize>, held: bool) -> Result<()> {
-        let this_block = |resource: &Resource| matches!(resource, Resource::Block(block) if Some(block.start) == start);
-        if start.is_some() {
-            round.world.settle_exports()?;
+    /// Frees `block`, if every PE has its `last_handle`.
+    pub fn free(
+        &mut self,
+        round: Round,
+        block: Option<Range<usize>>,
+        last_handle: Option<Lease>,
+    ) -> Result<()> {
+        let held = last_handle.is_none();
+        if let Some(lease) = last_handle.filter(|_| block.is_some()) {
+            self.reclaimer.note_retired(lease.drain(round.site)?);
+            self.reclaimer.mark_device(round)?;
         }
-        self.note_retired(retire(&round.world.dropped, this_block, Patience::Wait, round.site)?);
-        round.agree_to_release("buffer", start, held)?;
-        self.agree_on_retired(round)
-    }
-
-    fn retire(&mut self, round: Round, patience: Patience) -> Result<()> {
-        let is_block = |resource: &Resource| matches!(resource, Resource::Block(_));
-        self.note_retired(retire(&round.world.dropped, is_block, patience, round.site)?);
-        Ok(())
-    }
-
-    fn note_retired(&mut self, resources: Vec<Resource>) {
-        for resource in resources {
-            if let Resource::Block(block) = resource {
-                self.retired.insert(block.start, block.end);
-            }
+        round.agree_to_release("buffer", block.as_ref().map(|block| block.start), held)?;
+        if let Some(block) = block {
+            self.usage.in_use -= block.len();
+            self.freed.insert(block.start);
         }
+        let news = round.gather(&[self.reclaimer.news()])?;
+        self.reclaim(round, news.into_iter())
     }
 
-    fn agree_on_retired(&mut self, round: Round) -> Result<()> {
-        let counts = round.gather(&[self.retired.len()])?;
-        self.reclaim(round, counts.into_iter())
-    }
-
-    /// Frees the blocks that every PE has retired, given how many each has.
-    fn reclaim(&mut self, round: Round, counts: impl Iterator<Item = usize> + Clone) -> Result<()> {
-        let (Some(1..), Some(longest)) = (counts.clone().min(), counts.max()) else {
-            return Ok(());
-        };
-        let mut mine: Vec<usize> = self.retired.keys().copied().collect();
-        mine.resize(longest, usize::MAX);
-        let all = round.gather(&mine)?;
-        for start in mine {
-            if all.chunks(longest).all(|theirs| theirs.binary_search(&start).is_ok())
-                && let Some(end) = self.retired.remove(&start)
-            {
-                self.release(round, start..end);
-            }
+    /// Frees the blocks that every PE has now retired, given how many each has to announce.
+    fn reclaim(&mut self, round: Round, news: impl Iterator<Item = usize>) -> Result<()> {
+        for block in self.reclaimer.announce(round, news)? {
+            self.release(round, block);
         }
         Ok(())
     }
 
     fn release(&mut self, round: Round, block: Range<usize>) {
         round.world.backend.heap().release(block.clone());
-        self.usage.in_use -= block.len();
+        if !self.freed.remove(&block.start) {
+            self.usage.in_use -= block.len();
+        }
         self.free.give(block);
     }
 }

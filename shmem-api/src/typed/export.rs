@@ -1,10 +1,12 @@
 //! Lending symmetric memory to code whose uses of it we cannot see, such as a framework's kernels.
 
 use std::mem::take;
+use std::panic::Location;
 
 use bytemuck::Pod;
 
-use super::lease::{Dropped, Lease};
+use super::dropped::Dropped;
+use super::lease::Lease;
 use super::operand::{Addressable, Region};
 use super::world::World;
 use crate::backend::Place;
@@ -16,10 +18,12 @@ pub(crate) struct Exports {
     live: usize,
     was_any_made: bool,
     is_finishing: bool,
+    /// Blocks that were exported on a GPU, and have no handle left.
+    dropped: Vec<Dropped>,
 }
 
 /// Keeps an address of the symmetric heap valid, even beyond the finish. On a GPU, the block is then
-/// reused only after the whole device has been idle.
+/// reused only after the device has run all the work that it had when the last handle was dropped.
 pub struct Export {
     lease: std::sync::Arc<Lease>,
     address: usize,
@@ -82,36 +86,24 @@ impl std::fmt::Debug for Export {
 }
 
 impl World {
-    /// Whether a dropped block waits for [`settle_exports`](Self::settle_exports).
-    pub(crate) fn has_unsettled_exports(&self) -> bool {
-        self.dropped.lock().iter().any(|dropped| dropped.has_unseen_uses)
+    pub(super) fn note_dropped_export(&self, dropped: Dropped) {
+        self.exports.lock().dropped.push(dropped);
     }
 
-    /// Waits for the whole device, if that lets dropped blocks retire.
-    pub(crate) fn settle_exports(&self) -> Result<()> {
-        // A block that is dropped during the wait may have been used after it began.
-        let mut unsettled: Vec<_> =
-            self.dropped.lock().extract_if(.., |dropped| dropped.has_unseen_uses).collect();
-        if unsettled.is_empty() {
-            return Ok(());
-        }
-        let idle = self.escalate(self.backend.heap().await_device());
-        if idle.is_ok() {
-            unsettled.iter_mut().for_each(Dropped::note_all_landed);
-        }
-        self.dropped.lock().extend(unsettled);
-        idle
+    pub(super) fn take_dropped_exports(&self) -> Vec<Dropped> {
+        take(&mut self.exports.lock().dropped)
     }
 
     /// Refuses further exports, waits for the work of earlier ones, and says whether any still lives.
+    #[track_caller]
     pub(crate) fn close_exports(&self) -> Result<bool> {
         let (is_any_live, was_any_made) = {
             let mut exports = self.exports.lock();
             exports.is_finishing = true;
             (exports.live > 0, take(&mut exports.was_any_made))
         };
-        if was_any_made {
-            self.backend.heap().await_device()?;
+        if was_any_made && let Some(passed) = self.backend.heap().begin_await_device()? {
+            passed.synchronize(Location::caller())?;
         }
         Ok(is_any_live)
     }

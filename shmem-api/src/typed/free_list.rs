@@ -7,21 +7,26 @@ use std::ops::Range;
 pub(crate) struct FreeList {
     /// The end of each gap, by its start.
     by_start: BTreeMap<usize, usize>,
-    /// The length and start of each gap.
-    by_length: BTreeSet<(usize, usize)>,
+    /// For each alignment that was ever asked for, the room that each gap has at it, and the gap's start.
+    by_room: BTreeMap<usize, BTreeSet<(usize, usize)>>,
+}
+
+fn room(gap: &Range<usize>, align: usize) -> (usize, usize) {
+    (gap.end.saturating_sub(gap.start.next_multiple_of(align)), gap.start)
 }
 
 impl FreeList {
-    /// Takes `bytes` from the smallest gap that can hold them.
+    /// Takes `bytes` from the gap that has the least room for them once aligned.
     pub fn take(&mut self, bytes: usize, align: usize) -> Option<Range<usize>> {
-        let fits = |&(length, start): &(usize, usize)| {
-            start.next_multiple_of(align) - start <= length - bytes
-        };
-        let (length, start) = self.by_length.range((bytes, 0)..).copied().find(fits)?;
+        let index = self.by_room.entry(align).or_insert_with(|| {
+            self.by_start.iter().map(|(&start, &end)| room(&(start..end), align)).collect()
+        });
+        let &(_, start) = index.range((bytes, 0)..).next()?;
+        let end = self.by_start[&start];
         let block = start.next_multiple_of(align)..start.next_multiple_of(align) + bytes;
-        self.remove(start..start + length);
+        self.remove(start..end);
         self.insert(start..block.start);
-        self.insert(block.end..start + length);
+        self.insert(block.end..end);
         Some(block)
     }
 
@@ -49,13 +54,17 @@ impl FreeList {
     fn insert(&mut self, gap: Range<usize>) {
         if !gap.is_empty() {
             self.by_start.insert(gap.start, gap.end);
-            self.by_length.insert((gap.len(), gap.start));
+            for (&align, index) in &mut self.by_room {
+                index.insert(room(&gap, align));
+            }
         }
     }
 
     fn remove(&mut self, gap: Range<usize>) {
         self.by_start.remove(&gap.start);
-        self.by_length.remove(&(gap.len(), gap.start));
+        for (&align, index) in &mut self.by_room {
+            index.remove(&room(&gap, align));
+        }
     }
 }
 
@@ -82,5 +91,18 @@ mod tests {
         assert_eq!(list.take(8, 8), Some(24..32));
         assert_eq!(list.take(7, 1), Some(17..24));
         assert_eq!(list.length_before(40), 8);
+    }
+
+    #[test]
+    fn a_gap_that_just_fits_is_found_among_longer_ones_that_do_not() {
+        let mut list = FreeList::default();
+        assert_eq!(list.take(4, 16), None);
+        (0..100).for_each(|i| list.give(16 * i + 1..16 * i + 15));
+        list.give(1616..1620);
+        assert_eq!(list.take(4, 16), Some(1616..1620));
+        assert_eq!(list.take(4, 16), None);
+        assert_eq!(list.take(4, 8), Some(8..12));
+        assert_eq!(list.take(14, 1), Some(17..31));
+        assert_eq!(list.take(4, 8), Some(40..44));
     }
 }

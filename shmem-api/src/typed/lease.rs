@@ -2,6 +2,7 @@
 //! has landed.
 
 use std::any::Any;
+use std::collections::BTreeMap;
 use std::mem::{self, ManuallyDrop};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -9,6 +10,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
+use super::dropped::{Dropped, Use};
 use super::timeline::Timeline;
 use super::world::World;
 use crate::backend::Site;
@@ -25,6 +27,21 @@ pub(crate) enum Resource {
     Private(ManuallyDrop<Box<dyn Any + Send + Sync>>),
 }
 
+impl Resource {
+    pub(super) fn block(&self) -> Option<Range<usize>> {
+        if let Self::Block(block) = self { Some(block.clone()) } else { None }
+    }
+}
+
+/// A resource's uses on streams other than its first.
+#[derive(Default)]
+struct OtherUses {
+    /// By the timeline's id.
+    last: BTreeMap<u64, Use>,
+    /// The size at which those that have landed are next forgotten. Doubling it keeps that cheap.
+    prune_at: usize,
+}
+
 /// What all handles to one resource share.
 pub struct Lease {
     pub(crate) world: Arc<World>,
@@ -32,13 +49,16 @@ pub struct Lease {
     /// Most resources meet one stream only, and noting a use there takes no lock.
     first: OnceLock<Arc<Timeline>>,
     last_on_first: AtomicU64,
-    others: Mutex<Vec<(Arc<Timeline>, u64)>>,
+    others: Mutex<OtherUses>,
     /// Whether the memory was exported, so that any stream of the device may be using it.
     has_unseen_uses: AtomicBool,
 }
 
 impl Lease {
     pub(crate) fn new(world: &Arc<World>, resource: Resource) -> Arc<Self> {
+        if let Resource::Block(block) = &resource {
+            world.held_bytes.fetch_add(block.len(), Relaxed);
+        }
         Arc::new(Self {
             world: world.clone(),
             resource,
@@ -63,12 +83,55 @@ impl Lease {
     }
 
     fn note_other_use(&self, timeline: &Arc<Timeline>, number: u64) {
-        let mut others = self.others.lock();
-        match others.iter_mut().find(|(known, _)| Arc::ptr_eq(known, timeline)) {
-            Some((_, last)) => *last = number,
-            None => {
-                others.retain(|(timeline, last)| !timeline.is_known_landed(*last));
-                others.push((timeline.clone(), number));
+        let OtherUses { last, prune_at } = &mut *self.others.lock();
+        if let Some((_, known)) = last.get_mut(&timeline.id()) {
+            *known = number;
+            return;
+        }
+        if last.len() >= *prune_at {
+            last.retain(|_, (timeline, last)| !timeline.is_known_landed(*last));
+            *prune_at = 2 * last.len();
+        }
+        last.insert(timeline.id(), (timeline.clone(), number));
+    }
+
+    fn take(&mut self) -> Dropped {
+        if let Resource::Block(block) = &self.resource {
+            self.world.held_bytes.fetch_sub(block.len(), Relaxed);
+        }
+        let first = self.first.take().map(|timeline| (timeline, *self.last_on_first.get_mut()));
+        let uses = mem::take(&mut self.others.get_mut().last).into_values().chain(first);
+        let uses = uses.filter(|(timeline, last)| !timeline.is_known_landed(*last)).collect();
+        Dropped { resource: mem::take(&mut self.resource), uses }
+    }
+
+    /// Waits for the uses that we saw, and gives the resource unless it may have had others.
+    pub(super) fn drain(mut self, site: Site) -> Result<Option<Resource>> {
+        let dropped = self.take();
+        dropped.wait(site)?;
+        let is_in_use = dropped.uses.iter().any(|(stream, last)| !stream.is_known_landed(*last));
+        if is_in_use || *self.has_unseen_uses.get_mut() {
+            self.file(dropped);
+            return Ok(None);
+        }
+        Ok(Some(dropped.resource))
+    }
+
+    fn file(&self, dropped: Dropped) {
+        let world = &self.world;
+        match dropped.resource {
+            Resource::Nothing => {}
+            Resource::Block(_) if self.has_unseen_uses.load(Relaxed) => {
+                world.note_dropped_export(dropped);
+            }
+            Resource::Block(_) => world.dropped_blocks.push(dropped),
+            Resource::Team(_) => world.dropped.push(dropped),
+            Resource::Private(owner) if dropped.uses.is_empty() => {
+                drop(ManuallyDrop::into_inner(owner));
+            }
+            Resource::Private(_) => {
+                world.dropped_private.push(dropped);
+                world.has_dropped_private.store(true, Relaxed);
             }
         }
     }
@@ -76,76 +139,13 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let mut uses = mem::take(self.others.get_mut());
-        uses.extend(self.first.take().map(|timeline| (timeline, *self.last_on_first.get_mut())));
-        uses.retain(|(timeline, last)| !timeline.is_known_landed(*last));
-        let has_unseen_uses = *self.has_unseen_uses.get_mut();
-        match mem::take(&mut self.resource) {
-            Resource::Nothing => {}
-            Resource::Private(owner) if uses.is_empty() => drop(ManuallyDrop::into_inner(owner)),
-            resource @ Resource::Private(_) => {
-                self.world.dropped_private.lock().push(Dropped { resource, uses, has_unseen_uses });
-                self.world.has_dropped_private.store(true, Relaxed);
-            }
-            resource => self.world.dropped.lock().push(Dropped { resource, uses, has_unseen_uses }),
-        }
+        let dropped = self.take();
+        self.file(dropped);
     }
-}
-
-/// A resource with no handle, and its last use on each stream.
-pub(crate) struct Dropped {
-    resource: Resource,
-    uses: Vec<(Arc<Timeline>, u64)>,
-    pub(super) has_unseen_uses: bool,
-}
-
-impl Dropped {
-    pub(super) fn note_all_landed(&mut self) {
-        (self.uses, self.has_unseen_uses) = (Vec::new(), false);
-    }
-}
-
-/// What to do about a dropped resource whose last use has not landed yet.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Patience {
-    Skip,
-    Wait,
-}
-
-/// Takes from `list` the wanted resources whose uses have all landed.
-pub(crate) fn retire(
-    list: &Mutex<Vec<Dropped>>,
-    wanted: impl Fn(&Resource) -> bool,
-    patience: Patience,
-    site: Site,
-) -> Result<Vec<Resource>> {
-    // The lock is not held while waiting, so that a drop on another thread never blocks.
-    let candidates: Vec<_> = list
-        .lock()
-        .extract_if(.., |dropped| !dropped.has_unseen_uses && wanted(&dropped.resource))
-        .collect();
-    let mut retired = Vec::new();
-    let mut failure = Ok(());
-    for dropped in candidates {
-        let landed = dropped.uses.iter().try_fold(true, |all, (timeline, last)| match patience {
-            Patience::Skip => Ok(timeline.poll(*last, site)? && all),
-            Patience::Wait => timeline.wait(*last, site).map(|()| true),
-        });
-        match landed {
-            Ok(true) => retired.push(dropped.resource),
-            // A stream under capture cannot be waited for now, which is no failure.
-            Ok(false) | Err(crate::Error::Capturing { .. }) => list.lock().push(dropped),
-            Err(error) => {
-                list.lock().push(dropped);
-                failure = Err(error);
-            }
-        }
-    }
-    failure.map(|()| retired)
 }
 
 impl World {
-    /// Drops the owners of private memory that no stream needs any more.
+    /// Drops owners of private memory that no stream needs any more.
     pub(crate) fn collect_private(&self, site: Site) -> Result<()> {
         // Asking any stream how far it has come would ruin a capture in CUDA's global mode.
         if !self.has_dropped_private.load(Relaxed)
@@ -153,13 +153,16 @@ impl World {
         {
             return Ok(());
         }
-        for resource in retire(&self.dropped_private, |_| true, Patience::Skip, site)? {
+        for resource in self.dropped_private.glance(site)? {
             if let Resource::Private(owner) = resource {
                 drop(ManuallyDrop::into_inner(owner));
             }
         }
-        let left = self.dropped_private.lock();
-        self.has_dropped_private.store(!left.is_empty(), Relaxed);
+        // In this order, so that a drop on another thread is never missed.
+        self.has_dropped_private.store(false, Relaxed);
+        if !self.dropped_private.is_empty() {
+            self.has_dropped_private.store(true, Relaxed);
+        }
         Ok(())
     }
 }

@@ -4,7 +4,8 @@ use std::panic::Location;
 use std::sync::Arc;
 
 use super::allocator::Round;
-use super::lease::{Lease, Patience, Resource, retire};
+use super::dropped::{Patience, retire};
+use super::lease::{Lease, Resource};
 use super::world::disagreement;
 use super::{Pe, PeTeam, TeamRank};
 use crate::backend::{Scope, Site};

@@ -11,7 +11,6 @@ use std::time::Duration;
 use super::graph::Captured;
 use super::lease::Lease;
 use super::timeline::Timeline;
-use super::turns::stream_number;
 use super::world::World;
 use crate::backend::{self, Op, Site};
 use crate::{Error, Operation, Result, Stream};
@@ -35,7 +34,7 @@ impl PeStream {
     pub(crate) fn new(world: &Arc<World>, stream: Arc<dyn Stream>) -> Self {
         let timeline = Timeline::new(stream.clone());
         world.timelines.lock().push(timeline.clone());
-        let (number, captured) = (stream_number(), RefCell::new(None));
+        let (number, captured) = (timeline.id(), RefCell::new(None));
         Self { world: world.clone(), stream, timeline, number, captured }
     }
 

@@ -1,15 +1,17 @@
 //! How far a stream's work is known to have landed.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 
+use super::turns::stream_number;
 use crate::backend::{Event, Site};
 use crate::{Error, Operation, Result, Stream};
 
 /// Numbers one stream's operations from 1, so that a use of memory is just a number.
 pub(crate) struct Timeline {
+    id: u64,
     submitted: AtomicU64,
     landed: AtomicU64,
     state: Mutex<State>,
@@ -21,6 +23,8 @@ struct State {
     /// An event, and the last operation that it vouches for.
     marker: Option<(Arc<dyn Event>, u64)>,
     capturing: bool,
+    /// How many of the PE's streams have `capturing` set.
+    captures: Option<Arc<AtomicUsize>>,
     has_handle: bool,
 }
 
@@ -33,9 +37,19 @@ impl State {
 
 impl Timeline {
     pub fn new(stream: Arc<dyn Stream>) -> Arc<Self> {
-        let state =
-            State { stream: Some(stream), marker: None, capturing: false, has_handle: true };
-        Arc::new(Self { submitted: 0.into(), landed: 0.into(), state: Mutex::new(state) })
+        let state = Mutex::new(State {
+            stream: Some(stream),
+            marker: None,
+            capturing: false,
+            captures: None,
+            has_handle: true,
+        });
+        Arc::new(Self { id: stream_number(), submitted: 0.into(), landed: 0.into(), state })
+    }
+
+    /// Unlike an address, it orders a PE's streams in the same way in every run.
+    pub fn id(&self) -> u64 {
+        self.id
     }
 
     /// Counts an operation that the backend has taken. Only the stream's handle calls this.
@@ -112,7 +126,22 @@ impl Timeline {
 
     /// While this is on, no marker enters the stream: it would become part of the graph.
     pub fn set_capturing(&self, capturing: bool) {
-        self.state.lock().capturing = capturing;
+        let mut state = self.state.lock();
+        match (std::mem::replace(&mut state.capturing, capturing), &state.captures) {
+            (false, Some(count)) if capturing => count.fetch_add(1, Ordering::Relaxed),
+            (true, Some(count)) if !capturing => count.fetch_sub(1, Ordering::Relaxed),
+            _ => 0,
+        };
+    }
+
+    pub fn count_captures_in(&self, captures: &Arc<AtomicUsize>) {
+        self.state.lock().captures = Some(captures.clone());
+    }
+
+    /// Whether the program can still reach the stream through the vendor's handle.
+    pub fn has_raw_handle(&self) -> bool {
+        let state = self.state.lock();
+        state.has_handle && state.stream.as_ref().is_some_and(|stream| stream.raw().is_some())
     }
 
     pub fn note_handle_dropped(&self) {

@@ -2,15 +2,15 @@
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use bytemuck::Pod;
 use parking_lot::Mutex;
 use tracing::span::EnteredSpan;
 
+use super::dropped::DropList;
 use super::export::Exports;
-use super::lease::Dropped;
-use super::timeline::Timeline;
+use super::timelines::Timelines;
 use crate::backend::{Signature, Site};
 use crate::error::who_did_what;
 use crate::{Error, Operation, Result, Shmem, Team};
@@ -20,12 +20,15 @@ pub(crate) struct World {
     pub rank: usize,
     pub n_pes: usize,
     pub finished: AtomicBool,
-    /// Every stream that has a handle, or work that is not known to have landed.
-    pub timelines: Mutex<Vec<Arc<Timeline>>>,
-    /// Blocks and teams with no handle left, which this PE's streams may still be using.
-    pub dropped: Mutex<Vec<Dropped>>,
+    pub timelines: Mutex<Timelines>,
+    /// The size of the blocks that have a handle on this PE.
+    pub held_bytes: AtomicUsize,
+    /// Teams with no handle left, which this PE's streams may still be using.
+    pub dropped: DropList,
+    /// The same for blocks of the heap.
+    pub dropped_blocks: DropList,
     /// The same for private memory, which needs no agreement and so is collected more often.
-    pub dropped_private: Mutex<Vec<Dropped>>,
+    pub dropped_private: DropList,
     /// Whether that may have entries. It spares each synchronize a lock.
     pub has_dropped_private: AtomicBool,
     pub exports: Mutex<Exports>,
@@ -39,8 +42,10 @@ impl World {
             backend,
             finished: AtomicBool::new(false),
             timelines: Mutex::default(),
-            dropped: Mutex::default(),
-            dropped_private: Mutex::default(),
+            held_bytes: AtomicUsize::new(0),
+            dropped: DropList::default(),
+            dropped_blocks: DropList::default(),
+            dropped_private: DropList::default(),
             has_dropped_private: AtomicBool::new(false),
             exports: Mutex::default(),
         })
@@ -69,7 +74,7 @@ impl World {
     }
 
     pub fn check_not_capturing(&self, operation: Operation) -> Result<()> {
-        if self.timelines.lock().iter().any(|timeline| timeline.is_capturing()) {
+        if self.timelines.lock().is_any_capturing() {
             return Err(Error::Capturing { operation });
         }
         Ok(())
