@@ -2,6 +2,7 @@
 
 #![cfg(feature = "mock")]
 
+mod altered;
 mod broken;
 #[path = "../kernels/compiler.rs"]
 mod compiler;

@@ -24,6 +24,11 @@ fn the_mock_agrees_with_the_model() {
 }
 
 #[test]
+fn the_checker_finds_no_race_and_agrees_with_the_model() {
+    search("check", 60).unwrap();
+}
+
+#[test]
 fn puts_that_land_as_late_as_they_may_agree_with_the_model() {
     search("outsider", 60).unwrap();
 }

@@ -4,8 +4,9 @@
 use std::sync::Arc;
 
 use fastrand::Rng;
-use shmem_api::Operation::{Copy, Graph};
-use shmem_api::{Error, Result, Shmem};
+use shmem_api::Operation::{Copy, Fill, Graph};
+use shmem_api::support::Export;
+use shmem_api::{Buffer, Device, Error, Result, Shmem};
 
 use super::streams::Gated;
 use crate::case::cases;
@@ -19,6 +20,8 @@ cases! {
     free_waits_for_queued_work,
     free_fails_while_any_pe_holds_a_handle,
     adopted_memory_is_kept_until_its_stream_has_passed: needs([Copy]),
+    nothing_that_was_dropped_holds_up_an_allocation_behind_a_wait: needs([Fill]),
+    lent_memory_is_reused_once_the_device_has_passed: needs([Copy]),
     random_drops_never_alias_live_buffers,
 }
 
@@ -144,6 +147,63 @@ fn adopted_memory_is_kept_until_its_stream_has_passed(pe: &Tester<impl Shmem>) -
     pe.check_eq("the owners after a synchronize", Arc::strong_count(&memory), 1);
     pe.check_each("a copy of adopted memory", &pe.to_vec(&dst)?, |_| 8);
     Ok(())
+}
+
+/// Lends `buffer` out and takes it back, as a framework's tensor does, if it has an address.
+fn lend(pe: &Tester<impl Shmem>, buffer: Buffer<u8>) -> Result<Buffer<u8>> {
+    pe.peer_ptr(&buffer, pe.rank())?.map(|_| Export::new(&buffer)).transpose()?;
+    Ok(buffer)
+}
+
+fn nothing_that_was_dropped_holds_up_an_allocation_behind_a_wait(
+    pe: &Tester<impl Shmem>,
+) -> Result<()> {
+    let (gated, (team, _)) = (Gated::new(pe)?, pe.split_2d(pe.world(), 2)?);
+    let (before, freed) = (pe.settled_use()?, lend(pe, pe.alloc(BLOCK)?)?);
+    let queued = pe.alloc::<u8>(BLOCK)?;
+    gated.stream.fill(&queued, 1)?;
+    gated.stream.sync(&team)?;
+    drop((lend(pe, pe.alloc(BLOCK)?)?, queued, team));
+
+    pe.free(freed)?;
+    pe.split_2d(pe.world(), 2)?;
+    pe.alloc_local::<u8>(BLOCK)?;
+    refused!(pe, pe.alloc::<u8>(1 << 60), Error::OutOfMemory { .. });
+    let grown = pe.alloc::<u8>(pe.heap_usage().reserved).map(drop);
+    gated.drain(pe)?;
+    await_use(pe, before)?;
+    match grown {
+        Err(error @ Error::OutOfMemory { .. }) => pe.skip(error),
+        grown => grown,
+    }
+}
+
+/// Checks that the bytes in use come down to `expected`. Even an idle device takes a moment to answer.
+fn await_use(pe: &Tester<impl Shmem>, expected: usize) -> Result<()> {
+    for _ in 0..1000 {
+        if pe.settled_use()? == expected {
+            break;
+        }
+        pe.dawdle();
+    }
+    pe.check_eq("bytes in use at the end", pe.heap_usage().in_use, expected);
+    Ok(())
+}
+
+fn lent_memory_is_reused_once_the_device_has_passed(pe: &Tester<impl Shmem>) -> Result<()> {
+    let (gated, ones) = (Gated::new(pe)?, pe.alloc_from(&[1_u8; BLOCK])?);
+    let (before, lent) = (pe.settled_use()?, lend(pe, pe.alloc(BLOCK)?)?);
+    // On the CPU a framework's work is over when its call returns.
+    if let Some(pointer) = pe.peer_ptr(&lent, pe.rank())?.filter(|_| pe.device() != Device::Cpu) {
+        // SAFETY: lent memory stays valid for the work that is on the device when it is dropped.
+        let unseen = unsafe { pe.adopt_memory(pointer, BLOCK, ()) }?;
+        gated.stream.copy(&unseen, &ones)?;
+    }
+    drop(lent);
+    let successor = pe.alloc::<u8>(BLOCK)?;
+    gated.drain(pe)?;
+    pe.check_each("a buffer allocated meanwhile", &pe.to_vec(&successor)?, |_| 0);
+    await_use(pe, before + BLOCK)
 }
 
 /// Every buffer gets a put of its own number, and each PE drops its handles when it likes.

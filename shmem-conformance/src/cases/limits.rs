@@ -2,6 +2,7 @@
 
 use shmem_api::{Error, Result, Shmem, TeamRank};
 
+use super::streams::Gated;
 use crate::case::Setup::Cramped;
 use crate::case::{FEW_TEAMS, SMALL_HEAP, cases};
 use crate::tester::{Tester, refused};
@@ -10,6 +11,7 @@ cases! {
     the_whole_capacity_can_be_allocated: setup(Cramped),
     a_full_heap_names_the_numbers_and_the_setting: setup(Cramped),
     a_full_heap_waits_for_dropped_buffers_to_drain: setup(Cramped),
+    a_full_heap_does_not_wait_for_buffers_that_could_not_help: setup(Cramped),
     freed_neighbours_merge: setup(Cramped),
     the_team_limit_names_its_setting: setup(Cramped),
 }
@@ -66,6 +68,16 @@ fn a_full_heap_waits_for_dropped_buffers_to_drain(pe: &Tester<impl Shmem>) -> Re
         stream.put(&dst, &src, pe.right())?;
     }
     stream.synchronize()
+}
+
+fn a_full_heap_does_not_wait_for_buffers_that_could_not_help(
+    pe: &Tester<impl Shmem>,
+) -> Result<()> {
+    let (gated, small) = (Gated::new(pe)?, pe.alloc::<u8>(8)?);
+    let _half = Some(pe.alloc::<u8>(SMALL_HEAP / 2)?).filter(|_| pe.is_last());
+    gated.stream.put(&pe.alloc(8)?, &small, pe.right())?;
+    refused!(pe, pe.alloc::<u8>(SMALL_HEAP / 2), Error::OutOfMemory { .. });
+    gated.drain(pe)
 }
 
 fn freed_neighbours_merge(pe: &Tester<impl Shmem>) -> Result<()> {

@@ -9,6 +9,7 @@ mod host_memory;
 mod kernels;
 mod limits;
 mod memory;
+mod order;
 mod reductions;
 mod refusals;
 mod signals;
@@ -40,6 +41,7 @@ pub(crate) fn all<B: Shmem>() -> Vec<Case<B>> {
         teams::cases,
         tensors::cases,
         graphs::cases,
+        order::cases,
         drops::cases,
         refusals::cases,
         stress::cases,

@@ -25,7 +25,7 @@ cases! {
 /// A stream whose work is held back until the host says so.
 pub(super) struct Gated {
     pub stream: PeStream,
-    gate: Signal,
+    pub gate: Signal,
 }
 
 impl Gated {

@@ -117,16 +117,50 @@ fn host_collectives_run_beside_a_streams(pe: &Tester<impl Shmem>) -> Result<()> 
     Ok(())
 }
 
+/// How many simpler programs are tried in place of one that went wrong.
+const MOST_SHRINKS: usize = 200;
+
 fn random_programs_agree_with_a_sequential_model(pe: &Tester<impl Shmem>) -> Result<()> {
     let seed = [(); 4].map(|()| pe.seed().to_le_bytes());
     let random = TestRng::from_seed(RngAlgorithm::ChaCha, seed.as_flattened());
     let mut runner = TestRunner::new_with_rng(Config::default(), random);
     for index in 0..if pe.is_full { 200 } else { 16 } {
         let tree = Program::strategy().new_tree(&mut runner);
-        let program = tree.map_err(|reason| Error::other(reason.to_string()))?.current();
-        if let Some(difference) = program.first_difference(pe)? {
-            pe.fail(format_args!("program {index}, {difference}"));
+        let mut tree = tree.map_err(|reason| Error::other(reason.to_string()))?;
+        let Some(mut fault) = fault_of(pe, &tree.current())? else { continue };
+        let mut can_shrink = tree.simplify();
+        for _ in 0..MOST_SHRINKS {
+            if !can_shrink {
+                break;
+            }
+            can_shrink = match fault_of(pe, &tree.current())? {
+                Some(simpler) => {
+                    fault = simpler;
+                    tree.simplify()
+                }
+                None => tree.complicate(),
+            };
         }
+        pe.fail(format_args!("program {index}, shrunk: {fault}"));
+        break;
     }
     Ok(())
+}
+
+/// Runs `program`, and gives every PE the same account of it if it went wrong on any.
+fn fault_of(pe: &Tester<impl Shmem>, program: &Program) -> Result<Option<String>> {
+    let mine = program.first_difference(pe).inspect_err(|error| {
+        pe.check(
+            matches!(error, Error::PeerFailed { .. }),
+            format_args!("{error}\nin {program:?}"),
+        );
+    })?;
+    let mut text = [0; 256];
+    text.iter_mut().zip(mine.unwrap_or_default().bytes()).for_each(|(slot, byte)| *slot = byte);
+    let all = pe.all_gather(pe.world(), &text)?;
+    let first = all.chunks(text.len()).enumerate().find(|(_, text)| text[0] != 0);
+    Ok(first.map(|(rank, text)| {
+        let difference = String::from_utf8_lossy(text);
+        format!("on PE {rank}, {}\nin {program:?}", difference.trim_end_matches('\0'))
+    }))
 }

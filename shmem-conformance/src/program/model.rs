@@ -1,11 +1,12 @@
-//! Runs a program one step at a time on vectors, and works out where a real run needs a barrier.
+//! Runs a program one step at a time on vectors.
 
 use std::ops::Range;
 
 use fastrand::Rng;
 use shmem_api::{AtomicOp, ReduceOp};
 
-use super::{Action, BUFFERS, LEN, ROW_LEN, Step};
+use super::ordering::{Access, Ordering, accesses};
+use super::{Action, BUFFERS, LEN, ROW_LEN, Step, Streams, WORLD};
 use crate::batch::Kind;
 
 #[derive(Clone)]
@@ -20,7 +21,7 @@ impl Span {
         Self { buffer, range: start..start + len }
     }
 
-    fn overlaps(&self, other: &Self) -> bool {
+    pub fn overlaps(&self, other: &Self) -> bool {
         self.buffer == other.buffer
             && self.range.start.max(other.range.start) < self.range.end.min(other.range.end)
     }
@@ -33,27 +34,15 @@ pub(super) struct Plan {
     pub peer: usize,
     pub dst: Span,
     pub src: Span,
-    pub needs_barrier: bool,
-}
-
-#[derive(Clone)]
-struct Access {
-    /// Whose memory.
-    pe: usize,
-    span: Span,
-    writes: bool,
-    /// The PE on whose stream it starts.
-    issuer: usize,
-    /// The PE whose stream's later work is ordered after it, if there is one.
-    done_on: Option<usize>,
+    /// The barriers of the world that must come first.
+    pub barriers: Vec<Streams>,
 }
 
 pub(super) struct Model {
     /// By PE and buffer.
     memory: Vec<Vec<Vec<u32>>>,
     random: Rng,
-    /// Since the last barrier.
-    accesses: Vec<Access>,
+    ordering: Ordering,
     /// By step.
     history: Vec<Vec<Access>>,
 }
@@ -63,7 +52,7 @@ impl Model {
         let mut model = Self {
             memory: vec![vec![vec![0; LEN]; BUFFERS]; n_pes],
             random: Rng::with_seed(0),
-            accesses: Vec::new(),
+            ordering: Ordering::new(n_pes),
             history: Vec::new(),
         };
         (0..BUFFERS).for_each(|buffer| model.renew(buffer));
@@ -74,7 +63,7 @@ impl Model {
         for buffers in &mut self.memory {
             self.random.fill(shmem_api::bytemuck::cast_slice_mut(&mut buffers[buffer]));
         }
-        self.accesses.retain(|access| access.span.buffer != buffer);
+        self.ordering.forget(buffer);
     }
 
     pub fn buffer(&self, pe: usize, buffer: usize) -> &[u32] {
@@ -89,17 +78,8 @@ impl Model {
 
     pub fn step(&mut self, step: &Step) -> Plan {
         let mut plan = self.plan(step);
-        let accesses = accesses(step.action, &plan);
-        let races = |new: &Access, old: &Access| {
-            let conflicts = (new.writes || old.writes) && new.pe == old.pe;
-            conflicts && new.span.overlaps(&old.span) && old.done_on != Some(new.issuer)
-        };
-        plan.needs_barrier =
-            accesses.iter().any(|new| self.accesses.iter().any(|old| races(new, old)));
-        if plan.needs_barrier {
-            self.accesses.clear();
-        }
-        self.accesses.extend(accesses.iter().cloned());
+        let accesses = accesses(step, &plan);
+        plan.barriers = self.ordering.admit(step, &plan.actors, &accesses);
         self.history.push(accesses);
         self.apply(step.action, &plan);
         plan
@@ -108,11 +88,11 @@ impl Model {
     fn plan(&self, step: &Step) -> Plan {
         let n_pes = self.memory.len();
         let (actor, peer) = (step.actor % n_pes, step.peer % n_pes);
-        let is_actor = |&pe: &usize| match step.action {
-            Action::Collective { team: 0, .. } => true,
-            Action::Collective { team: 1, .. } => pe / ROW_LEN == actor / ROW_LEN,
-            Action::Collective { .. } => pe % ROW_LEN == actor % ROW_LEN,
-            _ => pe == actor,
+        let is_actor = |&pe: &usize| match step.action.team() {
+            Some(WORLD) => true,
+            Some(1) => pe / ROW_LEN == actor / ROW_LEN,
+            Some(_) => pe % ROW_LEN == actor % ROW_LEN,
+            None => pe == actor,
         };
         let actors: Vec<_> = (0..n_pes).filter(is_actor).collect();
         let (len, (dst_pieces, src_pieces)) = match step.action {
@@ -130,7 +110,7 @@ impl Model {
                 _ => src.buffer = (src.buffer + 1) % BUFFERS,
             }
         }
-        Plan { actors, peer, dst, src, needs_barrier: false }
+        Plan { actors, peer, dst, src, barriers: Vec::new() }
     }
 
     fn read(&self, pe: usize, span: &Span) -> Vec<u32> {
@@ -153,10 +133,7 @@ impl Model {
             }
             Action::Get | Action::Copy => self.at(actor, dst).copy_from_slice(&source),
             Action::Fill(value) => self.at(actor, dst).fill(value),
-            Action::HostPut(value) => {
-                self.at(peer, dst).fill(value);
-                self.accesses.clear();
-            }
+            Action::HostPut(value) => self.at(peer, dst).fill(value),
             Action::Atomic(op) | Action::FetchAtomic(op) => {
                 let old = self.at(peer, dst)[0];
                 self.at(peer, dst)[0] = match op {
@@ -171,11 +148,7 @@ impl Model {
                     self.at(actor, src)[0] = old;
                 }
             }
-            Action::Quiet => {
-                for access in self.accesses.iter_mut().filter(|access| access.issuer == actor) {
-                    access.done_on.get_or_insert(actor);
-                }
-            }
+            Action::Quiet | Action::Event | Action::Barrier { .. } => {}
             Action::Collective { kind, .. } => {
                 let sources: Vec<_> = actors.iter().map(|&pe| self.read(pe, src)).collect();
                 for (&pe, result) in actors.iter().zip(collective(kind, &sources)) {
@@ -185,34 +158,6 @@ impl Model {
             Action::Replace => self.renew(dst.buffer),
         }
     }
-}
-
-fn accesses(action: Action, plan: &Plan) -> Vec<Access> {
-    let Plan { ref actors, peer, ref dst, ref src, .. } = *plan;
-    let of_one_actor = |&issuer: &usize| {
-        let here = Some(issuer);
-        let write = |pe, span: &Span, done_on| Access {
-            pe,
-            span: span.clone(),
-            writes: true,
-            issuer,
-            done_on,
-        };
-        let read = |pe| Access { writes: false, ..write(pe, src, here) };
-        match action {
-            Action::Put | Action::PutStrided => vec![read(issuer), write(peer, dst, None)],
-            Action::PutSignal => vec![read(issuer), write(peer, dst, Some(peer))],
-            Action::Get => vec![read(peer), write(issuer, dst, here)],
-            Action::Copy | Action::Collective { .. } => {
-                vec![read(issuer), write(issuer, dst, here)]
-            }
-            Action::Fill(_) => vec![write(issuer, dst, here)],
-            Action::Atomic(_) | Action::HostPut(_) => vec![write(peer, dst, None)],
-            Action::FetchAtomic(_) => vec![write(peer, dst, here), write(issuer, src, here)],
-            Action::Quiet | Action::Replace => Vec::new(),
-        }
-    };
-    actors.iter().flat_map(of_one_actor).collect()
 }
 
 /// Each member's destination.
