@@ -106,7 +106,7 @@ fn a_process_may_exit_without_finishing_and_its_peer_names_it() {
     let pe = anyshmem::join(&id, 0, 2, &impatient()).unwrap();
     pe.signal().unwrap();
     assert!(child.wait().unwrap().success());
-    assert_error!(pe.finish(), Error::Timeout { ref missing, .. } if missing[..] == [1], "finish");
+    assert_error!(pe.finish(), Error::PeerFailed { pe: 1, .. }, "it exited");
 }
 
 #[test]

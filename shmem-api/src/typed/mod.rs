@@ -14,6 +14,7 @@ mod host_calls;
 mod kernel;
 mod kernel_arg;
 mod lease;
+mod liveness;
 mod operand;
 mod pe;
 mod reclaim;

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::allocator::{Allocator, GRAIN, Round};
+use super::liveness::{Liveness, own_process};
 use super::split::Slots;
 use super::world::{World, disagreement};
 use super::{PeStream, PeTeam};
@@ -63,6 +64,9 @@ impl<B: Shmem> Pe<B> {
             let calls = all.iter().map(|theirs| format!("had {name} as {}", show(theirs[index])));
             return Err(disagreement(Operation::Start, round.team, calls));
         }
+        if let Some(liveness) = Liveness::start(&round, &round.gather(&[own_process()])?)? {
+            world.liveness.get_or_init(|| liveness);
+        }
         let base = backend.heap().base(world.rank).unwrap_or(0);
         let max_align = round.least(1 << (base | MAX_ALIGN).trailing_zeros())?;
         let capacity = match settings.symmetric_size {
@@ -86,7 +90,8 @@ impl<B: Shmem> Pe<B> {
 
     /// Waits for this PE's streams, and shuts the world down (`shmem_finalize`). Collective.
     ///
-    /// Dropping a `Pe` without this does not communicate, so its peers are left to time out.
+    /// Dropping a `Pe` without this does not communicate. Other processes on its host then get
+    /// [`Error::PeerFailed`] within two seconds, as if it had exited, and the rest time out.
     ///
     /// # Errors
     /// The fatal error that ended the world, if one has. [`Error::StillHeld`] if a PE still has an
@@ -219,7 +224,14 @@ impl<B: Shmem> Pe<B> {
 
 impl<B: Shmem> Drop for Pe<B> {
     fn drop(&mut self) {
-        if !self.world.finished.swap(true, Relaxed) {
+        let has_finished = self.world.finished.swap(true, Relaxed);
+        if let Some(liveness) = self.world.liveness.get() {
+            liveness.leave((!has_finished).then(|| match self.check() {
+                Err(Error::PeerFailed { pe, .. }) => pe,
+                _ => self.rank(),
+            }));
+        }
+        if !has_finished {
             self.backend.abandon(&Error::Finished);
         }
     }

@@ -1,8 +1,8 @@
 //! What all the handles of one PE share.
 
 use std::mem::ManuallyDrop;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use bytemuck::Pod;
 use parking_lot::Mutex;
@@ -10,6 +10,7 @@ use tracing::span::EnteredSpan;
 
 use super::dropped::DropList;
 use super::export::Exports;
+use super::liveness::Liveness;
 use super::timelines::Timelines;
 use crate::backend::{Signature, Site};
 use crate::error::who_did_what;
@@ -32,6 +33,7 @@ pub(crate) struct World {
     /// Whether that may have entries. It spares each synchronize a lock.
     pub has_dropped_private: AtomicBool,
     pub exports: Mutex<Exports>,
+    pub liveness: OnceLock<Liveness>,
 }
 
 impl World {
@@ -48,6 +50,7 @@ impl World {
             dropped_private: DropList::default(),
             has_dropped_private: AtomicBool::new(false),
             exports: Mutex::default(),
+            liveness: OnceLock::new(),
         })
     }
 
@@ -93,7 +96,10 @@ impl World {
     }
 
     #[cold]
-    pub fn raise(&self, error: Error) -> Error {
+    pub fn raise(&self, mut error: Error) -> Error {
+        if let Some(liveness) = self.liveness.get() {
+            error = liveness.explain(error);
+        }
         if error.is_fatal() {
             self.backend.fail(&error);
         }
