@@ -1,5 +1,6 @@
 //! The `anyshmem` command.
 
+mod arguments;
 mod bench;
 mod info;
 mod launcher;
@@ -41,7 +42,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let result = match Command::parse() {
+    let result = match arguments::parse() {
         Command::Run(args) => run::main(args),
         Command::Info(args) => info::main(args),
         Command::Bench(args) => bench::main(args),

@@ -3,9 +3,8 @@
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use clap::builder::RangedU64ValueParser;
-
-use crate::launcher::{Job, Launcher, MAX_PES, Options};
+use crate::arguments;
+use crate::launcher::{Job, Launcher, Options};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -13,9 +12,10 @@ pub struct Args {
     #[arg(
         short = 'n',
         long = "pes",
+        aliases = arguments::PES_ALIASES,
         value_name = "N",
         allow_negative_numbers = true,
-        value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_PES as u64)
+        value_parser = arguments::pes()
     )]
     n_pes: usize,
 

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::platform::Requirement;
+use crate::support::variables::{expand, is_default, unquoted};
 use crate::{Error, Result};
 
 /// Which implementation of the collectives a GPU backend uses.
@@ -84,12 +85,12 @@ settings! {
     /// The most bytes of symmetric memory per PE. Without it the heap grows while there is free
     /// memory, except on rocSHMEM and OpenSHMEM, where it is fixed.
     "SHMEM_SYMMETRIC_SIZE" ("none") => symmetric_size: Option<usize> = None,
-    |text| bytes(text).map(Some), "a size above zero, such as 512M, 512MiB or 1.5g",
+    |text| optional(text, bytes), "a size above zero, such as 512M, 512MiB or 1.5g, or none",
     |size| *size != Some(0);
 
     /// How long any wait for a peer may last.
     "SHMEM_TIMEOUT" ("10 minutes") => timeout: Duration = Duration::from_secs(600),
-    duration, "a time from 1ms to a year, such as 30 (seconds), 500ms, 10min or 2h",
+    duration, "a time from 1ms to a year, such as 30 (seconds), 500ms, 10min, 1h30m or 01:30:00",
     |time| (Duration::from_millis(1)..=LONGEST_TIMEOUT).contains(time);
 
     /// How many split teams can exist at once. Disjoint teams of one `split_2d` count once. Each
@@ -111,17 +112,17 @@ settings! {
 
     /// The most multiprocessors that one of our kernels occupies.
     "SHMEM_MAX_SMS" ("all") => max_sms: Option<usize> = None,
-    |text| count(text).map(Some), "a whole number above zero", |n| *n != Some(0);
+    |text| optional(text, count), "a whole number above zero, or all", |n| *n != Some(0);
 
     /// Where compiled kernels are kept. It can be deleted at any time, and is not used if others
     /// can write to it.
     "SHMEM_CACHE_DIR" ("`$XDG_CACHE_HOME/anyshmem`, or `~/.cache/anyshmem`")
         => cache_dir: Option<PathBuf> = None,
-    |text| Some(Some(PathBuf::from(text))), "a folder";
+    cache_dir, "a folder, in which `~` and variables that are set are expanded, or none";
 
     /// The one schedule that the checker runs, to replay a report.
     "SHMEM_SEED" ("none") => seed: Option<u64> = None,
-    |text: &str| text.parse().ok().map(Some), "a whole number";
+    |text| optional(text, number), "a whole number, or none";
 
     /// How many schedules `mock::run` tries.
     "SHMEM_SEEDS" ("32") => seeds: usize = 32,
@@ -152,12 +153,10 @@ impl Settings {
     }
 
     fn read(&mut self, variable: &Variable, text: &str) -> Result<()> {
-        // Quotes survive in Docker's env files and in systemd units.
-        let value = text.trim().trim_matches(['"', '\'']).trim();
-        if value.is_empty() {
+        if is_default(text) {
             return Ok(());
         }
-        match (variable.read)(self, value) {
+        match (variable.read)(self, unquoted(text)) {
             Some(()) if (variable.excess)(self).is_none() => Ok(()),
             _ => Err(variable.refuse(text.into())),
         }
@@ -196,40 +195,69 @@ fn shown(value: &impl std::fmt::Debug) -> String {
 }
 
 fn backend(text: &str) -> Option<Option<String>> {
-    Some(Some(text.to_lowercase()).filter(|name| name != "auto"))
+    Some(Some(text.to_lowercase()).filter(|name| name != "detected"))
+}
+
+/// Whether `text` asks for no limit, seed or folder.
+fn is_nothing(text: &str) -> bool {
+    let words = "none null off unset all max unlimited inf infinite infinity never";
+    words.split(' ').any(|word| text.eq_ignore_ascii_case(word))
+}
+
+fn optional<T>(text: &str, read: fn(&str) -> Option<T>) -> Option<Option<T>> {
+    if is_nothing(text) { Some(None) } else { read(text).map(Some) }
+}
+
+fn cache_dir(text: &str) -> Option<Option<PathBuf>> {
+    let keeps_nothing = is_nothing(text) || switch(text) == Some(false);
+    if keeps_nothing { Some("/dev/null".into()) } else { expand(text) }.map(Some)
+}
+
+/// Reads a whole number as programs write one: `1000`, `1_000`, `1000.0` or `0x3e8`.
+pub fn number(text: &str) -> Option<u64> {
+    let text = text.replace('_', "").to_lowercase();
+    match text.strip_prefix("0x") {
+        Some(hex) => u64::from_str_radix(hex, 16).ok(),
+        None => text.strip_suffix(".0").unwrap_or(&text).parse().ok(),
+    }
 }
 
 fn count(text: &str) -> Option<usize> {
-    text.parse().ok()
+    number(text)?.try_into().ok()
 }
 
 fn switch(text: &str) -> Option<bool> {
     match text.to_lowercase().as_str() {
-        "on" | "1" | "true" | "yes" => Some(true),
-        "off" | "0" | "false" | "no" => Some(false),
+        "on" | "1" | "true" | "yes" | "y" | "enable" | "enabled" => Some(true),
+        "off" | "0" | "false" | "no" | "n" | "disable" | "disabled" => Some(false),
         _ => None,
     }
 }
 
 fn collectives(text: &str) -> Option<Collectives> {
-    match text.to_lowercase().as_str() {
-        "auto" => Some(Collectives::Auto),
-        "vendor" => Some(Collectives::Vendor),
-        _ => None,
-    }
+    text.eq_ignore_ascii_case("vendor").then_some(Collectives::Vendor)
 }
 
-/// Splits `1.5 GiB` into 1.5 and `gib`.
-fn quantity(text: &str) -> Option<(f64, String)> {
-    let digits = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
-    Some((text[..digits].parse().ok()?, text[digits..].trim().to_lowercase()))
+/// Splits `1.5 h 20 Min` into 1.5 and `h`, and 20 and `min`.
+fn quantities(text: &str) -> Option<Vec<(f64, String)>> {
+    let text = text.replace('_', "").to_lowercase();
+    let (mut rest, mut parts) = (text.as_str(), Vec::new());
+    while !rest.is_empty() {
+        let digits = rest.find(|c: char| !c.is_ascii_digit() && !".e+".contains(c));
+        let (number, after) = rest.split_at(digits.unwrap_or(rest.len()));
+        let unit;
+        (unit, rest) =
+            after.split_at(after.find(|c: char| c.is_ascii_digit()).unwrap_or(after.len()));
+        parts.push((number.parse().ok()?, unit.trim().into()));
+    }
+    Some(parts)
 }
 
 /// Reads a size such as `512M`. Every unit is a power of 1024, as in OpenSHMEM.
 pub fn bytes(text: &str) -> Option<usize> {
-    let (number, unit) = quantity(text)?;
+    let [(number, unit)] = &quantities(text)?[..] else { return None };
     let shift = match unit.as_str() {
-        "" | "b" => 0,
+        "" | "b" | "byte" | "bytes" => 0,
         "k" | "kb" | "ki" | "kib" => 10,
         "m" | "mb" | "mi" | "mib" => 20,
         "g" | "gb" | "gi" | "gib" => 30,
@@ -241,15 +269,25 @@ pub fn bytes(text: &str) -> Option<usize> {
 }
 
 fn duration(text: &str) -> Option<Duration> {
-    let (number, unit) = quantity(text)?;
-    let seconds = match unit.as_str() {
-        "ms" => 1e-3,
-        "" | "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
-        "m" | "min" | "mins" | "minute" | "minutes" => 60.0,
-        "h" | "hour" | "hours" => 3600.0,
-        _ => return None,
+    if is_nothing(text) {
+        return Some(LONGEST_TIMEOUT);
+    }
+    // With one colon, it could be hours and minutes or minutes and seconds.
+    if let [hours, minutes, seconds] = text.split(':').collect::<Vec<_>>()[..] {
+        return duration(&format!("{hours}h{minutes}m{seconds}s"));
+    }
+    let parts = quantities(text)?;
+    let seconds_in = |unit: &str| match unit {
+        "" if parts.len() == 1 => Some(1.0),
+        "ms" | "msec" | "millisecond" | "milliseconds" => Some(1e-3),
+        "s" | "sec" | "secs" | "second" | "seconds" => Some(1.0),
+        "m" | "min" | "mins" | "minute" | "minutes" => Some(60.0),
+        "h" | "hr" | "hrs" | "hour" | "hours" => Some(3600.0),
+        "d" | "day" | "days" => Some(86_400.0),
+        _ => None,
     };
-    Duration::try_from_secs_f64(number * seconds).ok()
+    let seconds = parts.iter().map(|(number, unit)| Some(number * seconds_in(unit)?));
+    Duration::try_from_secs_f64(seconds.sum::<Option<_>>()?).ok()
 }
 
 #[cfg(test)]
@@ -273,15 +311,51 @@ mod tests {
             ("1.5g", 3 << 29),
             ("2 KB", 2048),
             ("77", 77),
+            ("2e9", 2_000_000_000),
+            ("1_000_000 bytes", 1_000_000),
         ] {
             assert_eq!(read("SHMEM_SYMMETRIC_SIZE", text).unwrap().symmetric_size, Some(bytes));
         }
-        for (text, millis) in [("30", 30_000), ("500ms", 500), ("1.5 min", 90_000)] {
+        for (text, millis) in [
+            ("30", 30_000),
+            ("500ms", 500),
+            ("1.5 min", 90_000),
+            ("1h 30m", 5_400_000),
+            ("01:30:00", 5_400_000),
+            ("1d", 86_400_000),
+            ("inf", LONGEST_TIMEOUT.as_millis()),
+        ] {
             assert_eq!(read("SHMEM_TIMEOUT", text).unwrap().timeout.as_millis(), millis);
         }
         assert!(!read("SHMEM_PEER_ACCESS", "OFF").unwrap().peer_access);
         assert_eq!(read("SHMEM_PES", " ").unwrap(), Settings::default());
         assert_eq!(read("SHMEM_BACKEND", "Auto").unwrap(), Settings::default());
+    }
+
+    #[test]
+    fn each_default_can_be_typed_as_the_manual_shows_it() {
+        for (variable, row) in VARIABLES.iter().zip(TABLE.lines()) {
+            let shown = row.split(" | ").nth(1).filter(|shown| !shown.contains('`'));
+            for text in ["default", "Auto"].into_iter().chain(shown) {
+                assert_eq!(read(variable.name, text), Ok(Settings::default()), "{text}");
+            }
+        }
+        assert_eq!(read("SHMEM_SEED", "None"), Ok(Settings::default()));
+        assert_eq!(read("SHMEM_SEED", "0xFF").unwrap().seed, Some(255));
+    }
+
+    #[test]
+    fn a_folder_is_expanded_as_a_shell_would_have() {
+        let (home, name) = (std::env::home_dir().unwrap(), env!("CARGO_PKG_NAME"));
+        for (text, folder) in [
+            ("~", home.clone()),
+            ("'~/kc'", home.join("kc")),
+            ("/a/$CARGO_PKG_NAME/b-${CARGO_PKG_NAME}2", format!("/a/{name}/b-{name}2").into()),
+            ("/Old~/c$/kc", "/Old~/c$/kc".into()),
+            ("none", "/dev/null".into()),
+        ] {
+            assert_eq!(read("SHMEM_CACHE_DIR", text).unwrap().cache_dir, Some(folder));
+        }
     }
 
     #[test]
@@ -295,6 +369,13 @@ mod tests {
             ("SHMEM_TIMEOUT", "99999999999999999999999h"),
             ("SHMEM_COLLECTIVES", "nccl"),
             ("SHMEM_PEER_ACCESS", "maybe"),
+            ("SHMEM_TIMEOUT", "10:00"),
+            ("SHMEM_TIMEOUT", "1h30"),
+            ("SHMEM_TIMEOUT", "1 000"),
+            ("SHMEM_SEEDS", "1.000"),
+            ("SHMEM_MAX_SMS", "50%"),
+            ("SHMEM_CACHE_DIR", "$SHMEM_NEVER_SET/kc"),
+            ("SHMEM_CACHE_DIR", "~somebody/kc"),
         ];
         for (name, text) in sizes.into_iter().chain(others) {
             let message = read(name, text).unwrap_err().to_string();

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use std::{env, fmt, fs, thread};
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+pub use shmem_api::support::variables::path_in as folder_in;
 
 /// A search for one library. Each step gives the file if it finds it, and the search displays as
 /// the places tried so far, one to a line.
@@ -104,11 +105,6 @@ impl fmt::Display for Search<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.tried.iter().try_for_each(|place| write!(f, "\n  {place}"))
     }
-}
-
-/// The folder that a variable names, unless it is unset or empty.
-pub fn folder_in(variable: &str) -> Option<PathBuf> {
-    env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 
 /// The existing paths below `root` that match a pattern with at most one `*` in each part. Higher

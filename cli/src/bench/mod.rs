@@ -12,9 +12,9 @@ use std::process::ExitCode;
 use anyhow::{Context, ensure};
 use anyshmem::{Error, Pe, ReduceOp, Settings};
 use clap::ValueEnum;
-use clap::builder::RangedU64ValueParser;
 
-use crate::launcher::{Job, Launcher, MAX_PES, Options, check_size, job_to_join};
+use crate::arguments;
+use crate::launcher::{Job, Launcher, Options, check_size, job_to_join};
 use crate::say;
 use output::{Printer, Row};
 use workloads::{Bench, Op};
@@ -28,8 +28,9 @@ pub struct Args {
     #[arg(
         short = 'n',
         long = "pes",
+        aliases = arguments::PES_ALIASES,
         value_name = "N",
-        value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_PES as u64)
+        value_parser = arguments::pes()
     )]
     n_pes: Option<usize>,
 
@@ -45,16 +46,25 @@ pub struct Args {
     csv: bool,
 
     /// Also draw the times as an SVG file
-    #[arg(long, value_name = "FILE.svg")]
+    #[arg(long, value_name = "FILE.svg", value_parser = arguments::path())]
     plot: Option<PathBuf>,
 
-    /// Only these operations
-    #[arg(long, value_name = "OP,...", value_delimiter = ',', ignore_case = true)]
+    /// Only these operations, such as put_bw,all_reduce_f32
+    #[arg(long, value_name = "OP,...", value_delimiter = ',', value_parser = parse_op)]
     ops: Vec<Op>,
 
     /// Only these sizes of each PE's source, such as 4K,1M [default: powers of two from 8 to 128M]
     #[arg(long, value_name = "BYTES,...", value_delimiter = ',', value_parser = parse_size)]
     sizes: Vec<usize>,
+}
+
+/// Case, blanks, hyphens and underscores do not matter.
+fn parse_op(text: &str) -> Result<Op, String> {
+    let letters = |name: &str| name.to_lowercase().replace([' ', '-', '_'], "");
+    let all = Op::value_variants();
+    all.iter().copied().find(|op| letters(&op.to_string()) == letters(text)).ok_or_else(|| {
+        format!("expected one of {}", Vec::from_iter(all.iter().map(Op::to_string)).join(", "))
+    })
 }
 
 fn parse_size(text: &str) -> Result<usize, String> {

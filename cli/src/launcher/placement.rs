@@ -6,6 +6,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use rustix::thread::CpuSet;
 use shmem_api::Settings;
+use shmem_api::support::variables::is_chosen;
 use shmem_backend_nvshmem::Nvshmem;
 use shmem_backend_rocshmem::Rocshmem;
 use shmem_platform::Vendor;
@@ -81,7 +82,7 @@ impl Placement {
             None => cpus_by_gpu(vendor),
         });
         let is_nvidia = vendor == Some(Vendor::Nvidia);
-        let may_share = settings.share_gpu || !is_set("SHMEM_SHARE_GPU");
+        let may_share = settings.share_gpu || !is_chosen("SHMEM_SHARE_GPU");
         let for_rocshmem = Rocshmem::variables(settings);
         Self { options, gpus, is_nvidia, may_share, for_rocshmem, sharing: None }
     }

@@ -12,10 +12,11 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use anyshmem::{AnyShmem, Settings};
-use clap::builder::RangedU64ValueParser;
+use shmem_api::support::variables::is_chosen;
 use shmem_conformance::Suite;
 
-use crate::launcher::{MAX_PES, Options, check_size, job_to_join};
+use crate::arguments;
+use crate::launcher::{Options, check_size, job_to_join};
 pub use joined::{GatherArgs, gather};
 pub use worker::{WorkerArgs, work};
 
@@ -28,9 +29,10 @@ pub struct Args {
     #[arg(
         short = 'n',
         long = "pes",
+        aliases = arguments::PES_ALIASES,
         value_name = "N",
         allow_negative_numbers = true,
-        value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_PES as u64)
+        value_parser = arguments::pes()
     )]
     n_pes: Option<usize>,
 
@@ -39,7 +41,7 @@ pub struct Args {
     full: bool,
 
     /// The seed of all random data
-    #[arg(long, default_value_t = shmem_conformance::Options::default().seed)]
+    #[arg(long, default_value_t = shmem_conformance::Options::default().seed, value_parser = seed)]
     seed: u64,
 
     /// Print the cases' names, and run nothing
@@ -52,6 +54,10 @@ pub struct Args {
     /// Run only the cases whose names contain one of these
     #[arg(value_name = "FILTER")]
     filters: Vec<String>,
+}
+
+fn seed(text: &str) -> Result<u64, &'static str> {
+    shmem_api::support::parse_number(text).ok_or("expected a whole number")
 }
 
 pub fn main(Args { n_pes, full, seed, list, options, filters }: Args) -> Result<ExitCode> {
@@ -96,7 +102,7 @@ pub fn main(Args { n_pes, full, seed, list, options, filters }: Args) -> Result<
 
 fn settings() -> anyshmem::Result<Settings> {
     let mut settings = Settings::from_env()?;
-    if std::env::var("SHMEM_TIMEOUT").unwrap_or_default().trim().is_empty() {
+    if !is_chosen("SHMEM_TIMEOUT") {
         settings.timeout = DEFAULT_TIMEOUT;
     }
     Ok(settings)

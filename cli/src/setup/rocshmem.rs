@@ -23,7 +23,7 @@ pub struct Args {
     targets: Vec<String>,
 
     /// The HIP compiler [default: the hipcc of the archive's ROCm, of ROCM_PATH, or on PATH]
-    #[arg(long, value_name = "PROGRAM")]
+    #[arg(long, value_name = "PROGRAM", value_parser = crate::arguments::path())]
     compiler: Option<PathBuf>,
 
     /// More arguments for the compiler, such as -lmpi
@@ -88,7 +88,7 @@ pub fn relink(mut args: Args) -> Result<()> {
 
 fn link_command(args: &Args, archive: &Path, output: &Path) -> Command {
     let own = archive.ancestors().nth(2).map(Path::to_owned);
-    let named = std::env::var_os("ROCM_PATH").filter(|path| !path.is_empty()).map(PathBuf::from);
+    let named = shmem_api::support::variables::path_in("ROCM_PATH");
     let prefixes: Vec<_> = own.into_iter().chain(named).chain(["/opt/rocm".into()]).collect();
     let below = |paths: &[&str]| -> Vec<_> {
         let all = prefixes.iter().flat_map(|prefix| paths.iter().map(|path| prefix.join(path)));

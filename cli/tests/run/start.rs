@@ -41,8 +41,17 @@ fn stdin_goes_to_pe_0_alone() {
 #[test]
 fn arguments_after_the_program_are_the_programs() {
     let sandbox = Sandbox::new();
-    let ended = sandbox.complete(&mut sandbox.run("-n 1 echo a -n --backend --help"));
-    assert_eq!(ended.lines(), ["a -n --backend --help"]);
+    let ended = sandbox.complete(&mut sandbox.run("-n 1 echo a -n -np --backend --help"));
+    assert_eq!(ended.lines(), ["a -n -np --backend --help"]);
+}
+
+#[test]
+fn the_number_of_pes_can_be_given_as_to_other_launchers() {
+    let sandbox = Sandbox::new();
+    for flag in ["-np 2", "-np=2", "--np 2", "-n2", "--ntasks=2", "--nproc_per_node 2"] {
+        let ended = sandbox.complete(&mut sandbox.run(&format!("{flag} echo -np 3")));
+        assert_eq!(ended.lines(), ["-np 3"; 2], "{flag}");
+    }
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use super::variables::{expanded, path_in};
 use super::{Poller, digest};
 use crate::{Result, Settings};
 
@@ -21,11 +22,9 @@ pub struct Cache {
 impl Cache {
     /// The cache in `SHMEM_CACHE_DIR`, or else in the user's cache folder.
     pub fn new(settings: &Settings) -> Self {
-        let folder_in =
-            |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-        let users =
-            || folder_in("XDG_CACHE_HOME").or_else(|| Some(folder_in("HOME")?.join(".cache")));
-        let folder = settings.cache_dir.clone().or_else(|| Some(users()?.join("anyshmem")));
+        let users = || path_in("XDG_CACHE_HOME").or_else(|| Some(path_in("HOME")?.join(".cache")));
+        let chosen = settings.cache_dir.as_deref().map(expanded);
+        let folder = chosen.or_else(|| Some(users()?.join("anyshmem")));
         Self { folder: folder.map(|folder| folder.join("kernels")) }
     }
 

@@ -7,6 +7,7 @@ mod kernels;
 mod last_call;
 mod poll;
 mod private;
+pub mod variables;
 
 use std::hash::{Hash, Hasher};
 
@@ -19,7 +20,7 @@ pub use private::alloc_on_host;
 
 use crate::backend::{Atomic, Scope, Signature, Site, Transfer, Wait};
 pub use crate::reduce::Reducer;
-pub use crate::settings::bytes as parse_bytes;
+pub use crate::settings::{bytes as parse_bytes, number as parse_number};
 pub use crate::typed::export::Export;
 pub use crate::typed::untyped::{
     Untyped, alloc_elements, len_of, refuse, signals_in, staged_collective, symmetric_collective,

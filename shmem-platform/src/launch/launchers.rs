@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use shmem_api::Result;
+use shmem_api::support::variables::unquoted;
 
 use super::launch_error;
 
@@ -18,9 +19,9 @@ const FIRST_SPECIAL_STEP: u64 = 0xffff_fff0;
 pub(super) struct Environment<'a>(pub &'a dyn Fn(&str) -> Option<OsString>);
 
 impl Environment<'_> {
-    /// The trimmed value, unless it is blank.
+    /// The unquoted value, unless it is blank.
     pub fn text(self, name: &str) -> Option<String> {
-        Some(self.0(name)?.to_string_lossy().trim().to_owned()).filter(|text| !text.is_empty())
+        Some(unquoted(&self.0(name)?.to_string_lossy()).to_owned()).filter(|text| !text.is_empty())
     }
 
     pub fn path(self, name: &str) -> Option<PathBuf> {

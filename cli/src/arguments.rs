@@ -1,0 +1,35 @@
+//! The command line, as people who know other launchers type it.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::Parser;
+use clap::builder::{PathBufValueParser, RangedU64ValueParser, TypedValueParser};
+use shmem_api::support::variables::expanded;
+
+use crate::launcher::MAX_PES;
+
+/// What mpirun, srun and torchrun call `--pes`.
+pub const PES_ALIASES: [&str; 6] =
+    ["n", "np", "ntasks", "nproc", "nproc-per-node", "nproc_per_node"];
+
+pub fn pes() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=MAX_PES as u64)
+}
+
+/// A shell leaves the `~` in `--flag=~/file`.
+pub fn path() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().map(|path| expanded(&path))
+}
+
+/// clap takes mpirun's `-np` for `-n p`. That never parses, unlike an `-np` among a program's arguments.
+pub fn parse<T: Parser>() -> T {
+    let mut words: Vec<OsString> = std::env::args_os().collect();
+    T::try_parse_from(&words).unwrap_or_else(|_| {
+        let respell = |word: &OsString| Some(format!("-n{}", word.to_str()?.strip_prefix("-np")?));
+        if let Some((ours, word)) = words.iter_mut().find_map(|it| Some((respell(it)?, it))) {
+            *word = ours.into();
+        }
+        T::parse_from(words)
+    })
+}
