@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use shmem_api::backend::Join;
 use shmem_api::support::backend_of;
-use shmem_api::{Error, Result, Settings, Shmem, UniqueId};
+use shmem_api::{Error, Result, Settings, Shmem};
 use shmem_platform::Launch;
 
 use crate::start::{choose, join_at};
@@ -66,23 +66,18 @@ fn join(launch: &Launch, settings: &Settings) -> Result<AnyShmem> {
         );
         return Err(Error::Unavailable { backend: "mock", reason });
     }
-    let make_id = || {
-        let needed = provider.needs_unique_id().then(|| provider.unique_id(settings));
-        Ok(UniqueId::new(provider.name(), needed.transpose()?.unwrap_or_default()).to_bytes())
+    let make_id = || match provider.needs_unique_id() {
+        true => provider.unique_id(settings),
+        false => Ok(Vec::new()),
     };
+    let library = provider.version(settings).unwrap_or_else(|| provider.name().into());
+    let software = format!("anyshmem {} on {library}", env!("CARGO_PKG_VERSION"));
     // A backend that needs no id still gains from the meeting, which names absent PEs.
-    let id = UniqueId::from_bytes(&match provider.needs_unique_id() || launch.can_meet() {
-        true => launch.rendezvous(settings.timeout, make_id)?,
-        false => make_id()?,
-    })?;
-    if id.backend() != provider.name() {
-        let (theirs, rank, ours) = (id.backend(), launch.rank(), provider.name());
-        let reason = format!(
-            "PE 0 chose the {theirs} backend, and PE {rank} chose {ours}; set SHMEM_BACKEND for all"
-        );
-        return Err(Error::Launch { reason });
-    }
-    let mut place = Join::new(id.payload().to_vec(), launch.rank(), launch.n_pes())?;
+    let id = match provider.needs_unique_id() || launch.can_meet() {
+        true => launch.rendezvous_as(&software, settings.timeout, make_id)?,
+        false => Vec::new(),
+    };
+    let mut place = Join::new(id, launch.rank(), launch.n_pes())?;
     (place.local, place.gpu) = (launch.local(), launch.gpu());
     join_at(&provider, &place, settings)
 }

@@ -10,6 +10,7 @@ use shmem_api::{DType, Error, ReduceOp, Result, SignalOp};
 use shmem_gpu::joining::{Claim, Gate, check_place};
 use shmem_gpu::{Driver, Library, RawStream};
 
+use crate::exits;
 use crate::gpu::Gpu;
 use crate::library::{Started, check};
 use crate::locate::Installation;
@@ -78,8 +79,11 @@ pub fn join(
     place: (usize, usize),
     timeout: Duration,
 ) -> Result<Started> {
-    // SAFETY: the gate keeps every other caller out.
-    claim(found)?.join(place, timeout, move || unsafe { start(found, gpu, &id, place) })
+    claim(found)?.join(place, timeout, move || {
+        exits::explain_from_now_on();
+        // SAFETY: the gate keeps every other caller out.
+        exits::inside("its start-up", || unsafe { start(found, gpu, &id, place) })
+    })
 }
 
 /// # Safety
@@ -118,7 +122,7 @@ unsafe fn start(
         check(INIT, (api.nvshmemx_hostlib_init_attr)(flags, &mut attributes))?;
         // 3.4 reports success even if only the sockets came up, and later calls would then exit.
         if (api.nvshmemx_init_status)() < NVSHMEM_STATUS_IS_INITIALIZED as c_int {
-            let message = "the GPU could not be set up; NVSHMEM_DEBUG=INFO shows why".into();
+            let message = format!("the GPU could not be set up; {}", exits::advice());
             return Err(Error::Vendor { call: INIT, message });
         }
         ((api.nvshmem_my_pe)(), (api.nvshmem_n_pes)())

@@ -5,6 +5,7 @@
 
 mod bootstrap;
 mod cuda;
+mod exits;
 mod gpu;
 mod heap;
 mod library;
@@ -24,7 +25,7 @@ use shmem_api::backend::{Join, Provider};
 use shmem_api::platform::{Arch, Requirement};
 use shmem_api::{Error, Operation, Result, Settings, Support};
 use shmem_gpu::joining::device_for;
-use shmem_gpu::{Compiler, GpuShmem, Toolchain, search};
+use shmem_gpu::{Compiler, GpuShmem, Toolchain, interfaces, search};
 
 use crate::bootstrap::Id;
 use crate::cuda::CudaDriver;
@@ -87,6 +88,7 @@ impl Provider for Nvshmem {
 
     fn probe(&self, _settings: &Settings) -> Result<String> {
         let (cuda, found) = installed()?;
+        check_interface()?;
         let (path, gpus) = (found.path.display(), cuda.gpus);
         let plural = if gpus == 1 { "" } else { "s" };
         Ok(format!(
@@ -94,6 +96,10 @@ impl Provider for Nvshmem {
             found.version,
             cuda.release()
         ))
+    }
+
+    fn version(&self, _settings: &Settings) -> Option<String> {
+        Some(installed().ok()?.1.release())
     }
 
     fn start(&self, settings: &Settings) -> Result<Vec<GpuShmem>> {
@@ -111,6 +117,7 @@ impl Provider for Nvshmem {
     fn join(&self, join: &Join, settings: &Settings) -> Result<GpuShmem> {
         let id = Id::from_bytes(&join.id)?;
         let (cuda, _) = installed()?;
+        check_interface()?;
         let device = device_for(join, cuda.gpus, settings, || cuda.current_device())?;
         // It is too late to set the variables here: the PE that made the id has read them.
         if join.rank == 0 && join.local.is_some_and(|(_, local_pes)| local_pes == join.n_pes) {
@@ -152,6 +159,14 @@ fn installed() -> Result<&'static (CudaDriver, Installation)> {
     })?;
     let found = Installation::find(cuda.major())?;
     Ok(INSTALLED.get_or_init(|| (cuda, found)))
+}
+
+fn check_interface() -> Result<()> {
+    // With a session's address, NVSHMEM takes the interface of that subnet.
+    if std::env::var_os("NVSHMEM_BOOTSTRAP_UID_SESSION_ID").is_some() {
+        return Ok(());
+    }
+    interfaces::check("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", "NVSHMEM_BOOTSTRAP_UID_SOCK_FAMILY")
 }
 
 fn mention_loopback() {

@@ -10,6 +10,7 @@ use shmem_api::{DType, Error, Operation, ReduceOp, Result, SignalOp};
 use shmem_gpu::search::root_cause;
 use shmem_gpu::{Driver, Library, Loader, RawModule, RawStream, RawTeam};
 
+use crate::exits;
 use crate::gpu::Gpu;
 use crate::heap::{self, Heap};
 use crate::locate::Installation;
@@ -47,7 +48,7 @@ macro_rules! call {
         let _current = $self.gpu.enter()?;
         // SAFETY: the library is started, one thread is in it, and the callers of `Library`'s
         // unsafe methods vouch for the ranks, handles and addresses.
-        unsafe { ($self.found.api.$function)($($argument),*) }
+        exits::inside(stringify!($function), || unsafe { ($self.found.api.$function)($($argument),*) })
     }};
 }
 
@@ -63,7 +64,7 @@ pub fn check(call: &'static str, status: c_int) -> Result<()> {
     if status == 0 {
         return Ok(());
     }
-    Err(Error::Vendor { call, message: format!("status {status}; NVSHMEM_DEBUG=INFO shows more") })
+    Err(Error::Vendor { call, message: format!("status {status}; {}", exits::advice()) })
 }
 
 fn encode(op: SignalOp) -> Result<(u64, c_int)> {
@@ -184,6 +185,10 @@ impl Started {
 impl Library for Started {
     fn name(&self) -> &'static str {
         crate::NAME
+    }
+
+    fn version(&self) -> String {
+        self.found.release()
     }
 
     fn rank(&self) -> usize {

@@ -58,6 +58,10 @@ impl Installation {
         Ok(Self { api, reductions, path, version })
     }
 
+    pub fn release(&self) -> String {
+        format!("NVSHMEM {}", self.version)
+    }
+
     /// NVSHMEM opens its plug-ins by bare name, and only some builds have a run path to their own
     /// folder. A plug-in that is already loaded is found by any build.
     pub fn preload_plugins(&self) {

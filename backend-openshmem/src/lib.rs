@@ -59,6 +59,10 @@ impl Provider for OpenShmem {
         Library::get().map(Library::to_string)
     }
 
+    fn version(&self, _: &Settings) -> Option<String> {
+        Some(Library::get().ok()?.release())
+    }
+
     fn start(&self, settings: &Settings) -> Result<Vec<Self::Backend>> {
         let mut alone = Join::new(Vec::new(), 0, 1)?;
         alone.local = Some((0, 1));

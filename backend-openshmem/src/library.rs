@@ -42,6 +42,11 @@ impl Library {
         self.progress.is_some()
     }
 
+    pub fn release(&self) -> String {
+        let vendor = if self.is_open_mpi() { "Open MPI" } else { &self.vendor };
+        format!("OpenSHMEM {}.{} of {vendor}", self.version.0, self.version.1)
+    }
+
     fn find() -> Result<Self> {
         let mut tried = String::new();
         for path in candidates() {
@@ -96,16 +101,16 @@ impl Library {
 
 impl fmt::Display for Library {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let vendor = if self.is_open_mpi() { "Open MPI" } else { &self.vendor };
-        let (major, minor) = self.version;
-        write!(f, "OpenSHMEM {major}.{minor} of {vendor}, from {}", self.path.display())
+        write!(f, "{}, from {}", self.release(), self.path.display())
     }
 }
 
 /// A library works only with its own launcher, so the one beside `oshrun` comes before the system's.
 fn candidates() -> Vec<PathBuf> {
-    if let Some(path) = env::var_os(VARIABLE).filter(|path| !path.is_empty()) {
-        return vec![path.into()];
+    if let Some(path) = env::var_os(VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from) {
+        let at_home =
+            path.strip_prefix("~").ok().and_then(|rest| Some(env::home_dir()?.join(rest)));
+        return vec![at_home.unwrap_or(path)];
     }
     let search = env::var_os("PATH").unwrap_or_default();
     let launcher = env::split_paths(&search)

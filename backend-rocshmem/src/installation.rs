@@ -143,6 +143,10 @@ impl Loaded {
         Ok(Self { api, optional, path: path.into(), version, limits, world })
     }
 
+    pub fn release(&self) -> String {
+        format!("rocSHMEM {}", self.version)
+    }
+
     /// The team of all PEs, which is null until rocSHMEM has been started.
     ///
     /// # Safety

@@ -23,7 +23,7 @@ use shmem_api::backend::{Join, Provider};
 use shmem_api::platform::{Arch, Generation, Requirement};
 use shmem_api::{Error, Operation, Result, Settings, Support};
 use shmem_gpu::joining::device_for;
-use shmem_gpu::{GpuShmem, Toolchain, search};
+use shmem_gpu::{GpuShmem, Toolchain, interfaces, search};
 
 use crate::bootstrap::Id;
 use crate::gpu::Gpu;
@@ -87,6 +87,7 @@ impl Provider for Rocshmem {
 
     fn probe(&self, settings: &Settings) -> Result<String> {
         let found = Installation::get(settings)?;
+        check_interface()?;
         let (hip, path) = (&found.hip, found.library.path.display());
         let target = hip.target(hip.current_device()?)?;
         found.compiler_for(&target)?;
@@ -100,6 +101,10 @@ impl Provider for Rocshmem {
             "rocSHMEM {} at {path}, HIP {major}.{minor}, {gpus} x {target}, {bitcode}",
             found.library.version
         ))
+    }
+
+    fn version(&self, settings: &Settings) -> Option<String> {
+        Some(Installation::get(settings).ok()?.library.release())
     }
 
     fn start(&self, settings: &Settings) -> Result<Vec<GpuShmem>> {
@@ -116,6 +121,7 @@ impl Provider for Rocshmem {
     fn join(&self, join: &Join, settings: &Settings) -> Result<GpuShmem> {
         let id = Id::from_bytes(&join.id)?;
         let found = Installation::get(settings)?;
+        check_interface()?;
         let device = device_for(join, found.hip.gpus, settings, || found.hip.current_device())?;
         if join.rank == 0 && join.local.is_some_and(|(_, local_pes)| local_pes == join.n_pes) {
             mention_loopback();
@@ -127,6 +133,10 @@ impl Provider for Rocshmem {
         // SAFETY: all three are the vendor's own, started on this device.
         unsafe { GpuShmem::start(gpu, Box::new(library), toolchain, settings) }
     }
+}
+
+fn check_interface() -> Result<()> {
+    interfaces::check("ROCSHMEM_BOOTSTRAP_SOCKET_IFNAME", "ROCSHMEM_BOOTSTRAP_SOCKET_FAMILY")
 }
 
 fn mention_loopback() {

@@ -108,6 +108,10 @@ impl Library for Started {
         crate::NAME
     }
 
+    fn version(&self) -> String {
+        self.found.release()
+    }
+
     fn rank(&self) -> usize {
         self.rank
     }

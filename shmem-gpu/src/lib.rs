@@ -11,6 +11,8 @@ mod driver;
 mod gpu;
 mod heap;
 #[doc(hidden)]
+pub mod interfaces;
+#[doc(hidden)]
 pub mod joining;
 mod kernels;
 mod lane;

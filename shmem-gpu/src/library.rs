@@ -27,6 +27,9 @@ pub trait Library: Send + 'static {
     /// The backend's name.
     fn name(&self) -> &'static str;
 
+    /// Its name and release, such as `NVSHMEM 3.4.5`.
+    fn version(&self) -> String;
+
     /// This PE's rank.
     fn rank(&self) -> usize;
 

@@ -51,6 +51,7 @@ impl Routes {
         world: &[usize],
         settings: &Settings,
     ) -> Result<Self> {
+        check_versions(gpu, board, world)?;
         let neighbours = Neighbours::discover(board, gpu, world, |pe| gpu.bases[pe].is_some())?;
         let (call, device) = (Signature::new(Operation::Start), gpu.driver.facts());
         let mine = Facts {
@@ -173,6 +174,21 @@ impl Routes {
     pub fn needs_vendor(&self, members: &[usize]) -> bool {
         !self.can_be_direct(members) || self.prefers_vendor && members.len() > 1
     }
+}
+
+/// Releases differ in their protocols. PEs that join by unique id have had no earlier chance to compare.
+fn check_versions(gpu: &Gpu, board: &mut Board, world: &[usize]) -> Result<()> {
+    const LEN: usize = 32;
+    let mine = format!("{:LEN$.LEN$}", gpu.library()?.version());
+    let mut all = vec![0; LEN * world.len()];
+    board.exchange(gpu, world, &Signature::new(Operation::Start), mine.as_bytes(), &mut all)?;
+    let all: Vec<_> = all.chunks(LEN).map(|it| String::from_utf8_lossy(it.trim_ascii())).collect();
+    let Some(pe) = all.iter().position(|version| *version != all[0]) else { return Ok(()) };
+    let reason = format!(
+        "PE 0 runs {}, but PE {pe} runs {}; give all the same installation, which `anyshmem info` shows",
+        all[0], all[pe]
+    );
+    Err(Error::Launch { reason })
 }
 
 /// PEs that run on one GPU at once wait for each other inside kernels, so all of theirs must fit on it.

@@ -52,6 +52,7 @@ int nvshmemx_hostlib_init_attr(unsigned flags, void *attributes) {
     record("init on device %d", device());
     while (setting("STAND_IN_ABSENT_PE", 0)) pause();
     is_starting = 0;
+    if (setting("STAND_IN_BROKEN_MULTICAST", 0) && !setting("NVSHMEM_DISABLE_NVLS", 0)) exit(255);
     if (setting("STAND_IN_SINGLETON", 0)) rank = 0, n_pes = 1;
     status = setting("STAND_IN_STATUS", 2);
     return 0;

@@ -98,6 +98,37 @@ fn the_users_own_interface_is_kept() {
 }
 
 #[test]
+fn an_interface_that_this_host_lacks_is_refused_with_those_that_it_has() {
+    const VARIABLE: &str = "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME";
+    isolated!(|machine| machine.with_nvshmem().set(VARIABLE, "absent0"), {
+        for error in [probe().unwrap_err(), refusal((1, 2), None, &Settings::default())] {
+            let message = error.to_string();
+            assert_mentions(&message, &[VARIABLE, "absent0"]);
+            assert!(message.split([' ', ',']).any(|word| word == "lo"), "{message}");
+        }
+    });
+}
+
+#[test]
+fn an_exit_over_multicast_names_the_setting_that_avoids_it() {
+    isolated!(|machine| failing(machine), {
+        if env::var_os("STAND_IN_BROKEN_MULTICAST").is_some() {
+            return drop(refusal((0, 2), None, &Settings::default()));
+        }
+        let again = |is_off| {
+            let mut command = Command::new(env::current_exe().unwrap());
+            command.args(env::args().skip(1)).env("STAND_IN_BROKEN_MULTICAST", "1");
+            let output = command.env("NVSHMEM_DISABLE_NVLS", is_off).output().unwrap();
+            (output.status.code(), String::from_utf8(output.stderr).unwrap())
+        };
+        let (code, said) = again("0");
+        assert_eq!(code, Some(255));
+        assert_mentions(said, &["ended the process in its start-up", "NVSHMEM_DISABLE_NVLS=1"]);
+        assert_eq!(again("1"), (Some(0), String::new()));
+    });
+}
+
+#[test]
 fn a_library_that_disagrees_with_the_launcher_gives_both_numbers() {
     isolated!(|machine| machine.with_nvshmem().set("STAND_IN_SINGLETON", "1"), {
         assert_mentions(refusal((2, 3), None, &Settings::default()), &["PE 2 of 3", "PE 0 of 1"]);

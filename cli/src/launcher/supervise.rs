@@ -115,10 +115,13 @@ impl Pes<'_> {
         }
     }
 
+    /// A PE that only saw its peer fail may have exited before that peer.
+    fn culprit(&self, first: Exit) -> usize {
+        self.notes.culprit().filter(|&rank| rank < self.statuses.len()).unwrap_or(first.rank)
+    }
+
     fn fail(&mut self, first: Exit) -> Outcome {
-        // A PE that only saw its peer fail may have exited before that peer.
-        let reported = self.notes.culprit().filter(|&rank| rank < self.statuses.len());
-        let culprit = reported.unwrap_or(first.rank);
+        let (is_reported, culprit) = (self.notes.culprit().is_some(), self.culprit(first));
         let why = self.statuses[culprit].map_or("the job is ending".into(), |status| {
             format!("it {}", outcome::describe(status))
         });
@@ -128,6 +131,8 @@ impl Pes<'_> {
         // memory, blame themselves, and can be gone before it is.
         let was_killed =
             |&rank: &usize| self.statuses[rank].and_then(|status| status.signal()) == Some(SIGKILL);
+        // The PE that was named may have passed the blame on since.
+        let culprit = if is_reported { self.culprit(first) } else { culprit };
         let culprit =
             [culprit].into_iter().chain(0..self.statuses.len()).find(was_killed).unwrap_or(culprit);
         Outcome::blame(first, culprit, self.statuses[culprit])

@@ -18,6 +18,7 @@ pub fn trials() -> Vec<Trial> {
         random_programs_give_the_models_results_on_the_mock_and_on_open_mpi,
         the_innermost_of_nested_launchers_counts,
         jobs_at_once_keep_apart,
+        a_pe_that_exits_with_0_under_mpirun_is_named_promptly,
         two_hosts_with_two_pes_each_reduce,
         a_pe_that_makes_no_call_still_serves_another_host,
         the_mock_is_refused_across_hosts,
@@ -114,6 +115,14 @@ fn jobs_at_once_keep_apart() {
     let ended = on_one_host(&format!("sh -c '{jobs}; wait'"));
     ended.succeeded("with 2 PEs", 4);
     ended.succeeded("with 3 PEs", 6);
+}
+
+fn a_pe_that_exits_with_0_under_mpirun_is_named_promptly() {
+    for launcher in [&format!("{MPIRUN} --mca odls_base_sigkill_timeout 0"), "mpirun.mpich"] {
+        let ended = on_one_host(&format!("{launcher} -n 3 $PE fail exit-0 1"));
+        ended.failed(&["PE 1 failed: it exited"]);
+        assert!(ended.since_fault() < crate::failures::PROMPTLY, "{ended}");
+    }
 }
 
 fn two_hosts_with_two_pes_each_reduce() {

@@ -6,7 +6,7 @@ use libtest_mimic::Trial;
 
 use crate::job::run;
 
-const PROMPTLY: Duration = Duration::from_secs(2);
+pub const PROMPTLY: Duration = Duration::from_secs(2);
 
 pub fn trials() -> Vec<Trial> {
     Vec::from(crate::trials! {
@@ -16,6 +16,7 @@ pub fn trials() -> Vec<Trial> {
         a_pe_that_never_joins_is_named_by_the_timeout,
         a_timeout_names_the_absent_pe_and_each_last_call,
         a_pe_that_returns_while_streams_wait_for_it_is_named_promptly,
+        the_last_line_names_the_pe_that_returned_early,
         a_hundred_random_kills_hang_nothing_and_leave_nothing,
     })
 }
@@ -64,6 +65,7 @@ fn a_timeout_names_the_absent_pe_and_each_last_call() {
         let ended = run(&format!("SHMEM_TIMEOUT=2500ms anyshmem run -n 8 -- $PE stray {how} 5"));
         let others = "PEs 0, 1, 2, 3, 4, 6, 7 entered barrier on a stream";
         ended.failed(&["which PE 5 never reached", last_call, others]);
+        ended.blamed(5);
     }
 }
 
@@ -71,6 +73,13 @@ fn a_pe_that_returns_while_streams_wait_for_it_is_named_promptly() {
     let ended = run("anyshmem run -n 4 -- $PE stray return 2");
     ended.failed(&["PE 2 entered finish", "entered barrier"]);
     assert!(ended.since_fault() < PROMPTLY, "{:?}", ended.since_fault());
+}
+
+fn the_last_line_names_the_pe_that_returned_early() {
+    for round in 0..20 {
+        let (n_pes, early) = (2 + round % 4, round / 4 % (2 + round % 4));
+        run(&format!("anyshmem run -n {n_pes} -- $PE stray return {early}")).blamed(early);
+    }
 }
 
 fn a_hundred_random_kills_hang_nothing_and_leave_nothing() {

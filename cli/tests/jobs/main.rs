@@ -4,6 +4,8 @@
 
 mod by_hand;
 mod clusters;
+#[path = "../../../tests/kernels/compiler.rs"]
+mod compiler;
 mod failures;
 mod job;
 mod limits;

@@ -7,7 +7,7 @@ use std::thread::{self, sleep};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyshmem::platform::Launch;
-use anyshmem::{Cmp, Error, Pe, ReduceOp, Result, TeamRank};
+use anyshmem::{Cmp, Error, Grid, Pe, ReduceOp, Result, TeamRank};
 use rustix::process::{Signal, getpid, kill_process};
 
 const FOREVER: Duration = Duration::from_secs(600);
@@ -32,6 +32,8 @@ pub fn main(words: &[&str]) -> ExitCode {
             anyshmem::run(keep_busy)
         }
         ["stray", how, victim] => anyshmem::run(|pe| stray(pe, how, is(victim))),
+        ["leave", how, victim] => anyshmem::run(|pe| leave(pe, how, is(victim))),
+        ["linger", sleeper] => anyshmem::run(|pe| linger(pe, is(sleeper))),
         ["exit-together"] => anyshmem::run(|pe| sum(pe).map(|()| exit(0))),
         ["exhaust"] => anyshmem::run(exhaust),
         ["refused", bytes] => anyshmem::run(|pe| refused(pe, bytes.parse().unwrap())),
@@ -83,6 +85,19 @@ fn fail(pe: &Pe, how: &str, is_victim: bool) -> Result<()> {
         "error" => return Err(Error::other("no luck")),
         "panic" => panic!("no luck"),
         "exit-0" => exit(0),
+        "fork-and-exit" => {
+            unsafe extern "C" {
+                fn fork() -> i32;
+                safe fn pause() -> i32;
+                safe fn close(descriptor: i32) -> i32;
+                safe fn alarm(seconds: u32) -> u32;
+            }
+            // SAFETY: the child only makes system calls. It outlives the others' deadline.
+            if unsafe { fork() } == 0 {
+                (close(1), close(2), alarm(3), pause());
+            }
+            exit(0)
+        }
         "exit-3" => exit(3),
         "abort" => std::process::abort(),
         "kill" => raise(Signal::KILL),
@@ -90,6 +105,39 @@ fn fail(pe: &Pe, how: &str, is_victim: bool) -> Result<()> {
         _ => panic!("there is no failure {how}"),
     }
     keep_busy(pe)
+}
+
+/// One PE fails while the others wait, each in its own way, for what it would have done.
+fn leave(pe: &Pe, how: &str, is_victim: bool) -> Result<()> {
+    const SOURCE: &str = r#"#include <anyshmem.cuh>
+        extern "C" __global__ void wait(uint64_t* word) { anyshmem::wait_until(word, anyshmem::Cmp::Eq, 1); }"#;
+    // SAFETY: the source is ours.
+    let module =
+        (pe.n_pes() > 5).then(|| unsafe { pe.compile("wait.cu", SOURCE, &[]) }).transpose()?;
+    let (never, word, stream) = (pe.signal()?, pe.alloc::<u64>(1)?, pe.stream()?);
+    if is_victim {
+        return fail(pe, how, true);
+    }
+    pe.barrier(pe.world())?;
+    match pe.rank() {
+        0 | 4 => pe.barrier(pe.world())?,
+        1 => drop(pe.wait_until(&never, Cmp::Eq(1), FOREVER)?),
+        2 => stream.barrier(pe.world())?,
+        3 => stream.wait_until(&never, Cmp::Eq(1))?,
+        // SAFETY: that is the kernel's parameter.
+        _ => unsafe { stream.launch(&module.unwrap().kernel("wait")?, Grid::new(1, 1), &[&word]) }?,
+    }
+    stream.synchronize()
+}
+
+/// The others wait in their finish for longer than it takes to miss a PE.
+fn linger(pe: &Pe, is_sleeper: bool) -> Result<()> {
+    let word = pe.alloc_from(&[7_u8])?;
+    if is_sleeper {
+        sleep(Duration::from_secs(1));
+        println!("read {:?}", pe.to_vec(&word)?);
+    }
+    Ok(())
 }
 
 /// One PE does something else while the others enter a collective on a stream.

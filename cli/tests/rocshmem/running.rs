@@ -1,10 +1,10 @@
 //! Starting a world, and the calls that rocSHMEM would get wrong.
 
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyshmem::platform::Launch;
-use anyshmem::{Cmp, Device, Error, ReduceOp, Settings, SignalOp, TeamRank};
+use anyshmem::{Cmp, Device, Error, Pe, ReduceOp, Settings, SignalOp, TeamRank};
 
 use crate::machine::*;
 
@@ -21,6 +21,15 @@ fn refusal(change: impl Fn(&mut Settings)) -> Error {
     let mut settings = Settings::from_env().unwrap();
     change(&mut settings);
     anyshmem::run_with(&settings, |_| Ok(())).unwrap_err()
+}
+
+/// Joins by unique id, once `prepare` has run with this PE's rank.
+fn join_after(prepare: impl Fn(usize)) -> anyshmem::Result<Pe> {
+    let (settings, launch) = (Settings::from_env()?, Launch::detect()?.unwrap());
+    let make_id = || Ok(anyshmem::unique_id(&settings)?.to_bytes());
+    let id = anyshmem::UniqueId::from_bytes(&launch.rendezvous(settings.timeout, make_id)?)?;
+    prepare(launch.rank());
+    anyshmem::join(&id, launch.rank(), launch.n_pes(), &settings)
 }
 
 /// What a job that cannot start says.
@@ -54,10 +63,64 @@ fn a_start_that_rocshmem_would_not_survive_is_refused() {
         (("ROCSHMEM_HEAP_SIZE", "1000000"), &["ROCSHMEM_HEAP_SIZE=\"1000000\"", "at least"]),
         (("ROCSHMEM_MAX_NUM_TEAMS", "8"), &["ROCSHMEM_MAX_NUM_TEAMS=\"8\"", "at least 29"]),
         (("ROCSHMEM_BACKEND", "ro"), &["ROCSHMEM_BACKEND=ro needs Open MPI"]),
+        (("ROCSHMEM_BOOTSTRAP_SOCKET_IFNAME", "absent0"), &["\"absent0\"", "this host has"]),
         (("STAND_IN_SINGLETON", "1"), &["of 3, but rocSHMEM made it PE 0 of 1"]),
     ] {
         assert_mentions(failed_job(&[variable]), parts);
     }
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn a_launchers_pes_with_different_releases_all_fail_naming_both() {
+    let script = "STAND_IN_VERSION=3050$ANYSHMEM_RANK exec $0 bench";
+    let job = ["run", "-n", "2", "sh", "-c", script, env!("CARGO_BIN_EXE_anyshmem")];
+    let output = machine("usual", &[("STAND_IN_TRACE", "1")]).run(&job).unwrap_err();
+    assert_eq!(output.matches("rocSHMEM 3.5.0, but PE 1 runs").count(), 2, "{output}");
+    assert!(output.contains("rocSHMEM 3.5.1") && !output.contains("starts on GPU"), "{output}");
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn pes_that_join_with_different_releases_all_fail_naming_both() {
+    on_pes(
+        2,
+        || machine("usual", &[("SHMEM_SHARE_GPU", "on")]),
+        || {
+            // SAFETY: the harness's thread only waits for this one, and PE 1 has loaded no library.
+            let upgrade = || unsafe { std::env::set_var("STAND_IN_VERSION", "30600") };
+            let error = join_after(|rank| (rank == 1).then(upgrade).unwrap_or(())).unwrap_err();
+            assert_mentions(error, &["PE 0 runs rocSHMEM 3.5.0, but PE 1 runs rocSHMEM 3.6.0"]);
+        },
+        |_| {},
+    );
+}
+
+/// The launcher says nothing, because the PE's status is 0.
+#[test]
+#[ignore = "needs g++"]
+fn a_pe_that_leaves_is_named_promptly_by_waiting_hosts_and_streams() {
+    on_pes(
+        5,
+        || machine("usual", &[("SHMEM_SHARE_GPU", "on"), ("SHMEM_TIMEOUT", "100")]),
+        || {
+            let pe = join_after(|_| {}).unwrap();
+            let (never, stream) = (pe.signal().unwrap(), pe.stream().unwrap());
+            pe.barrier(pe.world()).unwrap();
+            let start = Instant::now();
+            let waited = match pe.rank() {
+                0 => pe.barrier(pe.world()),
+                1 => pe.wait_until(&never, Cmp::Eq(1), Duration::MAX).map(drop),
+                2 => stream.barrier(pe.world()),
+                3 => stream.wait_until(&never, Cmp::Eq(1)),
+                _ => return,
+            };
+            let error = waited.and_then(|()| stream.synchronize()).unwrap_err();
+            assert!(matches!(error, Error::PeerFailed { pe: 4, .. }), "{error}");
+            assert!(start.elapsed() < Duration::from_secs(2), "{:?}", start.elapsed());
+        },
+        |_| {},
+    );
 }
 
 #[test]
@@ -127,13 +190,10 @@ fn a_late_pe_is_waited_for_beyond_rocshmems_own_timeout() {
         2,
         || machine("usual", &[("SHMEM_SHARE_GPU", "on")]),
         || {
-            let (settings, launch) =
-                (Settings::from_env().unwrap(), Launch::detect().unwrap().unwrap());
-            let make_id = || Ok(anyshmem::unique_id(&settings)?.to_bytes());
-            let id = launch.rendezvous(settings.timeout, make_id).unwrap();
-            thread::sleep(Duration::from_secs(7) * launch.rank() as u32);
-            let id = anyshmem::UniqueId::from_bytes(&id).unwrap();
-            anyshmem::join(&id, launch.rank(), 2, &settings).unwrap().finish().unwrap();
+            join_after(|rank| thread::sleep(Duration::from_secs(7) * rank as u32))
+                .unwrap()
+                .finish()
+                .unwrap();
         },
         |_| {},
     );

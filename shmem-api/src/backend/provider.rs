@@ -40,6 +40,13 @@ pub trait Provider: Sync + 'static {
     /// detection then moves on. Any other error means present but broken, and ends detection.
     fn probe(&self, settings: &Settings) -> Result<String>;
 
+    /// The release of the library that [`probe`](Self::probe) found, such as `NVSHMEM 3.4.5`. A
+    /// launcher's job starts only if all its PEs give the same.
+    fn version(&self, settings: &Settings) -> Option<String> {
+        let _ = settings;
+        None
+    }
+
     /// Starts a world that lives wholly in this process, and gives its PEs in rank order:
     /// `settings.pes` of them if PEs can be threads, and otherwise one.
     ///
@@ -188,6 +195,10 @@ impl<P: Provider + ?Sized, B: 'static> Provider for Wrapped<P, B> {
 
     fn probe(&self, settings: &Settings) -> Result<String> {
         self.provider.probe(settings)
+    }
+
+    fn version(&self, settings: &Settings) -> Option<String> {
+        self.provider.version(settings)
     }
 
     fn start(&self, settings: &Settings) -> Result<Vec<B>> {

@@ -39,9 +39,10 @@ impl JobFolder {
         ]
     }
 
-    /// The PE that was first reported to have failed.
+    /// The PE that was first reported to have failed, or the one that its error points to.
     pub fn culprit(&self) -> Option<usize> {
-        self.read(CULPRIT)?.parse().ok()
+        let first = self.read(CULPRIT)?;
+        self.read(&accusation(&first)).unwrap_or(first).parse().ok()
     }
 
     /// Whether `rank` holds a [`Membership`].
@@ -70,8 +71,14 @@ impl JobFolder {
         self.write(CULPRIT, &culprit.to_string());
     }
 
-    pub(super) fn forgive(&self) {
-        let _ = fs::remove_file(self.0.join(CULPRIT));
+    pub(super) fn pass_blame(&self, witness: usize, accused: usize) {
+        self.write(&accusation(witness), &accused.to_string());
+    }
+
+    pub(super) fn forgive(&self, n_pes: usize) {
+        if fs::remove_file(self.0.join(CULPRIT)).is_ok() {
+            (0..n_pes).for_each(|rank| drop(fs::remove_file(self.0.join(accusation(rank)))));
+        }
     }
 
     pub(super) fn first_exit(&self) -> Option<usize> {
@@ -95,6 +102,10 @@ impl JobFolder {
     fn read(&self, name: &str) -> Option<String> {
         fs::read_link(self.0.join(name)).ok()?.into_os_string().into_string().ok()
     }
+}
+
+fn accusation(witness: impl std::fmt::Display) -> String {
+    format!("accused-by.{witness}")
 }
 
 fn membership(rank: usize) -> String {

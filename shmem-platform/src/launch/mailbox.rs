@@ -39,7 +39,8 @@ pub(super) struct Office {
 }
 
 impl Office {
-    pub fn enter(folder: PathBuf, rank: usize, n_pes: usize) -> io::Result<Self> {
+    /// The mailbox holds `greeting` until it is answered.
+    pub fn enter(folder: PathBuf, rank: usize, n_pes: usize, greeting: &str) -> io::Result<Self> {
         let nonce = RandomState::new().hash_one(std::process::id());
         let office = Self { folder, own: Mailbox { rank, n_pes, nonce } };
         loop {
@@ -53,7 +54,8 @@ impl Office {
             // so only the second check is final.
             let made = check_private(&office.folder)
                 .and_then(|()| options.open(office.path(office.own, New)))
-                .and_then(|_| check_private(&office.folder));
+                .and_then(|mut file| file.write_all(greeting.as_bytes()))
+                .and_then(|()| check_private(&office.folder));
             if unless_gone(made)?.is_some() {
                 return Ok(office);
             }
@@ -87,6 +89,12 @@ impl Office {
         let file = OpenOptions::new().write(true).truncate(true).open(self.path(claimed, Claimed));
         unless_gone(file.and_then(|mut file| file.write_all(answer)))?;
         self.advance(claimed, Claimed, Answered).map(drop)
+    }
+
+    /// What the owner has written, unless it has been claimed since it was found alive.
+    pub fn greeting(&self, mailbox: Mailbox) -> io::Result<Option<String>> {
+        let greeting = unless_gone(fs::read(self.path(mailbox, Alive)))?;
+        Ok(greeting.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
     }
 
     pub fn own_answer(&self) -> io::Result<Option<Vec<u8>>> {

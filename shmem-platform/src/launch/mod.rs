@@ -2,6 +2,7 @@
 
 mod absence;
 mod ancestry;
+mod blame;
 mod identity;
 mod job_folder;
 mod launchers;
@@ -17,6 +18,7 @@ use std::time::Duration;
 use ancestry::Origin;
 pub use job_folder::{JobFolder, Membership};
 use launchers::{Environment, Launcher, Place, SRUN, TORCHRUN};
+use shmem_api::support::variables::expanded;
 use shmem_api::{Error, Result};
 
 /// This process's place in a job that a launcher started.
@@ -77,7 +79,7 @@ impl Launch {
             is_host_presumed: false,
             job_name: env.text("SHMEM_JOB_ID").or_else(|| launcher.job_name(env)),
             job_folder: launcher.job_folder(env)?.map(JobFolder::new),
-            shared_folder: env.path("SHMEM_RENDEZVOUS"),
+            shared_folder: env.path("SHMEM_RENDEZVOUS").as_deref().map(expanded),
             temp_folder: env.path("TMPDIR").unwrap_or_else(|| "/tmp".into()),
         };
         // A meeting in this host's own folder proves it, since no PE of another host can attend.
@@ -205,10 +207,24 @@ impl Launch {
         timeout: Duration,
         make_id: impl FnOnce() -> Result<Vec<u8>>,
     ) -> Result<Vec<u8>> {
+        self.rendezvous_as("", timeout, make_id)
+    }
+
+    /// A [`rendezvous`](Self::rendezvous) of ranks that must all run the same `software`.
+    ///
+    /// # Errors
+    /// Also [`Error::Launch`], on all ranks, if they do not.
+    #[doc(hidden)]
+    pub fn rendezvous_as(
+        &self,
+        software: &str,
+        timeout: Duration,
+        make_id: impl FnOnce() -> Result<Vec<u8>>,
+    ) -> Result<Vec<u8>> {
         if self.n_pes() == 1 {
             return make_id();
         }
-        rendezvous::meet(self, identity::meeting_folder(self)?, timeout, make_id)
+        rendezvous::meet(self, identity::meeting_folder(self)?, software, timeout, make_id)
     }
 
     /// Tells `anyshmem run` which PE failed first, so that it names that PE and exits with its
@@ -224,11 +240,15 @@ impl Launch {
     /// [Reports](Self::report_failure) the PE that `error` points to, which may be this one.
     #[doc(hidden)]
     pub fn blame(&self, error: &Error) {
-        self.report_failure(match error {
-            Error::PeerFailed { pe, .. } => *pe,
-            Error::Timeout { missing, .. } if !missing.is_empty() => missing[0],
-            _ => self.rank(),
-        });
+        let Some(folder) = &self.job_folder else { return };
+        // A peer that has told us of its failure may know of an earlier cause.
+        if let Error::PeerFailed { pe, .. } = error {
+            return folder.blame(*pe);
+        }
+        if let Some(accused) = blame::accused(error) {
+            folder.pass_blame(self.rank(), accused);
+        }
+        folder.blame(self.rank());
     }
 
     /// Asks whether `anyshmem run` is ending the job, which it announces a moment before it sends

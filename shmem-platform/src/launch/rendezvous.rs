@@ -25,6 +25,7 @@ const MOST_ABSENTEES: usize = 1 << 16;
 pub(super) fn meet(
     launch: &Launch,
     folder: PathBuf,
+    software: &str,
     timeout: Duration,
     make_id: impl FnOnce() -> Result<Vec<u8>>,
 ) -> Result<Vec<u8>> {
@@ -35,11 +36,13 @@ pub(super) fn meet(
             folder.display()
         ))
     };
-    let office = Office::enter(folder.clone(), launch.rank(), launch.n_pes()).map_err(unusable)?;
+    let office =
+        Office::enter(folder.clone(), launch.rank(), launch.n_pes(), software).map_err(unusable)?;
     let id = (launch.rank() == 0).then(make_id);
     let mut meeting = Meeting {
         launch,
         office,
+        software,
         lookout: Lookout::new(launch),
         timeout,
         start: Instant::now(),
@@ -60,6 +63,7 @@ pub(super) fn meet(
 struct Meeting<'a> {
     launch: &'a Launch,
     office: Office,
+    software: &'a str,
     lookout: Lookout<'a>,
     timeout: Duration,
     start: Instant,
@@ -127,6 +131,9 @@ impl Meeting<'_> {
         if alive.len() < own.n_pes {
             return Ok(false);
         }
+        if let Some(reason) = self.difference(&alive)? {
+            return self.answer_all(&alive, format!("refused:{reason}").as_bytes());
+        }
         // Every rank is in this meeting, so any other mailbox is a dead job's.
         let current: HashSet<_> = alive.iter().collect();
         for (mailbox, _) in self.office.list()? {
@@ -135,9 +142,24 @@ impl Meeting<'_> {
             }
         }
         if let Some(folder) = &self.launch.job_folder {
-            folder.forgive();
+            folder.forgive(own.n_pes);
         }
         self.answer_all(&alive, &[b"id:", id].concat())
+    }
+
+    /// Names the lowest rank whose software is not rank 0's.
+    fn difference(&self, alive: &[Mailbox]) -> io::Result<Option<String>> {
+        let (ours, mut others) = (self.software, Vec::new());
+        for &mailbox in alive.iter().filter(|mailbox| mailbox.rank != 0) {
+            let theirs = self.office.greeting(mailbox)?.filter(|theirs| theirs != ours);
+            others.extend(theirs.map(|theirs| (mailbox.rank, theirs)));
+        }
+        Ok(others.into_iter().min().map(|(rank, theirs)| {
+            format!(
+                "PE 0 runs {ours}, but PE {rank} runs {theirs}; give all the same SHMEM_BACKEND \
+                 and the same installation, which `anyshmem info` shows"
+            )
+        }))
     }
 
     fn give_up(&self) -> io::Result<bool> {
