@@ -14,7 +14,7 @@ const SOURCES: [(&str, &[&str]); 5] = [
     ("examples/ring.cu", &[]),
     ("examples/jacobi.cu", &["-DTHREADS=64"]),
     ("examples/moe.cu", &[]),
-    ("examples/histogram.cu", &["-DMAX_WORD=64"]),
+    ("examples/histogram.cu", &[]),
     ("shmem-conformance/src/cases/kernels.cu", &[]),
 ];
 
