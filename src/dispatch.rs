@@ -194,6 +194,10 @@ unsafe impl Shmem for AnyShmem {
         self.0.cold().fail(error);
     }
 
+    fn note_reported(&self) {
+        self.0.cold().note_reported();
+    }
+
     fn abandon(&self, error: &Error) {
         self.0.cold().abandon(error);
     }

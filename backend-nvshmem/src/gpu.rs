@@ -214,10 +214,14 @@ impl Driver for Gpu {
         self.is_ready("cuStreamQuery", unsafe { (self.cuda.api.cuStreamQuery)(stream.0 as _) })
     }
 
-    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
-        let mut status = CU_STREAM_CAPTURE_STATUS_NONE;
-        within!(self, cuStreamIsCapturing(stream.0 as _, &mut status))?;
-        Ok(status != CU_STREAM_CAPTURE_STATUS_NONE)
+    unsafe fn capture_id(&self, stream: RawStream) -> Result<Option<u64>> {
+        let (stream, mut status, mut id) = (stream.0 as _, CU_STREAM_CAPTURE_STATUS_NONE, 0);
+        let (graph, nodes, count) = (null_mut(), null_mut(), null_mut());
+        within!(
+            self,
+            cuStreamGetCaptureInfo_v2(stream, &mut status, &mut id, graph, nodes, count)
+        )?;
+        Ok((status != CU_STREAM_CAPTURE_STATUS_NONE).then_some(id))
     }
 
     unsafe fn copy(&self, dst: usize, src: usize, bytes: usize, stream: RawStream) -> Result<()> {

@@ -175,10 +175,10 @@ impl Driver for Gpu {
         self.is_ready("hipStreamQuery", on!(self, status hipStreamQuery(stream.0 as _)))
     }
 
-    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
-        let mut capture = hipStreamCaptureStatusNone;
-        on!(self, hipStreamIsCapturing(stream.0 as _, &mut capture))?;
-        Ok(capture != hipStreamCaptureStatusNone)
+    unsafe fn capture_id(&self, stream: RawStream) -> Result<Option<u64>> {
+        let (mut status, mut id) = (hipStreamCaptureStatusNone, 0);
+        on!(self, hipStreamGetCaptureInfo(stream.0 as _, &mut status, &mut id))?;
+        Ok((status != hipStreamCaptureStatusNone).then_some(id))
     }
 
     unsafe fn copy(&self, dst: usize, src: usize, bytes: usize, stream: RawStream) -> Result<()> {

@@ -55,8 +55,14 @@ impl Shared {
         MutexGuard::try_map(self.state.lock(), Option::as_mut).map_err(|_| Error::Finished)
     }
 
-    /// Ends the world, and lets the launcher know whom to name.
+    /// Ends the world for a cause that the program knows.
     pub fn fail(&self, error: &Error) {
+        self.spread(error);
+        self.backend.note_reported();
+    }
+
+    /// Ends the world, and lets the launcher know whom to name.
+    pub fn spread(&self, error: &Error) {
         if let Some(launch) = &self.launch {
             launch.blame(error);
         }

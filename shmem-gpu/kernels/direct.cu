@@ -1,13 +1,11 @@
 // Collectives over peer pointers. Small ones push tagged data (`small.cuh`). In bulk ones the members
 // work on each other's buffers, between two meetings.
 
-// `work` gets the epoch once all members have arrived, and says whether it could do its part.
+// `work` is as for `collective`, and gives the whole block one answer.
 template <class Work> INLINE void bulk_collective(const Call& call, bool writes_to_peers, Work work) {
-  const u64 epoch = enter(call, [] {});
-  if (!epoch) return;
-  announce(call, epoch);
-  sweep(call, epoch, 0);
-  if (await_members(call, epoch) && work(epoch)) leave(call, epoch, writes_to_peers);
+  collective(
+      call, [] {}, [&](u64 epoch) { announce(call, epoch), sweep(call, epoch, 0); },
+      [&](u64 epoch, u32 block) { return work(epoch, block) && leave(call, epoch, block, writes_to_peers); });
 }
 
 // Also the barrier, as a collective of no data.
@@ -45,8 +43,8 @@ KERNEL anyshmem_bulk_move(const Call call) {
   const bool broadcasts = call.kind == KIND_BROADCAST, scatters = call.kind == KIND_ALL_TO_ALL;
   const u32 senders = broadcasts ? 1 : call.size;
   const u64 tiles = (call.piece + call.tile - 1) / call.tile * senders;
-  bulk_collective(call, scatters && call.in_place, [&](u64 epoch) {
-    for_tiles(call, epoch, tiles, [&](u32 tile) {
+  bulk_collective(call, scatters && call.in_place, [&](u64 epoch, u32 block) {
+    for_tiles(call, epoch, block, tiles, [&](u32 tile) {
       u32 member = broadcasts ? call.root : call.after(tile % senders);
       u64 start = tile / senders * call.tile, bytes = least(call.tile, call.piece - start);
       u64 dst = call.dst + (broadcasts ? 0 : member * call.piece) + start;
@@ -64,7 +62,8 @@ INLINE u64 saturating_add(u64 a, u64 b) { return a + b < a ? ~0ull : a + b; }
 // Every member checks every count, so that all give the same error before anything is written.
 KERNEL anyshmem_all_to_all_v(const Call call) {
   __shared__ u64 sent[MAX_MEMBERS], inbound[MAX_MEMBERS], starts[MAX_MEMBERS], counts[MAX_MEMBERS];
-  bulk_collective(call, false, [&](u64) {
+  bulk_collective(call, false, [&](u64, u32 block) {
+    const u64 thread = (u64)block * blockDim.x + threadIdx.x;
     auto count = [&](u32 from, u32 to) { return ((const u64*)(call.bases[from] + call.send_counts))[to]; };
     for (u32 member = threadIdx.x; member < call.size; member += blockDim.x) {
       u64 row = 0, column = 0;
@@ -91,9 +90,9 @@ KERNEL anyshmem_all_to_all_v(const Call call) {
     u64 dst = call.own_base + call.dst;
     for (u32 member = 0; member < call.size; member++) {
       u64 src = call.bases[member] + call.src + starts[member] * call.width, bytes = counts[member] * call.width;
-      copy_bytes(dst, src, bytes, grid_thread(), grid_threads());
+      copy_bytes(dst, src, bytes, thread, grid_threads());
       dst += bytes;
-      if (grid_thread() == 0) ((u64*)(call.own_base + call.recv_counts))[member] = counts[member];
+      if (thread == 0) ((u64*)(call.own_base + call.recv_counts))[member] = counts[member];
     }
     return true;
   });
@@ -149,8 +148,8 @@ template <class T, bool TUNED> INLINE void bulk_reduce(const Call& call, u32 op)
   const u32 workers = call.is_shared_out ? call.size : 1, worker = call.is_shared_out ? call.rank : 0;
   const u64 tiles = ((call.piece + call.tile - 1) / call.tile + workers - 1 - worker) / workers;
   const u64 piece = call.src + (call.kind == KIND_REDUCE_SCATTER ? call.rank * call.piece : 0);
-  bulk_collective(call, call.is_shared_out, [&](u64 epoch) {
-    for_tiles(call, epoch, tiles, [&](u64 tile) {
+  bulk_collective(call, call.is_shared_out, [&](u64 epoch, u32 block) {
+    for_tiles(call, epoch, block, tiles, [&](u64 tile) {
       u64 start = (tile * workers + worker) * call.tile, dst = call.dst + start, src = piece + start;
       u32 bytes = least(call.tile, call.piece - start), pairs = (dst | src) % 16 == 0 ? bytes / 16 : 0, done = pairs * 16;
       if (TUNED && call.size == 2) reduce_units<T, Pair, 2, 4>(call, op, 2, dst, src, pairs);

@@ -7,6 +7,7 @@ struct Report {
   u64 progress; // counts vendor collectives, for the host's watchdog
   u64 code;     // REPORT_*, written last
   u64 details[4];
+  u64 hold;     // HOLD_*
   // SIGNATURE_WORDS per member follow.
 };
 
@@ -14,8 +15,10 @@ struct Report {
 struct Control {
   u64 culprit; // the rank, plus one, of the PE that failed; written by that PE
   u64 is_reported;
+  u64 holder;  // the launch that last held its stream
   Report* report;
   u64 timeout;
+  u64 longest_hold;
   u64 rank;
   u64 n_pes;
   // Each PE's control block, or null, follows at CONTROL_BASES.
@@ -43,6 +46,19 @@ INLINE bool has_failed(Control* control) {
   u64 culprit = load_relaxed(&control->culprit);
   if (culprit) store_relaxed(&control->report->culprit, culprit);
   return culprit != 0;
+}
+
+// Whoever leaves work undone because of a failure calls this. A program that holds the vendor's handle of
+// a stream can wait for it without us, and would take what it then finds for a result. So the stream stays
+// here until the program has been given the error. If it never asks, the driver gets to give it one.
+COLD void hold_stream(Control* control) {
+  // One thread is enough, and the host needs room on the GPU to find out what went wrong.
+  if (atomicExch(&control->holder, launch_id()) == launch_id()) return;
+  const u64 deadline = now() + control->longest_hold;
+  while (load_relaxed(&control->report->hold) == HOLD_UNTIL_REPORTED) {
+    if (now() > deadline) trap();
+    pause();
+  }
 }
 
 enum Verdict { GO_ON, GIVE_UP, TIMED_OUT };

@@ -1,9 +1,13 @@
 // What needs the vendor's device calls where a peer is not mapped. Each struct mirrors one in `args.rs`.
 
-struct AtomicArgs { Control* control; u64 word, width, op, operand, expected, result, pe; };
+struct AtomicArgs { Control* control; u64 word, width, op, operand, expected, result, is_for_host, pe; };
 
 KERNEL anyshmem_atomic(AtomicArgs a) {
-  if (threadIdx.x != 0 || has_failed(a.control)) return;
+  if (threadIdx.x != 0) return;
+  if (has_failed(a.control)) {
+    if (a.result && !a.is_for_host) hold_stream(a.control);
+    return;
+  }
   __threadfence_system();
   u64 old = anyshmem_vendor_atomic((void*)a.word, a.width, a.op, a.operand, a.expected, a.result != 0, a.pe);
   if (!a.result) return;
@@ -71,7 +75,7 @@ KERNEL anyshmem_fetch_parts(UnevenArgs a) {
   if (__syncthreads_or(has_failed(a.control))) return;
   for (u64 step = 0; step < a.size; step++) {
     u64 member = (a.rank + step) % a.size;
-    // A program that misorders a team's collectives can overwrite the plans, so they are checked again.
+    // Two graphs that overlap on a team can overwrite the plans, so they are checked again.
     __shared__ u64 own_start, their_start, count;
     __syncthreads();
     if (threadIdx.x == 0) own_start = a.plans[member].own_start, their_start = a.plans[member].their_start, count = a.plans[member].count;

@@ -27,7 +27,7 @@ KERNEL anyshmem_fill(FillArgs a) {
 }
 
 // An atomic, after an optional small copy that it vouches for. One block runs it.
-struct UpdateArgs { Control* control; u64 dst, src, bytes, word, width, op, operand, expected, result; };
+struct UpdateArgs { Control* control; u64 dst, src, bytes, word, width, op, operand, expected, result, is_for_host; };
 
 template <class T> INLINE void apply(const UpdateArgs& a) {
   T *word = (T*)a.word, operand = a.operand, old;
@@ -49,6 +49,7 @@ KERNEL anyshmem_update(UpdateArgs a) {
   bool failed = threadIdx.x == 0 && has_failed(a.control);
   if (a.bytes) copy_bytes(a.dst, a.src, a.bytes, threadIdx.x, blockDim.x);
   __syncthreads();
+  if (failed && a.result && !a.is_for_host) hold_stream(a.control);
   if (threadIdx.x != 0 || failed) return;
   __threadfence_system();
   if (a.width == 4) apply<u32>(a);
@@ -84,4 +85,5 @@ KERNEL anyshmem_wait(WaitArgs a) {
     }
   }
   if (over && patience.verdict == TIMED_OUT) fail(a.control, REPORT_WAIT_TIMEOUT, a.details, nullptr, 0);
+  if (over) hold_stream(a.control);
 }

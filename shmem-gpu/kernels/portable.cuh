@@ -42,10 +42,13 @@ INLINE void store_relaxed(Pair* at, Pair pair) {
   store_relaxed(&at->low, pair.low);
   store_relaxed(&at->high, pair.high);
 }
-INLINE u64 device_add_acq_rel(u64* at, u64 term) {
-  return __hip_atomic_fetch_add(at, term, __ATOMIC_ACQ_REL, __HIP_MEMORY_SCOPE_AGENT);
+INLINE void device_add_release(u64* at, u64 term) {
+  __hip_atomic_fetch_add(at, term, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_AGENT);
 }
 INLINE u64 now() { return wall_clock64(); }
+INLINE void pause() { __builtin_amdgcn_s_sleep(127); }
+INLINE void trap() { __builtin_trap(); }
+INLINE u64 launch_id() { return (u64)__builtin_amdgcn_dispatch_ptr(); }
 INLINE f32 widen(f16 value) { return bit_cast<_Float16>(value); }
 INLINE void narrow(f16& to, f32 value) { to = bit_cast<f16>((_Float16)value); }
 
@@ -77,10 +80,16 @@ INLINE void store_relaxed(Pair* at, Pair pair) {
   asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(at), "l"(pair.low), "l"(pair.high)
                : "memory");
 }
-INLINE u64 device_add_acq_rel(u64* at, u64 term) {
-  u64 old;
-  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], %2;" : "=l"(old) : "l"(at), "l"(term) : "memory");
-  return old;
+INLINE void device_add_release(u64* at, u64 term) {
+  asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(at), "l"(term) : "memory");
+}
+INLINE void pause() { asm volatile("nanosleep.u32 100000;"); }
+INLINE void trap() { asm volatile("trap;"); }
+// Never zero, and unlike that of any other running kernel.
+INLINE u64 launch_id() {
+  u64 id;
+  asm volatile("mov.u64 %0, %%gridid;" : "=l"(id));
+  return ~id;
 }
 INLINE u64 now() {
   u64 nanoseconds;

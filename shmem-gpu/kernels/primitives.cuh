@@ -26,9 +26,15 @@ INLINE Control* control() { return anyshmem_context.control; }
 INLINE u32 block_thread() { return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x; }
 INLINE u32 block_threads() { return blockDim.x * blockDim.y * blockDim.z; }
 
+// Ends a thread whose world has failed.
+INLINE void give_up() {
+  hold_stream(control());
+  end_thread();
+}
+
 INLINE void refuse(u64 code, int pe, Line at) {
   fail(control(), code, {{(u64)at.number, (u64)pe, anyshmem_context.n_pes}}, nullptr, 0);
-  end_thread();
+  give_up();
 }
 
 INLINE void check_rank(int pe, Line at) {
@@ -44,7 +50,7 @@ INLINE u64 mapped(const void* mine, int pe) {
 // What a block has computed since a wait of one of its threads failed must not look like a result. This
 // also ends a program's own loop around an atomic.
 INLINE void begin_update() {
-  if (has_failed(control())) end_thread();
+  if (has_failed(control())) give_up();
   order_accesses();
 }
 
@@ -217,7 +223,7 @@ INLINE u64 atomic(void* word, int width, AtomicOp op, u64 operand, u64 expected,
 
 INLINE u64 wait(const void* word, int width, Cmp cmp, u64 value, Line at) {
   u64 found;
-  if (!await(word, width, cmp, value, found, at)) end_thread();
+  if (!await(word, width, cmp, value, found, at)) give_up();
   return found;
 }
 
@@ -226,12 +232,15 @@ INLINE u64 wait_block(const void* word, int width, Cmp cmp, u64 value, Line at) 
   u64 found = 0;
   bool failed = block_thread() == 0 && !await(word, width, cmp, value, found, at);
   if (block_thread() == 0) shared = found;
+  if (failed) hold_stream(control());
   if (__syncthreads_or(failed)) end_thread();
   return shared;
 }
 
 INLINE void sync(Line at) {
-  if (__syncthreads_or(block_thread() == 0 && !meet_world(at))) end_thread();
+  bool failed = block_thread() == 0 && !meet_world(at);
+  if (failed) hold_stream(control());
+  if (__syncthreads_or(failed)) end_thread();
 }
 
 }  // namespace gpu

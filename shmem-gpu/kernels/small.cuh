@@ -52,51 +52,55 @@ template <class Receive> INLINE void small_collective(const Call& call, Receive 
   const u64 own_piece = call.src + (scatters ? rank * call.piece : 0);
   u64 first_word = 0;
   auto own_word = [&](u32 line) { return line == first ? first_word : load_line(call, own_piece, line); };
+  auto load_first_word = [&] { if (first < lines) first_word = load_line(call, own_piece, first); };
 
-  const u64 epoch = enter(call, [&] { if (first < lines) first_word = load_line(call, own_piece, first); });
-  if (!epoch) return;
-  const u64 tag = tag_of(epoch);
-  for (u32 line = first; line < lines && !(broadcasts && rank != call.root); line += step) {
-    u64 word = own_word(line);
-    for (u32 steps = 1; steps < size; steps++) {
-      u32 member = call.after(steps);
-      if (scatters) word = load_line(call, call.src + member * call.piece, line);
-      store_relaxed(inbox_of(call, call.bases[member], epoch, rank) + line, {tag | (u32)word, tag | word >> 32});
+  auto push = [&](u64 epoch) {
+    const u64 tag = tag_of(epoch);
+    for (u32 line = first; line < lines && !(broadcasts && rank != call.root); line += step) {
+      u64 word = own_word(line);
+      for (u32 steps = 1; steps < size; steps++) {
+        u32 member = call.after(steps);
+        if (scatters) word = load_line(call, call.src + member * call.piece, line);
+        store_relaxed(inbox_of(call, call.bases[member], epoch, rank) + line, {tag | (u32)word, tag | word >> 32});
+      }
     }
-  }
-  announce(call, epoch);
-  sweep(call, epoch, lines);
-  if (!await_members(call, epoch)) return;
+    announce(call, epoch);
+    sweep(call, epoch, lines);
+  };
 
-  Patience patience(call.control());
-  const u32 from = broadcasts ? call.root : 0, to = broadcasts ? from + 1 : size;
-  for (u32 line = first; line < lines; line += step) {
-    const u64 own = own_word(line);
-    // Four members are polled at a time, so that their trips to memory overlap.
-    for (u32 batch = from; batch < to; batch += 4) {
-      Pair pairs[4];
-      for (;;) {
+  collective(call, load_first_word, push, [&](u64 epoch, u32 block) {
+    Patience patience(call.control());
+    const u64 tag = tag_of(epoch);
+    const u32 from = broadcasts ? call.root : 0, to = broadcasts ? from + 1 : size;
+    for (u32 line = block * blockDim.x + threadIdx.x; line < lines; line += step) {
+      const u64 own = own_word(line);
+      // Four members are polled at a time, so that their trips to memory overlap.
+      for (u32 batch = from; batch < to; batch += 4) {
+        Pair pairs[4];
+        for (;;) {
 #pragma unroll
-        for (u32 i = 0; i < 4; i++) {
-          pairs[i] = {tag | (u32)own, tag | own >> 32};
-          if (batch + i < to && batch + i != rank) {
-            pairs[i] = load_relaxed(inbox_of(call, call.own_base, epoch, batch + i) + line);
+          for (u32 i = 0; i < 4; i++) {
+            pairs[i] = {tag | (u32)own, tag | own >> 32};
+            if (batch + i < to && batch + i != rank) {
+              pairs[i] = load_relaxed(inbox_of(call, call.own_base, epoch, batch + i) + line);
+            }
           }
+          u32 awaited = to;
+#pragma unroll
+          for (u32 i = 0; i < 4; i++) {
+            if (((pairs[i].low ^ tag) | (pairs[i].high ^ tag)) >> 32) awaited = batch + i;
+          }
+          if (awaited == to) break;
+          if (!patience.is_over()) continue;
+          if (patience.verdict == TIMED_OUT) time_out(call, epoch, awaited);
+          return false;
         }
-        u32 awaited = to;
 #pragma unroll
         for (u32 i = 0; i < 4; i++) {
-          if (((pairs[i].low ^ tag) | (pairs[i].high ^ tag)) >> 32) awaited = batch + i;
+          if (batch + i < to) receive(line, batch + i, (u32)pairs[i].low | pairs[i].high << 32);
         }
-        if (awaited == to) break;
-        if (!patience.is_over()) continue;
-        if (patience.verdict == TIMED_OUT) time_out(call, epoch, awaited);
-        return;
-      }
-#pragma unroll
-      for (u32 i = 0; i < 4; i++) {
-        if (batch + i < to) receive(line, batch + i, (u32)pairs[i].low | pairs[i].high << 32);
       }
     }
-  }
+    return true;
+  });
 }

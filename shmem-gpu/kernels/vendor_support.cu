@@ -1,11 +1,14 @@
 // What surrounds a vendor's collective to give it our meaning.
 
 // A meeting, as meeting.rs describes it. Each word of a row has the epoch in its top 16 bits.
-struct MeetArgs { Control* control; u64 *epoch, *rows; u64 slot, rank, size; u64 signature[SIGNATURE_WORDS]; };
+struct MeetArgs { Control* control; u64 *epoch, *rows; u64 slot, rank, size; u64 signature[SIGNATURE_WORDS]; Turn turn; };
 
 // Writes this member's row, which is then put to the others.
 KERNEL anyshmem_sign(MeetArgs a) {
-  if (threadIdx.x != 0 || has_failed(a.control)) return;
+  if (threadIdx.x != 0) return;
+  a.turn.open_alone(a.control);
+  if (a.turn.opens) store_relaxed(&a.control->report->progress, now());
+  if (has_failed(a.control)) return;
   u64 epoch = ++*a.epoch;
 #pragma unroll
   for (int i = 0; i < SIGNATURE_WORDS; i++) a.rows[a.rank * SIGNATURE_WORDS + i] = epoch << 48 | a.signature[i];
@@ -13,7 +16,7 @@ KERNEL anyshmem_sign(MeetArgs a) {
 
 // Waits for every member's row, and compares it with this one's. One block runs it.
 KERNEL anyshmem_verify(MeetArgs a) {
-  if (__syncthreads_or(has_failed(a.control))) return;
+  if (__syncthreads_or(has_failed(a.control))) return hold_stream(a.control);
   u64 words = a.size * SIGNATURE_WORDS;
   Patience patience(a.control);
   bool absent = false, differs = false;
@@ -32,6 +35,7 @@ KERNEL anyshmem_verify(MeetArgs a) {
   if (threadIdx.x != 0) return;
   if (differs && !absent) fail(a.control, REPORT_MISMATCH, {{a.slot}}, a.rows, words);
   store_relaxed(&a.control->report->progress, now());
+  if (differs) hold_stream(a.control);
 }
 
 // Reduces `size` rows of `count` elements, `stride` bytes apart, in rank order. The types and operators are

@@ -51,10 +51,18 @@ codes!(ReportCode {
     Mismatch = "REPORT_MISMATCH",
     SourceCounts = "REPORT_SOURCE_COUNTS",
     DestinationCounts = "REPORT_DESTINATION_COUNTS",
+    Overlap = "REPORT_OVERLAP",
     KernelWait = "REPORT_KERNEL_WAIT",
     KernelSync = "REPORT_KERNEL_SYNC",
     KernelRank = "REPORT_KERNEL_RANK",
     KernelAtomic = "REPORT_KERNEL_ATOMIC",
+});
+
+// What becomes of a stream whose work has failed. It only ever moves down this list.
+codes!(Hold {
+    Never = "HOLD_NEVER",
+    UntilReported = "HOLD_UNTIL_REPORTED",
+    Released = "HOLD_RELEASED",
 });
 
 macro_rules! arguments {
@@ -69,11 +77,15 @@ macro_rules! arguments {
 arguments! {
     CopyArgs { dst, src, bytes, rows, dst_stride, src_stride }
     FillArgs { dst, bytes; pattern: u64 }
-    UpdateArgs { control, dst, src, bytes, word, width, op; operand: u64, expected: u64, result: usize }
+    UpdateArgs { control, dst, src, bytes, word, width, op; operand: u64, expected: u64, result: usize, is_for_host: usize }
     WaitArgs { control, signals, count; low: u64, span: u64, inside: usize, any: usize, index: usize, details: [u64; 4] }
-    MeetArgs { control, epoch, rows, slot, rank, size; signature: Signature }
+    /// `Turn` in the kernels.
+    TurnArgs { turns, slot, opens, closes, is_counted }
+    TurnCopyArgs { control, dst, src, bytes; turn: TurnArgs }
+    AwaitTurnsArgs { control, turns, count }
+    MeetArgs { control, epoch, rows, slot, rank, size; signature: Signature, turn: TurnArgs }
     AnnounceArgs { control, row, members, rank, size }
-    AtomicArgs { control, word, width, op; operand: u64, expected: u64, result: usize, pe: usize }
+    AtomicArgs { control, word, width, op; operand: u64, expected: u64, result: usize, is_for_host: usize, pe: usize }
     UnevenArgs {
         control, plans, members, slot, rank, size, dst, src, width,
         send_counts, recv_counts, src_capacity, dst_capacity
@@ -85,10 +97,10 @@ arguments! {
     /// `Call` in the kernels.
     CollectiveArgs {
         channel, inbox, inbox_lines, slot, rank, size, kind, op, root, dst, src, piece, in_place,
-        is_shared_out, tile,
+        is_shared_out, tile, keepers, linger,
         send_counts, recv_counts, width, src_capacity, dst_capacity;
-        signature: Signature, own_base: usize, bases: [usize; MAX_MEMBERS]
+        signature: Signature, turn: TurnArgs, own_base: usize, bases: [usize; MAX_MEMBERS]
     }
     /// The start of `Control` in the kernels.
-    ControlBlock { culprit, is_reported, report; timeout: u64, rank: usize, n_pes: usize }
+    ControlBlock { culprit, is_reported, holder, report; timeout: u64, longest_hold: u64, rank: usize, n_pes: usize }
 }

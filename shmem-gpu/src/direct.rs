@@ -1,10 +1,12 @@
 //! Launching the collectives of `kernels/direct.cu`.
 
+use std::time::Duration;
+
 use bytemuck::Zeroable;
 use shmem_api::Result;
 use shmem_api::backend::{Collective, CollectiveKind};
 
-use crate::args::{CollectiveArgs, Kind, SIGNATURE_WORDS, THREADS};
+use crate::args::{CollectiveArgs, Kind, SIGNATURE_WORDS, THREADS, TurnArgs};
 use crate::gpu::Gpu;
 use crate::kernels::Direct;
 use crate::team::TeamState;
@@ -23,6 +25,20 @@ const LARGEST_REDUCED_TILE: usize = 32 << 10;
 const LARGEST_MOVED_TILE: usize = 64 << 10;
 /// A line carries 8 bytes of data.
 const LINE_BYTES: usize = 16;
+/// Beyond this many bytes, one block holds a meeting first, whose 2 µs no longer count. The grid then
+/// starts only when all members are there.
+const MEETS_FIRST_BEYOND: usize = 64 << 20;
+/// One block in this many stays for a late member. That leaves room for the 32 queues that CUDA can have.
+const BLOCKS_PER_KEEPER: usize = 32;
+
+/// How long a whole grid waits for a late member: eight times what its keepers would need to do all the
+/// work, so that dismissing the others adds at most an eighth to the wait.
+fn linger(bytes: usize, blocks: usize, keepers: usize) -> Duration {
+    const NANOS_PER_BLOCK: usize = 2000;
+    const BYTES_PER_NANO: usize = 32;
+    let alone = (blocks * NANOS_PER_BLOCK + bytes / BYTES_PER_NANO) / keepers;
+    Duration::from_nanos(8 * alone as u64).min(Duration::from_millis(10))
+}
 
 impl Gpu {
     /// The part of the argument that is the same for all of a team's collectives.
@@ -37,6 +53,7 @@ impl Gpu {
             slot: team.slot,
             rank: team.rank,
             size,
+            keepers: (self.routes().max_blocks / BLOCKS_PER_KEEPER).max(1),
             own_base: self.base,
             ..CollectiveArgs::zeroed()
         };
@@ -53,6 +70,7 @@ impl Gpu {
         kernels: &Direct,
         team: &CollectiveArgs,
         call: &Collective,
+        turn: TurnArgs,
         on: RawStream,
     ) -> Result<()> {
         let (size, piece) = (team.size, call.piece());
@@ -62,6 +80,7 @@ impl Gpu {
             piece,
             in_place: call.in_place.into(),
             signature: call.signature,
+            turn,
             ..*team
         };
         let (kind, by_size) = match (call.kind, call.dtype) {
@@ -88,7 +107,9 @@ impl Gpu {
                 (args.src_capacity, args.dst_capacity) = (call.count, capacity);
                 let blocks = (piece / size).div_ceil(16 * THREADS);
                 // SAFETY: the kernel checks the counts against the capacities.
-                return unsafe { self.start(kernels.all_to_all_v, blocks, THREADS, &args, on) };
+                return unsafe {
+                    self.start(kernels.all_to_all_v, blocks, THREADS, piece, &mut args, on)
+                };
             }
             _ => {
                 return Err(
@@ -116,8 +137,17 @@ impl Gpu {
                 work.div_ceil(max_blocks).next_multiple_of(1024).clamp(SMALLEST_TILE, largest_tile);
             (by_size.bulk, work.div_ceil(args.tile), args.tile / 16)
         };
+        let bytes = call.src_range(size).len().max(call.dst_range(size).len());
         // SAFETY: a kernel touches a peer's buffers only once it has seen the same signature there.
-        unsafe { self.start(kernel, blocks, threads, &args, on) }
+        unsafe {
+            if bytes > MEETS_FIRST_BEYOND {
+                let (kind, signature) = (Kind::Meet as usize, call.signature);
+                let mut meeting = CollectiveArgs { kind, signature, turn: turn.start(), ..*team };
+                self.start(kernels.moves.small, 1, 0, 0, &mut meeting, on)?;
+                args.turn = turn.end();
+            }
+            self.start(kernel, blocks, threads, bytes, &mut args, on)
+        }
     }
 
     /// # Safety
@@ -127,10 +157,13 @@ impl Gpu {
         kernel: RawKernel,
         blocks: usize,
         threads: usize,
-        args: &CollectiveArgs,
+        bytes: usize,
+        args: &mut CollectiveArgs,
         on: RawStream,
     ) -> Result<()> {
-        let blocks = blocks.clamp(1, self.routes().max_blocks) as u32;
+        let blocks = blocks.clamp(1, self.routes().max_blocks);
+        args.linger = self.ticks(linger(bytes, blocks, args.keepers)) as usize;
+        let blocks = blocks as u32;
         let threads =
             threads.max(args.size * SIGNATURE_WORDS).min(THREADS).next_multiple_of(64) as u32;
         // SAFETY: the caller vouches for the argument, and these kernels wait for the one before them.

@@ -93,8 +93,14 @@ pub trait Driver: Send + Sync + 'static {
     /// Whether the stream has run all its work.
     unsafe fn is_idle(&self, stream: RawStream) -> Result<bool>;
 
+    /// If the stream is being captured, a number that only the streams of that capture share.
+    unsafe fn capture_id(&self, stream: RawStream) -> Result<Option<u64>>;
+
     /// Whether the stream is being captured.
-    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool>;
+    unsafe fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.capture_id(stream) }.map(|id| id.is_some())
+    }
 
     /// Queues a copy between any two addresses that the device can reach.
     unsafe fn copy(&self, dst: usize, src: usize, bytes: usize, stream: RawStream) -> Result<()>;

@@ -1,10 +1,12 @@
 //! What one PE's host, streams and teams share: the device, the library, and the world's health.
 
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytemuck::Pod;
-use parking_lot::{MappedMutexGuard, Mutex, MutexGuard, RwLock, RwLockReadGuard};
+use parking_lot::{
+    MappedMutexGuard, MappedRwLockReadGuard, Mutex, MutexGuard, RwLock, RwLockReadGuard,
+};
 use shmem_api::backend::Place;
 use shmem_api::support::{Cache, LAST_WORDS, Poller, as_fatal, last_words, peer_failed};
 use shmem_api::{Error, Operation, Result};
@@ -19,11 +21,12 @@ use crate::report::Report;
 use crate::routes::Routes;
 use crate::spent::Spent;
 use crate::team::TeamState;
+use crate::turns::CapturedTurns;
 use crate::vendor_teams::VendorTeams;
 use crate::{Compiler, Driver, Library, RawKernel, RawModule, RawStream};
 
 /// How long a failure may take to release this PE's kernels and to reach its peers.
-const GRACE: Duration = Duration::from_secs(1);
+pub(crate) const GRACE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Gpu {
     pub name: &'static str,
@@ -52,6 +55,7 @@ pub(crate) struct Gpu {
     /// Known once the PEs have met.
     pub routes: OnceLock<Routes>,
     pub teams: Box<[RwLock<Option<Arc<TeamState>>>]>,
+    pub captured_turns: CapturedTurns,
     pub lane: Mutex<Lane>,
     pub report: Report,
     pub own_error: OnceLock<Error>,
@@ -70,6 +74,17 @@ impl Gpu {
     #[inline]
     pub fn open(&self) -> Result<RwLockReadGuard<'_, bool>> {
         Some(self.closed.read_recursive()).filter(|closed| !**closed).ok_or(Error::Finished)
+    }
+
+    #[inline]
+    pub fn team(&self, slot: usize) -> Result<MappedRwLockReadGuard<'_, TeamState>> {
+        RwLockReadGuard::try_map(self.teams[slot].read(), Option::as_deref)
+            .map_err(|_| Error::Finished)
+    }
+
+    /// `duration` on the clock that kernels read.
+    pub fn ticks(&self, duration: Duration) -> u64 {
+        (duration.as_secs_f64() * self.driver.facts().clock_hz as f64) as u64
     }
 
     pub fn routes(&self) -> &Routes {
@@ -203,49 +218,11 @@ impl Gpu {
         })
     }
 
-    /// How long the host's own short kernels may take.
-    pub fn lane_limit(&self) -> Duration {
-        if self.own_error.get().is_some() { GRACE } else { self.timeout.max(10 * GRACE) }
-    }
-
-    /// Blocks until the device `is_done` with something on a user's stream.
-    ///
-    /// Our kernels bound their own spins. A vendor's do not, so there the host keeps the deadline.
-    pub fn await_device(&self, is_done: impl Fn() -> Result<bool>) -> Result<()> {
-        let (mut progress, mut since) = (self.report.progress(), Instant::now());
-        let mut failed_at = None;
-        Poller::without_spinning().until(
-            Duration::MAX,
-            || Ok(()),
-            || {
-                if is_done()? {
-                    return Ok(Some(()));
-                }
-                // After a failure the kernels leave by themselves, and one may yet report something more precise.
-                if self.has_failed() {
-                    return Ok((failed_at.get_or_insert_with(Instant::now).elapsed() > GRACE)
-                        .then_some(()));
-                }
-                if self.routes().uses_vendor && since.elapsed() > GRACE / 10 {
-                    if self.report.progress() != progress {
-                        (progress, since) = (self.report.progress(), Instant::now());
-                    } else if self.health().is_ok() && since.elapsed() > self.timeout + GRACE {
-                        let waiting_for = format!(
-                            "a stream that makes no progress, probably inside a call of {}",
-                            self.name
-                        );
-                        return Err(Error::Timeout {
-                            pe: self.rank,
-                            waiting_for,
-                            missing: Vec::new(),
-                            last_calls: self.describe_last_calls(&[], &self.everyone()),
-                            after: self.timeout,
-                        });
-                    }
-                }
-                Ok(None)
-            },
-        )?;
-        self.status()
+    /// How long the host's own short kernels may take, and whether a healthy world can take longer: they
+    /// wait for the program's kernels if those fill the GPU, and for a peer only through the vendor.
+    pub fn lane_limit(&self) -> (Duration, bool) {
+        let limit =
+            if self.own_error.get().is_some() { GRACE } else { self.timeout.max(10 * GRACE) };
+        (limit, !self.has_failed() && self.routes.get().is_some_and(|routes| !routes.uses_vendor))
     }
 }

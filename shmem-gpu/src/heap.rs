@@ -5,10 +5,11 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use shmem_api::backend::{PrivateMemory, Site};
+use shmem_api::backend::{Event, PrivateMemory, Site};
 use shmem_api::{Error, Operation, Result, SymmetricAlloc};
 
 use crate::gpu::Gpu;
+use crate::waiting::DeviceDrain;
 
 pub(crate) struct Heap(pub Arc<Gpu>);
 
@@ -70,6 +71,10 @@ unsafe impl SymmetricAlloc for Heap {
         // SAFETY: the lane's stream is live.
         self.0.on_lane(|stream| unsafe { self.0.quiet(stream) })?;
         self.0.status()
+    }
+
+    fn begin_await_device(&self) -> Result<Option<Arc<dyn Event>>> {
+        Ok(Some(DeviceDrain::begin(&self.0)?))
     }
 
     fn outlive_finish(&self) -> bool {

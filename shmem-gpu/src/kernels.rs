@@ -26,6 +26,8 @@ pub(crate) struct Basic {
     pub fill: RawKernel,
     pub update: RawKernel,
     pub wait: RawKernel,
+    pub copy_in_turn: RawKernel,
+    pub await_turns: RawKernel,
     pub sign: RawKernel,
     pub verify: RawKernel,
     pub to_wide: RawKernel,
@@ -81,22 +83,14 @@ pub(crate) fn load(
     };
 
     let load_basic = |image: &[u8]| {
-        let names = [
-            "copy_rows",
-            "fill",
-            "update",
-            "wait",
-            "sign",
-            "verify",
-            "to_wide",
-            "from_wide",
-            "fold",
-        ];
-        let [copy_rows, fill, update, wait, sign, verify, to_wide, from_wide, fold] =
-            load(image, names.map(|name| format!("anyshmem_{name}")).into())?
-                .try_into()
-                .expect("one kernel for each name");
-        Ok(Basic { copy_rows, fill, update, wait, sign, verify, to_wide, from_wide, fold })
+        macro_rules! basic {
+            ($($name:ident)*) => {{
+                let names = vec![$(concat!("anyshmem_", stringify!($name)).to_owned()),*];
+                let [$($name),*] = load(image, names)?.try_into().expect("one kernel for each name");
+                Ok(Basic { $($name),* })
+            }};
+        }
+        basic!(copy_rows fill update wait copy_in_turn await_turns sign verify to_wide from_wide fold)
     };
     let basic = compile("basic", source::basic())
         .and_then(|image| load_basic(&image))

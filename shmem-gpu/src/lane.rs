@@ -16,6 +16,7 @@ use shmem_api::{Error, Operation, Result};
 
 use crate::gpu::Gpu;
 use crate::layout::LAST_CALL;
+use crate::one_sided::Fetch;
 use crate::{Driver, RawStream};
 
 const BOUNCE: usize = 4 << 20;
@@ -66,19 +67,25 @@ impl Gpu {
             ptr::copy_nonoverlapping(input.as_ptr(), lane.bounce.as_ptr().add(skew), input.len())
         };
 
-        let (queued, after) = (work(lane.stream, lane.address + skew), self.lane_limit());
+        let queued = work(lane.stream, lane.address + skew);
         // SAFETY: the lane's stream is never destroyed.
         let is_idle = || Ok(unsafe { self.driver.is_idle(lane.stream) }?.then_some(()));
-        let idle = Poller::without_spinning().until(after, || Ok(()), is_idle).and_then(|idle| {
-            let waiting_for = || "the GPU to run a transfer for the host".into();
-            idle.ok_or_else(|| Error::Timeout {
-                pe: self.rank,
-                waiting_for: waiting_for(),
-                missing: Vec::new(),
-                last_calls: String::new(),
-                after,
-            })
-        });
+        let idle = loop {
+            let (after, is_patient) = self.lane_limit();
+            match Poller::without_spinning().until(after, || Ok(()), is_idle) {
+                Ok(None) if is_patient => {}
+                Ok(None) => {
+                    break Err(Error::Timeout {
+                        pe: self.rank,
+                        waiting_for: "the GPU to run a transfer for the host".into(),
+                        missing: Vec::new(),
+                        last_calls: String::new(),
+                        after,
+                    });
+                }
+                idle => break idle.map(drop),
+            }
+        };
         lane.broken = idle.clone().err();
         queued.and(idle)?;
         // SAFETY: it fits, and the lane is idle again.
@@ -146,7 +153,7 @@ impl Gpu {
         let mut old = [0; 8];
         // SAFETY: the word is allocated, and the result fits the bounce buffer.
         self.with_bounce(0, &[], &mut old[..atomic.width], |stream, bounce| unsafe {
-            self.atomic(atomic, bounce, stream)
+            self.atomic(atomic, Fetch::ForHost(bounce), stream)
         })?;
         // The kernel does nothing in a world that has failed.
         self.status().map(|()| u64::from_le_bytes(old))

@@ -29,7 +29,9 @@ pub(crate) struct Slot {
     pub work: Range<usize>,
     /// For meetings by puts; they follow `work`.
     pub inboxes: [Inbox; 2],
-    /// The world rank of each member, as words; it follows the inboxes.
+    /// `Turns` in the kernels; it follows the inboxes.
+    pub turns: usize,
+    /// The world rank of each member, as words; it comes next.
     pub members: usize,
     pub staging: Range<usize>,
 }
@@ -76,6 +78,7 @@ impl Layout {
                     epoch: take(8).start,
                     rows: take(n_pes * size_of::<Signature>()).start,
                 }),
+                turns: take(24).start,
                 members: take(8 * n_pes).start,
                 staging: take(staging),
             }

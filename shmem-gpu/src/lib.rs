@@ -39,9 +39,11 @@ pub mod source;
 mod spent;
 mod stream;
 mod team;
+mod turns;
 mod uneven;
 mod vendor;
 mod vendor_teams;
+mod waiting;
 
 #[doc(hidden)]
 pub use builder::Builder;

@@ -9,10 +9,11 @@
 
 use std::cell::Cell;
 
+use bytemuck::Zeroable;
 use shmem_api::Result;
 use shmem_api::backend::Signature;
 
-use crate::args::{AnnounceArgs, MeetArgs, SIGNATURE_WORDS, THREADS};
+use crate::args::{AnnounceArgs, MeetArgs, SIGNATURE_WORDS, THREADS, TurnArgs};
 use crate::gpu::Gpu;
 use crate::layout::Inbox;
 use crate::team::TeamState;
@@ -44,12 +45,21 @@ impl<'a> Meetings<'a> {
     /// # Safety
     /// The stream and the team are live.
     pub unsafe fn meet(&self) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.meet_in(TurnArgs::zeroed()) }
+    }
+
+    /// The same, which also opens `turn` if that says so.
+    ///
+    /// # Safety
+    /// As for [`meet`](Self::meet).
+    pub unsafe fn meet_in(&self, turn: TurnArgs) -> Result<()> {
         let Self { gpu, library, state, on, signature, .. } = *self;
         let TeamState { rank, slot, ref members, ref scratch, .. } = *state;
         let Inbox { epoch, rows } = scratch.inboxes[self.held.replace(self.held.get() + 1) % 2];
         let (control, size, bytes) = (gpu.base, members.len(), size_of::<Signature>());
         let (epoch, rows) = (control + epoch, control + rows);
-        let args = MeetArgs { control, epoch, rows, slot, rank, size, signature };
+        let args = MeetArgs { control, epoch, rows, slot, rank, size, signature, turn };
         let (row, words) = (rows + rank * bytes, size * SIGNATURE_WORDS);
         // SAFETY: the inbox has a row for each member, and the slot lists them.
         unsafe {

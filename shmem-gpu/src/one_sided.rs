@@ -7,7 +7,7 @@
 //! the memory that they name stays allocated until the stream has passed.
 
 use bytemuck::Zeroable;
-use shmem_api::backend::{Atomic, Op, SignalUpdate, Transfer, Wait};
+use shmem_api::backend::{Atomic, Op, Place, SignalUpdate, Transfer, Wait};
 use shmem_api::{AtomicOp, Cmp, Operation, Result};
 
 use crate::RawStream;
@@ -18,9 +18,17 @@ use crate::report::Report;
 use crate::routes::NO_ATOMICS;
 
 /// From here on, a copy is left to the driver, which between GPUs occupies no multiprocessor.
-const DRIVER_COPY_FROM: usize = 4 << 20;
+pub(crate) const DRIVER_COPY_FROM: usize = 4 << 20;
 /// Up to here, one block copies a payload sooner than a second kernel would start.
 const FUSED_SIGNAL_UP_TO: usize = 32 << 10;
+
+/// The address to which an atomic's old value goes.
+#[derive(Clone, Copy)]
+pub(crate) enum Fetch {
+    Nothing,
+    ForStream(usize),
+    ForHost(usize),
+}
 
 impl Gpu {
     pub unsafe fn submit(&self, op: &Op, on: RawStream) -> Result<()> {
@@ -32,24 +40,29 @@ impl Gpu {
                 Op::Put(transfer, Some(signal)) => self.put_signal(&transfer, &signal, on),
                 Op::Get(transfer) => self.get(&transfer, on),
                 Op::Signal(signal) => self.signal(&signal, on),
-                Op::Atomic(atomic, result) => self.atomic(&atomic, own(result), on),
+                Op::Atomic(atomic, result) => {
+                    let fetch = result.map_or(Fetch::Nothing, |_| Fetch::ForStream(own(result)));
+                    self.atomic(&atomic, fetch, on)
+                }
                 Op::Wait(wait, index) => self.wait(&wait, own(index), on),
                 Op::Fence | Op::Quiet => self.quiet(on),
                 Op::Copy { dst, src, bytes, .. } => {
-                    match self.address(dst).zip(self.address(src)) {
-                        Some((dst, src)) => self.copy(dst, src, bytes, on),
-                        None => Err(self.unsupported(Operation::Copy, "one side is not mapped")),
-                    }
+                    self.copy_ends(dst, src).and_then(|(dst, src)| self.copy(dst, src, bytes, on))
                 }
                 Op::Fill { dst, count, width, bits, .. } => {
                     let pattern = (0..8 / width)
                         .fold(0, |pattern, index| pattern | bits << (8 * width * index));
                     self.fill(self.base + dst, count * width, pattern, on)
                 }
-                Op::Collective(ref collective) => self.collective(collective, on),
                 _ => Err(self.unsupported(op.operation(), "this version does not know it")),
             }
         }
+    }
+
+    #[inline]
+    pub fn copy_ends(&self, dst: Place, src: Place) -> Result<(usize, usize)> {
+        (self.address(dst).zip(self.address(src)))
+            .ok_or_else(|| self.unsupported(Operation::Copy, "one side is not mapped"))
     }
 
     pub unsafe fn fill(&self, dst: usize, bytes: usize, pattern: u64, on: RawStream) -> Result<()> {
@@ -172,7 +185,7 @@ impl Gpu {
         // SAFETY: the signal and the spare bytes are allocated.
         unsafe {
             if self.routes().has_atomics {
-                return self.atomic(&signal.as_atomic(), 0, on);
+                return self.atomic(&signal.as_atomic(), Fetch::Nothing, on);
             }
             self.library()?.signal(
                 (self.base + signal.offset, signal.op),
@@ -183,9 +196,13 @@ impl Gpu {
         }
     }
 
-    /// `result` is where the old value goes, or zero.
-    pub unsafe fn atomic(&self, atomic: &Atomic, result: usize, on: RawStream) -> Result<()> {
-        let args = UpdateArgs { result, ..self.update(atomic)? };
+    pub unsafe fn atomic(&self, atomic: &Atomic, fetch: Fetch, on: RawStream) -> Result<()> {
+        let (result, is_for_host) = match fetch {
+            Fetch::Nothing => (0, 0),
+            Fetch::ForStream(address) => (address, 0),
+            Fetch::ForHost(address) => (address, 1),
+        };
+        let args = UpdateArgs { result, is_for_host, ..self.update(atomic)? };
         if self.routes().has_atomics {
             // SAFETY: the word and the result are allocated.
             return unsafe { self.launch(self.basic.update, 1, &args, on) };
@@ -195,8 +212,17 @@ impl Gpu {
             return Err(self.unsupported(Operation::Atomic, NO_ATOMICS));
         }
         let UpdateArgs { control, word, width, op, operand, expected, .. } = args;
-        let args =
-            AtomicArgs { control, word, width, op, operand, expected, result, pe: atomic.pe };
+        let args = AtomicArgs {
+            control,
+            word,
+            width,
+            op,
+            operand,
+            expected,
+            result,
+            is_for_host,
+            pe: atomic.pe,
+        };
         // SAFETY: the word and the result are allocated.
         unsafe { self.launch(kernel, 1, &args, on) }
     }

@@ -9,7 +9,7 @@ use shmem_api::backend::{Signature, Wait};
 use shmem_api::{Cmp, Error, Result};
 
 use crate::Driver;
-use crate::args::{ReportCode, SIGNATURE_WORDS};
+use crate::args::{Hold, ReportCode, SIGNATURE_WORDS};
 use crate::routes::NO_ATOMICS;
 
 // The words of `Report` in `failure.cuh`.
@@ -18,7 +18,8 @@ const CULPRIT: usize = 1;
 const PROGRESS: usize = 2;
 const CODE: usize = 3;
 const DETAILS: usize = 4;
-const SIGNATURES: usize = 8;
+const HOLD: usize = 8;
+const SIGNATURES: usize = 9;
 
 const COMPARISONS: [fn(u64) -> Cmp; 6] = [Cmp::Eq, Cmp::Ne, Cmp::Gt, Cmp::Ge, Cmp::Lt, Cmp::Le];
 
@@ -76,7 +77,17 @@ impl Report {
         self.words[ABORT].store(1, Release);
     }
 
-    /// Changes whenever a vendor collective gets under way.
+    /// Notes that the program can wait for a stream without us: see `hold_stream` in `failure.cuh`.
+    pub fn hold_failed_streams(&self) {
+        self.words[HOLD].fetch_max(Hold::UntilReported as u64, Release);
+    }
+
+    /// Notes that the program has been told of the failure, or has no more use for its streams.
+    pub fn release_streams(&self) {
+        self.words[HOLD].store(Hold::Released as u64, Release);
+    }
+
+    /// Changes whenever a vendor collective begins, and when its members have met.
     pub fn progress(&self) -> u64 {
         self.words[PROGRESS].load(Relaxed)
     }
@@ -154,6 +165,13 @@ impl Report {
             |rank| bytemuck::cast::<_, Signature>(header(rank).map(|word| word << 16 >> 16));
         if code == ReportCode::Mismatch as u64 {
             Signature::mismatch(members.iter().enumerate().map(|(rank, &pe)| (pe, signature(rank))))
+        } else if code == ReportCode::Overlap as u64 {
+            let calls = format!(
+                "PE {pe} began a collective on the team of PEs {members:?} during another. The order of \
+                 graphs that the program replays itself is not known here; replay them on the stream of \
+                 the team's other collectives, order the streams with an event, or use separate teams"
+            );
+            Error::Mismatch { calls }
         } else if code == ReportCode::TeamTimeout as u64 {
             let [_, epoch, awaited, _] = details;
             let is_missing = |rank| {

@@ -25,8 +25,12 @@ use crate::routes::Routes;
 use crate::spent::Spent;
 use crate::stream::GpuStream;
 use crate::team::GpuTeam;
+use crate::turns::CapturedTurns;
 use crate::vendor_teams::VendorTeams;
 use crate::{Driver, Library, RawStream, Toolchain, kernels};
+
+/// How long a failed stream waits for the program to hear of the error: see `hold_stream` in `failure.cuh`.
+const LONGEST_HOLD: Duration = Duration::from_secs(5);
 
 /// One PE on a GPU.
 pub struct GpuShmem {
@@ -57,8 +61,10 @@ impl GpuShmem {
         let control = ControlBlock {
             culprit: 0,
             is_reported: 0,
+            holder: 0,
             report: gpu.report.address,
-            timeout: (settings.timeout.as_secs_f64() * gpu.driver.facts().clock_hz as f64) as u64,
+            timeout: gpu.ticks(settings.timeout),
+            longest_hold: gpu.ticks(LONGEST_HOLD),
             rank: gpu.rank,
             n_pes: world.len(),
         };
@@ -129,6 +135,7 @@ fn assemble(
         modules: Mutex::default(),
         linked: OnceLock::new(),
         routes: OnceLock::new(),
+        captured_turns: CapturedTurns::default(),
         lane: Mutex::new(Lane::new(&*driver)?),
         report: Report::new(&*driver, n_pes)?,
         own_error: OnceLock::new(),
@@ -239,9 +246,16 @@ unsafe impl Shmem for GpuShmem {
         self.gpu.fail(error);
     }
 
+    fn note_reported(&self) {
+        self.gpu.report.release_streams();
+    }
+
     fn abandon(&self, error: &Error) {
         self.gpu.own_error.get_or_init(|| error.clone());
         self.gpu.report.abort();
+        if *error == Error::Finished {
+            self.gpu.report.release_streams();
+        }
     }
 
     unsafe fn finish(&self) -> Result<()> {

@@ -6,7 +6,7 @@ use std::fmt::Write;
 use shmem_api::{DType, ReduceOp};
 
 use crate::args::{
-    AtomicCode, FETCH_BYTES, Kind, MAX_MEMBERS, ReportCode, SIGNATURE_WORDS, THREADS,
+    AtomicCode, FETCH_BYTES, Hold, Kind, MAX_MEMBERS, ReportCode, SIGNATURE_WORDS, THREADS,
 };
 use crate::layout::{CHANNEL_BYTES, CONTROL_BASES, KERNEL_SYNC};
 
@@ -18,6 +18,8 @@ pub fn basic() -> String {
     [
         &prelude(),
         include_str!("../kernels/one_sided.cu"),
+        include_str!("../kernels/turns.cuh"),
+        include_str!("../kernels/turns.cu"),
         include_str!("../kernels/vendor_support.cu"),
     ]
     .concat()
@@ -27,6 +29,7 @@ pub fn basic() -> String {
 pub fn direct() -> String {
     let mut source = [
         &prelude(),
+        include_str!("../kernels/turns.cuh"),
         include_str!("../kernels/meeting.cuh"),
         include_str!("../kernels/reduce.cuh"),
         include_str!("../kernels/small.cuh"),
@@ -107,7 +110,7 @@ fn prelude() -> String {
     define("FETCH_BYTES", FETCH_BYTES);
     DType::ALL.iter().for_each(|&dtype| define(&format!("DTYPE_{dtype}"), dtype as usize));
     ReduceOp::ALL.iter().for_each(|&op| define(&format!("OP_{op}"), op as usize));
-    [Kind::NAMES, AtomicCode::NAMES, ReportCode::NAMES]
+    [Kind::NAMES, AtomicCode::NAMES, ReportCode::NAMES, Hold::NAMES]
         .concat()
         .iter()
         .for_each(|&(name, code)| define(name, code));

@@ -3,9 +3,10 @@
 use std::any::Any;
 use std::ffi::c_void;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use shmem_api::backend::{Argument, Event, Graph, Kernel, Op, Site};
+use shmem_api::backend::{Argument, Event, Graph, Kernel, Op, Site, Turn};
 use shmem_api::{Error, Grid, Operation, Result, Stream};
 
 use crate::gpu::Gpu;
@@ -15,6 +16,8 @@ pub(crate) struct GpuStream {
     gpu: Arc<Gpu>,
     raw: RawStream,
     is_adopted: bool,
+    /// Whether the program has the vendor's handle, and so can capture the stream or wait for it without us.
+    is_shared: AtomicBool,
 }
 
 impl GpuStream {
@@ -22,17 +25,18 @@ impl GpuStream {
         gpu.spent.destroy_streams_and_graphs(&*gpu.driver)?;
         let raw = gpu.driver.create_stream(false)?;
         gpu.vendor_teams.streams.lock().push(raw);
-        Ok(Self { gpu: gpu.clone(), raw, is_adopted: false })
+        Ok(Self { gpu: gpu.clone(), raw, is_adopted: false, is_shared: false.into() })
     }
 
     /// # Safety
     /// `raw` is a stream of this device, and is live until it is idle and disowned.
     pub unsafe fn adopt(gpu: &Arc<Gpu>, raw: RawStream) -> Self {
         gpu.vendor_teams.streams.lock().push(raw);
-        Self { gpu: gpu.clone(), raw, is_adopted: true }
+        gpu.report.hold_failed_streams();
+        Self { gpu: gpu.clone(), raw, is_adopted: true, is_shared: true.into() }
     }
 
-    /// These would ruin the capture of an adopted stream's owner.
+    /// These would ruin a capture of the program's.
     fn check_not_captured(&self, operation: Operation) -> Result<()> {
         if self.is_captured_by_owner() { Err(Error::Capturing { operation }) } else { Ok(()) }
     }
@@ -75,6 +79,23 @@ unsafe impl Stream for GpuStream {
         let _open = self.gpu.open()?;
         // SAFETY: the caller's promise is the same.
         unsafe { self.gpu.submit(op, self.raw) }
+    }
+
+    unsafe fn submit_in_turn(
+        &self,
+        op: &Op,
+        turn: Turn,
+        _: Site,
+    ) -> Result<Option<Arc<dyn Event>>> {
+        let _open = self.gpu.open()?;
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.gpu.submit_in_turn(op, turn, self.raw) }.map(|()| None)
+    }
+
+    unsafe fn await_turns(&self, team: usize, _: Site) -> Result<()> {
+        let _open = self.gpu.open()?;
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.gpu.await_turns(&*self.gpu.team(team)?, self.raw) }
     }
 
     unsafe fn launch(
@@ -147,7 +168,8 @@ unsafe impl Stream for GpuStream {
 
     fn is_captured_by_owner(&self) -> bool {
         // SAFETY: the stream is live.
-        self.is_adopted && unsafe { self.gpu.driver.is_capturing(self.raw) } == Ok(true)
+        self.is_shared.load(Relaxed)
+            && unsafe { self.gpu.driver.is_capturing(self.raw) } == Ok(true)
     }
 
     fn disown(&self) {
@@ -157,6 +179,8 @@ unsafe impl Stream for GpuStream {
     }
 
     fn raw(&self) -> Option<*mut c_void> {
+        self.is_shared.store(true, Relaxed);
+        self.gpu.report.hold_failed_streams();
         Some(std::ptr::with_exposed_provenance_mut(self.raw.0))
     }
 }

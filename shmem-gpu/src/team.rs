@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 use parking_lot::Mutex;
 use shmem_api::backend::{Collective, CollectiveKind, Scope, Signature, Site};
 use shmem_api::support::{Board, Wire, check_slot};
 use shmem_api::{Result, Team};
 
-use crate::args::CollectiveArgs;
+use crate::args::{CollectiveArgs, TurnArgs};
 use crate::gpu::Gpu;
 use crate::layout::Slot;
 use crate::{RawStream, RawTeam};
@@ -23,6 +24,8 @@ pub(crate) struct TeamState {
     pub direct: Option<CollectiveArgs>,
     /// The vendor's team, if its collectives are the ones to use.
     pub vendor: Option<RawTeam>,
+    /// How many turns were queued outside graphs. The typed layer lets one thread queue at a time.
+    pub turns: AtomicUsize,
 }
 
 impl TeamState {
@@ -33,11 +36,17 @@ impl TeamState {
 }
 
 impl Gpu {
+    /// If it fails, it has opened the turn if it was to, and has not closed it.
+    ///
     /// # Safety
     /// As for [`Gpu::submit`].
-    pub unsafe fn collective(&self, call: &Collective, on: RawStream) -> Result<()> {
-        let team = self.teams[call.team].read();
-        let team = team.as_ref().ok_or(shmem_api::Error::Finished)?;
+    pub unsafe fn collective(
+        &self,
+        team: &TeamState,
+        call: &Collective,
+        turn: TurnArgs,
+        on: RawStream,
+    ) -> Result<()> {
         // No vendor has an all-to-all-v.
         let is_uneven = matches!(call.kind, CollectiveKind::AllToAllV { .. });
         // SAFETY: the caller's promise is the same.
@@ -47,11 +56,17 @@ impl Gpu {
             }
             match (&team.direct, &self.direct) {
                 (Some(args), Ok(kernels)) if is_uneven || team.vendor.is_none() => {
-                    self.direct_collective(kernels, args, call, on)
+                    return self
+                        .direct_collective(kernels, args, call, turn, on)
+                        .or_else(|error| self.mark_turn(turn.start(), on).and(Err(error)));
                 }
-                _ if is_uneven => self.all_to_all_v_by_gets(team, call, on),
-                _ => self.vendor_collective(team, call, on),
+                _ if is_uneven => {
+                    self.mark_turn(turn.start(), on)?;
+                    self.all_to_all_v_by_gets(team, call, on)?;
+                }
+                _ => self.vendor_collective(team, call, turn.start(), on)?,
             }
+            self.mark_turn(turn.end(), on)
         }
     }
 }
@@ -114,7 +129,8 @@ impl GpuTeam {
             board.map_or_else(|| Board::new(&**gpu, scratch.board), Ok)?
         };
         let rank = members.iter().position(|&pe| pe == gpu.rank).expect("only members make a team");
-        let mut state = TeamState { members, rank, slot, scratch, direct: None, vendor };
+        let mut state =
+            TeamState { members, rank, slot, scratch, direct: None, vendor, turns: 0.into() };
         state.direct = gpu.routes().can_be_direct(&state.members).then(|| gpu.direct_args(&state));
         let state = Arc::new(state);
         *gpu.teams[slot].write() = Some(state.clone());

@@ -12,7 +12,7 @@
 use shmem_api::backend::{Collective, CollectiveKind};
 use shmem_api::{DType, ReduceOp, Result};
 
-use crate::args::{ConvertArgs, CopyArgs, FoldArgs};
+use crate::args::{ConvertArgs, CopyArgs, FoldArgs, TurnArgs};
 use crate::gpu::Gpu;
 use crate::meeting::Meetings;
 use crate::team::TeamState;
@@ -47,6 +47,7 @@ impl Gpu {
         &self,
         state: &TeamState,
         call: &Collective,
+        turn: TurnArgs,
         on: RawStream,
     ) -> Result<()> {
         let library = &*self.library()?;
@@ -55,7 +56,7 @@ impl Gpu {
         let calls = Calls { gpu: self, library, state, team, on, meetings };
         // SAFETY: the caller's promise is the same.
         unsafe {
-            meetings.meet()?;
+            meetings.meet_in(turn)?;
             let moved = if call.piece() > 0 { calls.move_data(call) } else { Ok(()) };
             // Even after a call that the library lacks, or the next meeting could overtake this one.
             moved.and(team.map_or_else(|| meetings.leave(), |team| library.barrier(team, on)))

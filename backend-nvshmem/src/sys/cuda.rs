@@ -5,6 +5,7 @@ pub const CU_MEMHOSTALLOC_PORTABLE: u32 = 1;
 pub const CU_MEMHOSTALLOC_DEVICEMAP: u32 = 2;
 pub const CU_MEMHOSTREGISTER_PORTABLE: u32 = 1;
 pub const CU_MEMHOSTREGISTER_DEVICEMAP: u32 = 2;
+pub type cuuint64_t = u64;
 pub type CUdeviceptr_v2 = ::core::ffi::c_ulonglong;
 pub type CUdeviceptr = CUdeviceptr_v2;
 pub type CUdevice_v1 = ::core::ffi::c_int;
@@ -45,6 +46,12 @@ pub struct CUgraph_st {
     _unused: [u8; 0],
 }
 pub type CUgraph = *mut CUgraph_st;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct CUgraphNode_st {
+    _unused: [u8; 0],
+}
+pub type CUgraphNode = *mut CUgraphNode_st;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct CUgraphExec_st {
@@ -539,9 +546,13 @@ pub struct Cuda {
         hStream: CUstream,
         phGraph: *mut CUgraph,
     ) -> CUresult,
-    pub cuStreamIsCapturing: unsafe extern "C" fn(
+    pub cuStreamGetCaptureInfo_v2: unsafe extern "C" fn(
         hStream: CUstream,
-        captureStatus: *mut CUstreamCaptureStatus,
+        captureStatus_out: *mut CUstreamCaptureStatus,
+        id_out: *mut cuuint64_t,
+        graph_out: *mut CUgraph,
+        dependencies_out: *mut *const CUgraphNode,
+        numDependencies_out: *mut usize,
     ) -> CUresult,
     pub cuStreamQuery: unsafe extern "C" fn(hStream: CUstream) -> CUresult,
     pub cuStreamSynchronize: unsafe extern "C" fn(hStream: CUstream) -> CUresult,
@@ -702,7 +713,9 @@ impl Cuda {
             .map(|sym| *sym)?;
         let cuStreamEndCapture = unsafe { __library.get(b"cuStreamEndCapture\0") }
             .map(|sym| *sym)?;
-        let cuStreamIsCapturing = unsafe { __library.get(b"cuStreamIsCapturing\0") }
+        let cuStreamGetCaptureInfo_v2 = unsafe {
+            __library.get(b"cuStreamGetCaptureInfo_v2\0")
+        }
             .map(|sym| *sym)?;
         let cuStreamQuery = unsafe { __library.get(b"cuStreamQuery\0") }
             .map(|sym| *sym)?;
@@ -781,7 +794,7 @@ impl Cuda {
             cuStreamWaitEvent,
             cuStreamBeginCapture_v2,
             cuStreamEndCapture,
-            cuStreamIsCapturing,
+            cuStreamGetCaptureInfo_v2,
             cuStreamQuery,
             cuStreamSynchronize,
             cuStreamDestroy_v2,

@@ -49,7 +49,7 @@ int cuCtxGetExecAffinity(unsigned affinity[2], int kind) {
 
 int cuStreamBeginCapture_v2(void *stream, int mode) { return capturing = 1, 0; }
 int cuStreamEndCapture(void *stream, void **graph) { return capturing = 0, 0; }
-int cuStreamIsCapturing(void *stream, int *status) { return *status = capturing, 0; }
+int cuStreamGetCaptureInfo_v2(void *stream, int *status) { return *status = capturing, 0; }
 int cuMemcpyAsync(size_t dst, const uint64_t *src, size_t bytes, void *stream) {
     record("copy %#zx = %lu", dst, *src);
     return 0;

@@ -742,9 +742,10 @@ pub struct Hip {
         stream: hipStream_t,
         pGraph: *mut hipGraph_t,
     ) -> hipError_t,
-    pub hipStreamIsCapturing: unsafe extern "C" fn(
+    pub hipStreamGetCaptureInfo: unsafe extern "C" fn(
         stream: hipStream_t,
         pCaptureStatus: *mut hipStreamCaptureStatus,
+        pId: *mut ::core::ffi::c_ulonglong,
     ) -> hipError_t,
     pub hipGraphDestroy: unsafe extern "C" fn(graph: hipGraph_t) -> hipError_t,
     pub hipGraphInstantiateWithFlags: unsafe extern "C" fn(
@@ -858,7 +859,9 @@ impl Hip {
             .map(|sym| *sym)?;
         let hipStreamEndCapture = unsafe { __library.get(b"hipStreamEndCapture\0") }
             .map(|sym| *sym)?;
-        let hipStreamIsCapturing = unsafe { __library.get(b"hipStreamIsCapturing\0") }
+        let hipStreamGetCaptureInfo = unsafe {
+            __library.get(b"hipStreamGetCaptureInfo\0")
+        }
             .map(|sym| *sym)?;
         let hipGraphDestroy = unsafe { __library.get(b"hipGraphDestroy\0") }
             .map(|sym| *sym)?;
@@ -912,7 +915,7 @@ impl Hip {
             hipModuleOccupancyMaxActiveBlocksPerMultiprocessor,
             hipStreamBeginCapture,
             hipStreamEndCapture,
-            hipStreamIsCapturing,
+            hipStreamGetCaptureInfo,
             hipGraphDestroy,
             hipGraphInstantiateWithFlags,
             hipGraphLaunch,

@@ -36,6 +36,15 @@ fn mapped_peers_pass_with_our_collectives() {
     selftest(&mut Machine::with("usual"), "3", &[], "collectives native, peer access native", &[]);
 }
 
+/// Only blocks that run at the same time can be dismissed while a member is late.
+#[test]
+#[ignore = "needs g++"]
+fn collectives_pass_when_a_few_blocks_do_the_shares_of_all() {
+    let mut machine = Machine::with("usual");
+    machine.set("STAND_IN_RESIDENT_BLOCKS", "1");
+    selftest(&mut machine, "3", &["collectives::"], "collectives native", &[]);
+}
+
 #[test]
 #[ignore = "needs g++"]
 fn unmapped_peers_pass_through_the_library() {

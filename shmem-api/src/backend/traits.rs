@@ -146,6 +146,10 @@ pub unsafe trait Shmem: Send + Sync + 'static {
     /// the first failure counts. If `error` is not fatal, this PE too then gets [`Error::PeerFailed`].
     fn fail(&self, error: &Error);
 
+    /// Notes that the program knows of the world's failure. Until then a backend may keep a failed stream
+    /// from ending, since a program that waits for it by other means would take its output for a result.
+    fn note_reported(&self) {}
+
     /// Ends the world for this PE alone, because its `Pe` is being dropped or its launcher is ending
     /// the job: releases its waits, which return `error`. It must neither communicate nor call a driver.
     fn abandon(&self, error: &Error);

@@ -131,6 +131,7 @@ impl<B: Shmem> Pe<B> {
     /// return [`Error::PeerFailed`] with this message. So do this PE's, unless `error` is itself fatal.
     pub fn abort(&self, error: &Error) {
         self.backend.fail(error);
+        self.backend.note_reported();
     }
 
     /// This PE's rank in the world (`shmem_my_pe`).

@@ -62,7 +62,7 @@ impl World {
     #[inline]
     pub fn check(&self) -> Result<()> {
         self.check_unfinished()?;
-        self.backend.status()
+        self.backend.status().inspect_err(|_| self.backend.note_reported())
     }
 
     #[inline]
@@ -102,6 +102,7 @@ impl World {
         }
         if error.is_fatal() {
             self.backend.fail(&error);
+            self.backend.note_reported();
         }
         error
     }

@@ -15,7 +15,7 @@ pub const HIP: Table = Table {
         hipMemGetInfo hipMalloc hipFree hipHostMalloc hipHostGetDevicePointer
         hipHostRegister hipHostUnregister hipMemcpyAsync hipMemsetAsync
         hipStreamCreateWithPriority hipStreamDestroy hipStreamQuery hipStreamWaitEvent
-        hipStreamIsCapturing hipStreamBeginCapture hipStreamEndCapture
+        hipStreamGetCaptureInfo hipStreamBeginCapture hipStreamEndCapture
         hipEventCreate hipEventRecord hipEventQuery hipEventElapsedTime
         hipGraphInstantiateWithFlags hipGraphDestroy hipGraphLaunch hipGraphExecDestroy
         hipModuleLoadData hipModuleGetFunction hipModuleLaunchKernel

@@ -18,7 +18,7 @@ pub const DRIVER: Table = Table {
         cuMemGetInfo_v2 cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemHostGetDevicePointer_v2
         cuMemHostRegister_v2 cuMemHostUnregister cuMemcpyAsync cuMemsetD8Async
         cuStreamCreateWithPriority cuStreamDestroy_v2 cuStreamQuery cuStreamSynchronize
-        cuStreamWaitEvent cuStreamIsCapturing cuStreamBeginCapture_v2 cuStreamEndCapture
+        cuStreamWaitEvent cuStreamGetCaptureInfo_v2 cuStreamBeginCapture_v2 cuStreamEndCapture
         cuEventCreate cuEventRecord cuEventQuery cuEventElapsedTime
         cuGraphInstantiateWithFlags cuGraphDestroy cuGraphLaunch cuGraphExecDestroy
         cuModuleLoadData cuModuleGetFunction cuFuncGetAttribute cuLaunchKernelEx cuLaunchKernel

@@ -110,9 +110,10 @@ void run_kernel(const Entry& kernel, void* const* arguments, Index blocks, Index
     block.place = {{}, index_in(blocks, index), threads, blocks};
     run_block();
   };
+  static const bool runs_all_at_once = setting("STAND_IN_RESIDENT_BLOCKS", 0);
   std::vector<std::thread> others;
   for (unsigned index = 0; index < blocks.x * blocks.y * blocks.z; index++) {
-    if (is_cooperative) others.emplace_back(run, index);
+    if (is_cooperative || (runs_all_at_once && blocks.x > 1)) others.emplace_back(run, index);
     else run(index);
   }
   for (std::thread& other : others) other.join();
@@ -121,6 +122,8 @@ void run_kernel(const Entry& kernel, void* const* arguments, Index blocks, Index
 void end_thread() { jump(block.current->end); }
 
 Place place() { return block.place; }
+
+const void* launch() { return block.arguments; }
 
 void poll() {
   if (++block.current->polls % 32 == 0) yield();

@@ -14,6 +14,7 @@ void poll();
 int barrier(int vote);
 [[noreturn]] void end_thread();
 unsigned long long clock();
+const void* launch();
 
 struct Entry {
   // The size of each parameter, and then zero.
@@ -56,6 +57,8 @@ typedef unsigned long size_t;
 #define wall_clock64 stand_in::clock
 #define memcpy __builtin_memcpy
 #define __builtin_amdgcn_endpgm stand_in::end_thread
+#define __builtin_amdgcn_s_sleep(cycles) stand_in::poll()
+#define __builtin_amdgcn_dispatch_ptr stand_in::launch
 #define __clzll __builtin_clzll
 
 #define __hip_atomic_load(at, order, scope) (stand_in::poll(), __atomic_load_n(at, order))
@@ -79,6 +82,12 @@ template <class T> T atomicCAS_system(T* at, T expected, T desired) {
 template <class T> T atomicMin(T* at, T value) {
   for (T old = *at;; old = *at) {
     if (old <= value || atomicCAS_system(at, old, value) == old) return old;
+  }
+}
+
+template <class T> T atomicMax(T* at, T value) {
+  for (T old = *at;; old = *at) {
+    if (old >= value || atomicCAS_system(at, old, value) == old) return old;
   }
 }
 

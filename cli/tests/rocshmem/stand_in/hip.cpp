@@ -54,6 +54,7 @@ struct ihipStream_t {
   std::deque<Work> queue;
   std::atomic<size_t> pending = 0;
   std::optional<Graph> capture;
+  unsigned long long capture_id = 0;
   bool is_destroyed = false;
 
   int push(Work work) {
@@ -213,9 +214,9 @@ int hipStreamDestroy(hipStream_t stream) {
   return stream->is_destroyed = true, stream->changed.notify_one(), 0;
 }
 
-int hipStreamIsCapturing(hipStream_t stream, int* status) {
+int hipStreamGetCaptureInfo(hipStream_t stream, int* status, unsigned long long* id) {
   std::lock_guard guard(stream->mutex);
-  return *status = stream->capture.has_value(), 0;
+  return *status = stream->capture.has_value(), *id = stream->capture_id, 0;
 }
 
 int hipStreamQuery(hipStream_t stream) {
@@ -225,7 +226,8 @@ int hipStreamQuery(hipStream_t stream) {
 
 int hipStreamBeginCapture(hipStream_t stream, int) {
   std::lock_guard guard(stream->mutex);
-  return stream->capture ? fail(ILLEGAL_STATE) : (stream->capture.emplace(), 0);
+  static std::atomic<unsigned long long> captures;
+  return stream->capture ? fail(ILLEGAL_STATE) : (stream->capture.emplace(), stream->capture_id = ++captures, 0);
 }
 
 int hipStreamEndCapture(hipStream_t stream, Graph** graph) {

@@ -1,0 +1,78 @@
+"""A team's collectives take effect in the order in which the host queued them."""
+
+import anyshmem
+import pytest
+import torch
+
+# In cycles, roughly.
+MILLISECOND = 2_000_000
+
+
+@pytest.fixture(params=[256, 1 << 18, 3 << 20])
+def count(request):
+    return request.param
+
+
+@pytest.fixture(params=["ordinary", "symmetric"])
+def tensors(request, count):
+    made = [anyshmem.zeros(count) for _ in range(2)]
+    return made if request.param == "symmetric" else [tensor.clone() for tensor in made]
+
+
+def reduce_on_two_streams(tensors, streams, me):
+    """Left to the GPU, even and odd PEs would run the two in opposite orders."""
+    for index, (stream, tensor) in enumerate(zip(streams, tensors, strict=True)):
+        with torch.cuda.stream(stream):
+            tensor.fill_(100**index)
+            if (index + me) % 2:
+                torch.cuda._sleep(MILLISECOND)
+            anyshmem.all_reduce(tensor)
+
+
+def are_sums(tensors, n):
+    torch.cuda.synchronize()
+    return all((tensor == n * 100**index).all() for index, tensor in enumerate(tensors))
+
+
+def test_two_streams_share_a_team(tensors, me, n):
+    streams = [torch.cuda.Stream() for _ in tensors]
+    torch.cuda.synchronize()
+    for _ in range(20):
+        reduce_on_two_streams(tensors, streams, me)
+        assert are_sums(tensors, n)
+
+
+def test_two_streams_of_one_capture_share_a_team(tensors, me, n):
+    streams, graph = [torch.cuda.Stream() for _ in tensors], torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for stream in streams:
+            stream.wait_stream(torch.cuda.current_stream())
+        reduce_on_two_streams(tensors, streams, me)
+        for stream in streams:
+            torch.cuda.current_stream().wait_stream(stream)
+    for _ in range(20):
+        graph.replay()
+        assert are_sums(tensors, n)
+
+
+def test_a_new_stream_does_not_wait_for_later_work_on_the_old_one(n):
+    tensor, old, new = anyshmem.zeros(4).fill_(1), torch.cuda.Stream(), torch.cuda.Stream()
+    torch.cuda._sleep(1), torch.cuda.synchronize()
+    with torch.cuda.stream(old):
+        anyshmem.all_reduce(tensor)
+        torch.cuda._sleep(1000 * MILLISECOND)
+    anyshmem.all_reduce(tensor, stream=new)
+    new.synchronize()
+    assert not old.query()
+    old.synchronize()
+    assert tensor.tolist() == [n * n] * 4
+
+
+def test_an_allocation_does_not_wait_for_a_waiting_stream(right):
+    signal, side = anyshmem.zeros(1, torch.int64), torch.cuda.Stream()
+    anyshmem.zeros(1 << 20)
+    anyshmem.wait_until(signal, ">=", 1, stream=side)
+    large = anyshmem.zeros(1 << 28)
+    anyshmem.send_signal(signal, "set", 1, right)
+    anyshmem.synchronize(stream=side)
+    assert not large.any()

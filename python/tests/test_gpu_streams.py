@@ -1,0 +1,112 @@
+"""What only a GPU shows: many streams, a full device, and work that runs on after a call."""
+
+import pytest
+
+pytestmark = pytest.mark.gpu
+
+START = """
+        import time, anyshmem, torch
+        anyshmem.init(watchdog=WATCHDOG)
+        torch.cuda.set_device(anyshmem.device())
+        me, n = anyshmem.rank(), anyshmem.n_pes()
+"""
+
+
+def program(source, watchdog=True):
+    return START.replace("WATCHDOG", str(watchdog)) + source
+
+
+@pytest.mark.parametrize(
+    "n_pes, variables",
+    [(2, {}), (3, {}), (2, {"SHMEM_PEER_ACCESS": "off"})],
+    ids=["2", "3", "unmapped"],
+)
+def test_order_across_streams(gpu_jobs, n_pes, variables):
+    gpu_jobs.environment |= variables
+    gpu_jobs.check_in_job(n_pes, "test_cuda_order.py")
+
+
+@pytest.mark.parametrize("queues", [8, 32])
+def test_as_many_teams_as_queues_can_wait_at_once(gpu_jobs, queues):
+    source = f"""
+        teams = [anyshmem.world().split_strided(0, 1, n) for _ in range({queues})]
+        streams = [torch.cuda.Stream() for _ in teams]
+        for count in (1, 40_000, 1 << 20, 1 << 23, 20 << 20):
+            tensors = [anyshmem.zeros(count, torch.float32).fill_(me + 1) for _ in teams]
+            torch.cuda.synchronize()
+            for team, stream, tensor in list(zip(teams, streams, tensors))[:: 1 if me else -1]:
+                anyshmem.all_reduce(tensor, team=team, stream=stream)
+                time.sleep(0.002)
+            torch.cuda.synchronize()
+            assert all((tensor == 3).all() for tensor in tensors), count
+    """
+    variables = {"CUDA_DEVICE_MAX_CONNECTIONS": str(queues), "SHMEM_MAX_TEAMS": str(queues)}
+    assert gpu_jobs.run(2, program(source), **variables)[0] == 0
+
+
+@pytest.mark.parametrize("collectives", ["auto", "vendor"])
+def test_computation_may_outlast_the_timeout(gpu_jobs, collectives):
+    source = """
+        tensor = anyshmem.zeros(4).fill_(1)
+        start = time.monotonic()
+        torch.cuda._sleep(14_000_000_000)
+        anyshmem.all_reduce(tensor)
+        anyshmem.synchronize()
+        assert time.monotonic() - start > 6.5 and tensor.tolist() == [2] * 4
+    """
+    variables = {"SHMEM_PEER_ACCESS": "off", "SHMEM_COLLECTIVES": collectives}
+    assert gpu_jobs.run(2, program(source), SHMEM_TIMEOUT="5", **variables)[0] == 0
+
+
+def test_graphs_that_overlap_on_a_team_are_an_error(gpu_jobs):
+    source = """
+        tensors, graphs = [anyshmem.zeros(4).fill_(1) for _ in range(2)], []
+        for tensor in tensors:
+            graphs.append(torch.cuda.CUDAGraph())
+            with torch.cuda.graph(graphs[-1]):
+                anyshmem.all_reduce(tensor)
+        # PE 0's first collective is still waiting for PE 1 when its second begins.
+        time.sleep(me)
+        for graph in graphs:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                graph.replay()
+        print("got", tensors[1].device, torch.cuda.synchronize())
+    """
+    status, output = gpu_jobs.run(2, program(source))
+    assert status == 1 and "got cuda" not in output
+    assert "PE 0 began a collective on the team of PEs [0, 1] during another" in output
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        "anyshmem.all_reduce(tensor[: 4 + me])",
+        "anyshmem.all_reduce(tensor[: (1 << 22) + me])",
+        "anyshmem.all_reduce(ordinary[: 4 + me])",
+        "me or anyshmem.wait_until(word, '==', 1)",
+    ],
+)
+def test_the_output_of_failed_work_never_reaches_the_program(gpu_jobs, failure):
+    source = f"""
+        tensor, word = anyshmem.zeros(1 << 23), anyshmem.zeros(1, torch.int64)
+        ordinary = tensor.clone()
+        {failure}
+        if me == 0:
+            print("got", tensor[0].item())
+        time.sleep(100)
+    """
+    status, output = gpu_jobs.run(2, program(source), SHMEM_TIMEOUT="5")
+    assert status == 1 and "the watchdog ends PE 0" in output and "got 0" not in output
+
+
+def test_a_failed_stream_goes_on_once_the_program_has_the_error(gpu_jobs):
+    source = """
+        tensor = anyshmem.zeros(8)
+        try:
+            anyshmem.all_reduce(tensor[: 4 + me])
+            anyshmem.synchronize()
+        except anyshmem.ShmemError as error:
+            print("heard:", error, "and computed", torch.ones(3, device="cuda").sum().item())
+    """
+    _, output = gpu_jobs.run(2, program(source, watchdog=False))
+    assert output.count("different collectives") >= 2 and output.count("and computed 3.0") == 2

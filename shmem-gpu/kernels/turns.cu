@@ -1,0 +1,24 @@
+// The kernels that keep a team's turns in order where no collective's own kernel can.
+
+// The first or last copy of a staged collective. With no bytes, it only opens or closes the turn.
+struct TurnCopyArgs { Control* control; u64 dst, src, bytes; Turn turn; };
+
+KERNEL anyshmem_copy_in_turn(TurnCopyArgs a) {
+  if (grid_thread() == 0) a.turn.open_alone(a.control);
+  copy_bytes(a.dst, a.src, a.bytes, grid_thread(), grid_threads());
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  a.turn.close(blockIdx.x);
+  if (has_failed(a.control)) hold_stream(a.control);
+}
+
+struct AwaitTurnsArgs { Control* control; Turns* turns; u64 count; };
+
+// Like a wait for an event, it has no deadline: work of any length may come before the turns that it
+// waits for. Those have deadlines of their own, and any failure ends this wait too.
+KERNEL anyshmem_await_turns(AwaitTurnsArgs a) {
+  if (threadIdx.x != 0) return;
+  for (u32 polls = 1; (i64)(load_acquire(&a.turns->counted) - a.count * WHOLE_LAUNCH) < 0; polls++) {
+    if (polls % 256 == 0 && (has_failed(a.control) || load_relaxed(&a.control->report->abort))) return hold_stream(a.control);
+  }
+}
