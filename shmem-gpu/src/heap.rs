@@ -66,13 +66,6 @@ unsafe impl SymmetricAlloc for Heap {
         })
     }
 
-    fn await_device(&self) -> Result<()> {
-        self.0.driver.synchronize_device()?;
-        // SAFETY: the lane's stream is live.
-        self.0.on_lane(|stream| unsafe { self.0.quiet(stream) })?;
-        self.0.status()
-    }
-
     fn begin_await_device(&self) -> Result<Option<Arc<dyn Event>>> {
         Ok(Some(DeviceDrain::begin(&self.0)?))
     }

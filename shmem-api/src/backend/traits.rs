@@ -235,14 +235,13 @@ pub unsafe trait SymmetricAlloc: Send + Sync {
         Ok(())
     }
 
-    /// Gives, without blocking, an event that is done once all work now queued on this PE's device has
-    /// run and landed, other libraries' too. It is asked before exported memory is reused. A backend on
-    /// the CPU has nothing to wait for.
+    /// The same without blocking, so that an allocation need not wait for a stream that waits for a peer.
+    /// Gives an event that is done once the work now queued has run and landed, or `None` if it has.
     ///
     /// # Errors
     /// A fatal error.
     fn begin_await_device(&self) -> Result<Option<Arc<dyn Event>>> {
-        Ok(None)
+        self.await_device().map(|()| None)
     }
 
     /// Asks, on every PE, that the heaps stay mapped after the finish for as long as the backend lives,
