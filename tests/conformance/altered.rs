@@ -188,26 +188,34 @@ fn lent_temporaries_share_one_block_of_a_full_heap() {
     ended.unwrap();
 }
 
-/// What the suite says of `case` where teams keep no order.
+/// Where teams keep no order, `case` must fail with these words. One run may miss it by chance.
 #[track_caller]
-fn failure_without_order(case: &str) -> String {
+fn assert_caught_without_order(case: &str, words: &[&str]) {
     let mut settings = settings("unordered", 2);
     settings.timeout = Duration::from_secs(5);
-    let report = run(&settings, false, |name| name == case);
-    let Verdict::Failed(why) = &report.outcomes[0].verdict else { panic!("{report}") };
-    why.clone()
+    let is_caught = |_| match &run(&settings, false, |name| name == case).outcomes[0].verdict {
+        Verdict::Failed(why) => words.iter().all(|word| why.contains(word)),
+        _ => false,
+    };
+    assert!((0..20).any(is_caught), "{case} never failed with {words:?}");
 }
 
 #[test]
 fn a_team_that_keeps_no_order_is_caught() {
-    let why = failure_without_order("order::replays_take_their_place_among_a_teams_collectives");
-    assert!(why.contains("on stream") && why.contains("expected"), "{why}");
+    for (case, words) in [
+        ("staged_all_reduces_on_two_streams_keep_apart", "the sum on stream"),
+        ("a_barrier_completes_the_puts_of_its_own_stream", "the copy on stream"),
+        ("replays_take_their_place_among_a_teams_collectives", "with replays [false, true]"),
+        ("a_team_follows_its_collective_on_a_dropped_stream", "overtook"),
+    ] {
+        assert_caught_without_order(&format!("order::{case}"), &[words]);
+    }
 }
 
 #[test]
 fn random_programs_catch_it_too_and_show_the_program_and_the_seed() {
-    let why = failure_without_order("stress::random_programs_agree_with_a_sequential_model");
-    assert!(why.contains("\n0: ") && why.contains("(seed 2)"), "{why}");
+    let case = "stress::random_programs_agree_with_a_sequential_model";
+    assert_caught_without_order(case, &["in a program", "\n0: ", "(seed 2)"]);
 }
 
 #[test]
