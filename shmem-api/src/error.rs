@@ -149,6 +149,14 @@ pub enum Error {
         after: Duration,
     },
 
+    /// A stream on the CPU can hold no more operations, and has stopped running them. Fatal.
+    #[error(
+        "a stream of PE {pe} holds {queued} operations, which is all that {limit} allows, and has \
+         finished none in {after:?}; send what it waits for before queueing so much behind it, or \
+         synchronize it now and then"
+    )]
+    QueueFull { pe: usize, queued: usize, limit: &'static str, after: Duration },
+
     /// Another PE failed first, or this one [aborted](crate::Pe::abort). Fatal.
     #[error("PE {pe} failed: {message}")]
     PeerFailed { pe: usize, message: String },
@@ -183,6 +191,7 @@ impl Error {
             Self::Mismatch { .. }
                 | Self::Counts { .. }
                 | Self::Timeout { .. }
+                | Self::QueueFull { .. }
                 | Self::PeerFailed { .. }
                 | Self::Panicked { .. }
                 | Self::Vendor { .. }

@@ -9,12 +9,59 @@ use std::path::Path;
 /// Linux grants more than it has and later kills the process, so a heap must stop growing by itself:
 /// see [`Transport::headroom`](super::Transport::headroom).
 pub fn available_memory() -> usize {
-    let machine =
-        field(Path::new("/proc/meminfo"), "MemAvailable:").map_or(u64::MAX, |kib| kib << 10);
-    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let least = room_in_groups(&groups, Path::new("/sys/fs/cgroup")).fold(machine, u64::min);
-    // The rest is for page tables and for the program itself.
-    usize::try_from(least - least / 16).unwrap_or(usize::MAX)
+    Room::in_memory().bytes
+}
+
+/// How much more can be allocated, and why no more.
+#[derive(Clone, Copy, Debug)]
+pub struct Room {
+    /// It is huge if the system does not say.
+    pub bytes: usize,
+    /// The limit that a user could raise, or `None` for the machine's free memory.
+    pub limit: Option<&'static str>,
+}
+
+impl Room {
+    /// What queues and histories leave untouched, so that the rest of the program can still allocate.
+    /// The C allocator maps this much at once.
+    pub const RESERVE: usize = 128 << 20;
+
+    /// For pages that are mapped already.
+    pub fn in_memory() -> Self {
+        let machine = field(Path::new("/proc/meminfo"), "MemAvailable:");
+        let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+        let group = room_in_groups(&groups, Path::new("/sys/fs/cgroup")).min();
+        let least = Self { bytes: usize::MAX, limit: None }
+            .within(machine.map(|kib| kib << 10), None)
+            .within(group, Some("the control group's memory limit"));
+        // The rest is for page tables and for the program itself.
+        Self { bytes: least.bytes - least.bytes / 16, ..least }
+    }
+
+    /// For `malloc`, which needs addresses too.
+    pub fn for_malloc() -> Self {
+        let left = |limit, usage| {
+            let limit = field(Path::new("/proc/self/limits"), limit)?;
+            Some(limit.saturating_sub(field(Path::new("/proc/self/status"), usage)? << 10))
+        };
+        Self::in_memory()
+            .within(left("Max address space", "VmSize:"), Some("`ulimit -v`"))
+            .within(left("Max data size", "VmData:"), Some("`ulimit -d`"))
+    }
+
+    /// The lesser of this and what `limit` leaves.
+    #[must_use]
+    pub fn within(self, bytes: Option<u64>, limit: Option<&'static str>) -> Self {
+        match bytes {
+            Some(bytes) if bytes <= self.bytes as u64 => Self { bytes: bytes as usize, limit },
+            _ => self,
+        }
+    }
+
+    /// What sets the limit, for a message.
+    pub fn cause(self) -> &'static str {
+        self.limit.unwrap_or("free memory")
+    }
 }
 
 fn room_in_groups<'a>(groups: &'a str, root: &'a Path) -> impl Iterator<Item = u64> + 'a {

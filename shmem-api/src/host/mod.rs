@@ -3,10 +3,12 @@
 //! Implement [`Transport`], and wrap it in [`Emulated`]. That supplies queue-backed streams, graphs,
 //! signals, atomics, teams, collectives, mismatch detection and timeouts.
 
+mod backlog;
 mod collectives;
 mod emulated;
 mod engine;
-mod memory;
+mod event;
+pub(crate) mod memory;
 mod one_sided;
 mod queue;
 #[cfg(target_arch = "x86_64")]

@@ -5,7 +5,6 @@
 //! thread runs the rest.
 
 use std::any::Any;
-use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -13,11 +12,13 @@ use std::sync::{Arc, OnceLock};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use super::backlog::Backlog;
 use super::engine::Engine;
+use super::event::{HostEvent, Pending};
 use super::{Lock, Transport};
 use crate::backend::{Argument, Event, Graph, Kernel, Op, Site, Transfer};
 use crate::support::Prepared;
-use crate::{Error, Grid, Result, Stream};
+use crate::{Error, Grid, Operation, Result, Stream};
 
 /// Up to this many bytes, moving them costs less than handing them to another thread.
 const SHORT: usize = 64 << 10;
@@ -26,17 +27,21 @@ const SHORT: usize = 64 << 10;
 /// for each operation, which would cost the host a system call.
 const LOOK_IN: Duration = Duration::from_millis(1);
 
+/// A full stream that finishes nothing for this long is taken to be waiting for its own host.
+const STUCK_AFTER: Duration = Duration::from_secs(5);
+
 enum Item {
     Op(Op),
     Launch(Arc<dyn Prepared>),
     Replay(Arc<Recording>),
-    Record(Arc<OnceLock<Instant>>),
     WaitFor(Arc<dyn Event>, Site),
 }
 
-#[derive(Default)]
-struct State {
-    items: VecDeque<Item>,
+struct State<T> {
+    items: Backlog<Item>,
+    /// How many items have run.
+    finished: u64,
+    events: Pending<T>,
     /// Whether some thread is running an item that it took from `items`.
     running: bool,
     /// Whether the worker will see new work without being woken.
@@ -46,15 +51,15 @@ struct State {
     /// Whether anything was queued since the worker last looked.
     fresh: bool,
     closed: bool,
-    capture: Option<Vec<Item>>,
+    capture: Option<Backlog<Item>>,
 }
 
-type Locked<'a> = spin::mutex::SpinMutexGuard<'a, State>;
+type Locked<'a, T> = spin::mutex::SpinMutexGuard<'a, State<T>>;
 
 /// Unlocks, and then wakes whoever can go on: a thread woken sooner could take this one's core, and find
 /// the lock held. A second waiter is rare, and is woken sooner so that the list keeps its allocation.
 #[inline]
-fn release(mut state: Locked) {
+fn release<T>(mut state: Locked<T>) {
     if !state.running
         && let Some(last) = state.waiting.pop()
     {
@@ -64,15 +69,21 @@ fn release(mut state: Locked) {
     }
 }
 
-impl State {
+impl<T> State<T> {
+    fn new() -> Self {
+        let (items, finished, events, waiting, capture) = Default::default();
+        let (running, is_watched, fresh, closed) = Default::default();
+        Self { items, finished, events, running, is_watched, waiting, fresh, closed, capture }
+    }
+
     fn is_idle(&self) -> bool {
         !self.running && self.items.is_empty()
     }
 }
 
-struct Queue<T> {
-    engine: Arc<Engine<T>>,
-    state: Lock<State>,
+pub(super) struct Queue<T> {
+    pub engine: Arc<Engine<T>>,
+    state: Lock<State<T>>,
     /// Whether the state is idle with no capture. It changes under the lock, and spares calls taking it.
     is_clear: AtomicBool,
     worker: OnceLock<Thread>,
@@ -80,11 +91,11 @@ struct Queue<T> {
 
 impl<T> Queue<T> {
     #[inline]
-    fn note_if_clear(&self, state: &State) {
+    fn note_if_clear(&self, state: &State<T>) {
         self.is_clear.store(state.is_idle() && state.capture.is_none(), Release);
     }
 
-    fn wake_worker(&self) {
+    pub fn wake_worker(&self) {
         if let Some(worker) = self.worker.get() {
             worker.unpark();
         }
@@ -93,13 +104,16 @@ impl<T> Queue<T> {
 
 impl<T: Transport> Queue<T> {
     #[inline(always)]
-    fn push(self: &Arc<Self>, mut state: Locked, item: Item) -> Result<()> {
+    fn push<'a>(self: &'a Arc<Self>, mut state: Locked<'a, T>, item: Item) -> Result<()> {
         if self.worker.get().is_none() {
             self.start_worker()?;
         }
+        if state.items.is_full() {
+            state = self.make_room(state)?;
+        }
         state.fresh = true;
         self.is_clear.store(false, Relaxed);
-        state.items.push_back(item);
+        state.items.push(item);
         if !std::mem::replace(&mut state.is_watched, true) {
             drop(state);
             self.wake_worker();
@@ -107,10 +121,32 @@ impl<T: Transport> Queue<T> {
         Ok(())
     }
 
+    /// At the limit, holds the host back to the stream's pace.
+    #[cold]
+    fn make_room<'a>(&'a self, mut state: Locked<'a, T>) -> Result<Locked<'a, T>> {
+        let (start, after) = (Instant::now(), STUCK_AFTER.min(self.engine.timeout));
+        while state.items.is_full()
+            && let Err(limit) = state.items.extend()
+        {
+            if start.elapsed() > after {
+                let (pe, queued) = (self.engine.rank, state.items.len());
+                return Err(Error::QueueFull { pe, queued, limit, after });
+            }
+            drop(state);
+            thread::sleep(LOOK_IN);
+            self.engine.status()?;
+            state = self.state.lock();
+        }
+        Ok(state)
+    }
+
     #[inline(always)]
     fn enqueue(self: &Arc<Self>, item: Item) -> Result<()> {
         let mut state = self.state.lock();
         let Some(captured) = &mut state.capture else { return self.push(state, item) };
+        if captured.is_full() {
+            captured.extend().map_err(|limit| capture_is_full(captured.len(), limit))?;
+        }
         captured.push(item);
         Ok(())
     }
@@ -180,9 +216,9 @@ impl<T: Transport> Queue<T> {
 
     /// The caller must [`release`] the result.
     #[inline]
-    fn drain<'a>(&'a self, mut state: Locked<'a>) -> Locked<'a> {
+    fn drain<'a>(&'a self, mut state: Locked<'a, T>) -> Locked<'a, T> {
         state.running = true;
-        while let Some(item) = state.items.pop_front() {
+        while let Some(item) = state.items.pop() {
             drop(state);
             let ran = catch_unwind(AssertUnwindSafe(|| self.run(&item))).unwrap_or_else(|panic| {
                 Err(Error::Panicked { pe: self.engine.rank, message: crate::run::text_of(&*panic) })
@@ -192,6 +228,9 @@ impl<T: Transport> Queue<T> {
             }
             drop(item);
             state = self.state.lock();
+            let State { finished, events, .. } = &mut *state;
+            *finished += 1;
+            events.pass(*finished);
         }
         state.running = false;
         self.note_if_clear(&state);
@@ -207,12 +246,17 @@ impl<T: Transport> Queue<T> {
             Item::Launch(launch) => unsafe { launch.run(&*self.engine) },
             Item::Replay(recording) => recording.0.iter().try_for_each(|item| self.run(item)),
             Item::WaitFor(event, site) => event.synchronize(site),
-            Item::Record(passed) => {
-                passed.get_or_init(Instant::now);
-                Ok(())
-            }
         }
     }
+}
+
+#[cold]
+fn capture_is_full(captured: usize, limit: &str) -> Error {
+    let reason = format!(
+        "the capture holds {captured} operations, which is all that {limit} allows; capture fewer, \
+         and replay them more often"
+    );
+    Error::invalid(Operation::Graph, reason)
 }
 
 fn is_short(op: &Op) -> bool {
@@ -229,7 +273,7 @@ pub(super) struct HostStream<T>(Arc<Queue<T>>);
 
 impl<T> HostStream<T> {
     pub fn new(engine: Arc<Engine<T>>) -> Self {
-        let (state, is_clear, worker) = (Lock::default(), true.into(), OnceLock::new());
+        let (state, is_clear, worker) = (Lock::new(State::new()), true.into(), OnceLock::new());
         Self(Arc::new(Queue { engine, state, is_clear, worker }))
     }
 }
@@ -279,14 +323,14 @@ unsafe impl<T: Transport> Stream for HostStream<T> {
     }
 
     fn record(&self, _: Site) -> Result<Arc<dyn Event>> {
-        let passed = Arc::new(OnceLock::new());
-        let state = self.0.state.lock();
-        if state.is_idle() {
-            passed.get_or_init(Instant::now);
-        } else {
-            self.0.push(state, Item::Record(passed.clone()))?;
+        if !self.0.is_clear.load(Acquire) {
+            let mut state = self.0.state.lock();
+            if !state.is_idle() {
+                let after = state.finished + u64::from(state.running) + state.items.len() as u64;
+                return Ok(state.events.add(self.0.clone(), after));
+            }
         }
-        Ok(Arc::new(HostEvent { queue: self.0.clone(), passed }))
+        Ok(HostEvent::passed(self.0.clone()))
     }
 
     fn wait_event(&self, event: &Arc<dyn Event>, site: Site) -> Result<()> {
@@ -298,7 +342,7 @@ unsafe impl<T: Transport> Stream for HostStream<T> {
 
     fn begin_capture(&self) -> Result<()> {
         let mut state = self.0.state.lock();
-        state.capture = Some(Vec::new());
+        state.capture = Some(Backlog::default());
         self.0.note_if_clear(&state);
         Ok(())
     }
@@ -317,36 +361,6 @@ unsafe impl<T: Transport> Stream for HostStream<T> {
     }
 }
 
-struct Recording(Vec<Item>);
+struct Recording(Backlog<Item>);
 
 impl Graph for Recording {}
-
-struct HostEvent<T> {
-    queue: Arc<Queue<T>>,
-    passed: Arc<OnceLock<Instant>>,
-}
-
-impl<T: Transport> Event for HostEvent<T> {
-    fn is_done(&self, _: Site) -> Result<bool> {
-        // In this order, because a failure lets the stream skip to the event.
-        let passed = self.passed.get().is_some();
-        self.queue.engine.status().map(|()| passed)
-    }
-
-    fn synchronize(&self, _: Site) -> Result<()> {
-        if self.passed.get().is_none() {
-            self.queue.wake_worker();
-            // Every operation before the event has a deadline.
-            self.passed.wait();
-        }
-        self.queue.engine.status()
-    }
-
-    fn since(&self, earlier: &dyn Event) -> Result<Duration> {
-        let earlier =
-            (earlier as &dyn Any).downcast_ref::<Self>().and_then(|earlier| earlier.passed.get());
-        let (now, earlier) =
-            self.passed.get().zip(earlier).ok_or(Error::OtherWorld { what: "event" })?;
-        Ok(now.saturating_duration_since(*earlier))
-    }
-}

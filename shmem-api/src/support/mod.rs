@@ -19,6 +19,7 @@ pub use poll::Poller;
 pub use private::alloc_on_host;
 
 use crate::backend::{Atomic, Scope, Signature, Site, Transfer, Wait};
+pub use crate::host::memory::Room;
 pub use crate::reduce::Reducer;
 pub use crate::settings::{bytes as parse_bytes, number as parse_number};
 pub use crate::typed::export::Export;

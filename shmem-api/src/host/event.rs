@@ -1,0 +1,79 @@
+//! Events of host streams. One is a count of operations, and takes no place in the queue.
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::{Duration, Instant};
+
+use super::Transport;
+use super::queue::Queue;
+use crate::backend::{Event, Site};
+use crate::{Error, Result};
+
+pub(super) struct HostEvent<T> {
+    queue: Arc<Queue<T>>,
+    passed: OnceLock<Instant>,
+}
+
+impl<T> HostEvent<T> {
+    #[inline]
+    pub fn passed(queue: Arc<Queue<T>>) -> Arc<Self> {
+        Arc::new(Self { queue, passed: Instant::now().into() })
+    }
+}
+
+/// The events that a stream has yet to pass, each with how many operations come before it.
+pub(super) struct Pending<T>(VecDeque<(u64, Weak<HostEvent<T>>)>);
+
+impl<T> Default for Pending<T> {
+    fn default() -> Self {
+        Self(VecDeque::new())
+    }
+}
+
+impl<T> Pending<T> {
+    pub fn add(&mut self, queue: Arc<Queue<T>>, after: u64) -> Arc<HostEvent<T>> {
+        if self.0.len() == self.0.capacity() {
+            self.0.retain(|(_, event)| event.strong_count() > 0);
+            // Or the next sweep could come at once.
+            self.0.reserve(self.0.len());
+        }
+        let event = Arc::new(HostEvent { queue, passed: OnceLock::new() });
+        self.0.push_back((after, Arc::downgrade(&event)));
+        event
+    }
+
+    #[inline]
+    pub fn pass(&mut self, finished: u64) {
+        while self.0.front().is_some_and(|&(after, _)| after <= finished) {
+            if let Some(event) = self.0.pop_front().and_then(|(_, event)| event.upgrade()) {
+                event.passed.get_or_init(Instant::now);
+            }
+        }
+    }
+}
+
+impl<T: Transport> Event for HostEvent<T> {
+    fn is_done(&self, _: Site) -> Result<bool> {
+        // In this order, because a failure lets the stream skip to the event.
+        let passed = self.passed.get().is_some();
+        self.queue.engine.status().map(|()| passed)
+    }
+
+    fn synchronize(&self, _: Site) -> Result<()> {
+        if self.passed.get().is_none() {
+            self.queue.wake_worker();
+            // Every operation before the event has a deadline.
+            self.passed.wait();
+        }
+        self.queue.engine.status()
+    }
+
+    fn since(&self, earlier: &dyn Event) -> Result<Duration> {
+        let earlier =
+            (earlier as &dyn Any).downcast_ref::<Self>().and_then(|earlier| earlier.passed.get());
+        let (now, earlier) =
+            self.passed.get().zip(earlier).ok_or(Error::OtherWorld { what: "event" })?;
+        Ok(now.saturating_duration_since(*earlier))
+    }
+}
