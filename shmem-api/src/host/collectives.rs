@@ -1,7 +1,8 @@
 //! Collectives in terms of a transport.
 //!
 //! A small source travels with the members' first meeting, which is then the only one. Otherwise the
-//! members work on each other's buffers between two meetings.
+//! members work on each other's buffers between two meetings. In a large team on plain memory, a few
+//! do that for all.
 //!
 //! # Safety
 //! For every unsafe function here: the typed layer has checked the collective, and keeps its buffers
@@ -14,11 +15,14 @@ use super::engine::Engine;
 use super::{BOUNCE, Transport};
 use crate::backend::{Collective, CollectiveKind as Kind, Signature};
 use crate::reduce::Reducer;
-use crate::support::{Board, Wire};
+use crate::support::Board;
 use crate::{Error, ReduceOp, Result};
 
 /// Up to this many bytes from all members together, each member does a whole all-reduce itself.
 const REDUNDANT_REDUCTION: usize = 32 << 10;
+
+/// In a large team, no member takes less of an all-reduce than a page.
+const LEAST_SHARE: usize = 4 << 10;
 
 /// What one team's collectives run on.
 pub(super) struct Channel {
@@ -30,6 +34,8 @@ pub(super) struct Channel {
     bases: Option<Vec<usize>>,
     /// The largest source that travels with the first meeting.
     small: usize,
+    /// How many of the first members move the data of all.
+    workers: usize,
     /// A collective that has entered its first meeting and has yet to run, with its payload's place.
     arrival: Option<(Signature, Option<usize>)>,
 }
@@ -46,12 +52,32 @@ impl Channel {
         // On plain memory a few PEs meet again sooner than the copies in their records change caches.
         let small = if is_plain { 64 * members.len().pow(2) } else { usize::MAX };
         let small = small.min(Board::CAPACITY);
-        Self { board, members, rank, reducer: Reducer::default(), bases, small, arrival: None }
+        let has_workers = is_plain && Board::is_large(members.len());
+        let workers = if has_workers { Board::WORKERS } else { members.len() };
+        let reducer = Reducer::default();
+        Self { board, members, rank, reducer, bases, small, workers, arrival: None }
     }
 
-    /// Each member's team rank and PE, starting with this one, so that they do not all queue at one peer.
-    fn staggered(&self) -> impl Iterator<Item = (usize, usize)> {
-        (self.rank..self.members.len()).chain(0..self.rank).map(|rank| (rank, self.members[rank]))
+    /// Each member's team rank and PE, starting with `first`, so that they do not all queue at one peer.
+    fn staggered(&self, first: usize) -> impl Iterator<Item = (usize, usize)> {
+        (first..self.members.len()).chain(0..first).map(|rank| (rank, self.members[rank]))
+    }
+
+    /// The ranks whose destinations this member fills.
+    #[inline]
+    fn served(&self) -> impl Iterator<Item = usize> + use<> {
+        let (first, workers, size) = (self.rank, self.workers, self.members.len());
+        let next = move |rank: &usize| Some(rank + workers).filter(|&next| next < size);
+        std::iter::successors(Some(first).filter(|_| first < workers), next)
+    }
+
+    /// The part of an all-reduce of `bytes` that this member does.
+    fn share_of(&self, bytes: usize) -> Range<usize> {
+        let parts = match Board::is_large(self.members.len()) {
+            true => self.workers.min(bytes.div_ceil(LEAST_SHARE)),
+            false => self.workers,
+        };
+        share(bytes, parts, self.rank)
     }
 }
 
@@ -103,6 +129,8 @@ impl<T: Transport> Engine<T> {
         let is_small = source.len() <= channel.small
             && match call.kind {
                 Kind::AllToAllV { .. } => false,
+                Kind::Broadcast(_) => true,
+                _ if Board::is_large(size) => source.is_empty(),
                 Kind::AllReduce(_) => source.len() * size <= REDUNDANT_REDUCTION,
                 _ => true,
             };
@@ -154,7 +182,7 @@ impl<T: Transport> Engine<T> {
         if payload.is_some() {
             return Ok(());
         }
-        channel.board.meet(self, &channel.members, &call.signature)
+        channel.board.meet_again(self, &channel.members, &call.signature)
     }
 
     /// `payload` is where every member has put a copy of its source, if it has.
@@ -168,50 +196,51 @@ impl<T: Transport> Engine<T> {
         // A peer's read can take this PE's own copy out of its cache, so it uses the original.
         let src = |from| payload.filter(|_| from != rank).unwrap_or(call.src);
         // SAFETY: only pieces of the members' sources and of this PE's destination are passed.
-        let pull =
-            |dst, pe, src| unsafe { self.transport.copy((self.rank, dst), (pe, src), piece) };
-        let is_moved = |from| !(call.in_place && from == rank);
+        let copy = |dst, src| unsafe { self.transport.copy(dst, src, piece) };
+        // In place, a member has its own piece already.
+        let skipped = usize::from(call.in_place);
         match call.kind {
             Kind::Barrier | Kind::Sync => Ok(()),
-            Kind::Broadcast(root) if is_moved(root) => {
-                pull(call.dst, channel.members[root], src(root))
-            }
-            Kind::Broadcast(_) => Ok(()),
-            Kind::AllGather => channel
-                .staggered()
-                .filter(|&(from, _)| is_moved(from))
-                .try_for_each(|(from, pe)| {
+            Kind::Broadcast(root) if call.in_place && root == rank => Ok(()),
+            Kind::Broadcast(root) => copy((self.rank, call.dst), (channel.members[root], src(root))),
+            Kind::AllGather => channel.served().try_for_each(|to| {
+                channel.staggered(to).skip(skipped).try_for_each(|(from, pe)| {
                     let dst = call.dst + from * piece;
-                    pull(dst, pe, if call.in_place { payload.unwrap_or(dst) } else { src(from) })
-                }),
-            // SAFETY: the caller's promise is the same.
-            Kind::AllToAll if call.in_place && payload.is_none() => unsafe {
-                self.swap_pieces(channel, call)
-            },
-            Kind::AllToAll => channel.staggered().filter(|&(from, _)| is_moved(from)).try_for_each(
-                |(from, pe)| pull(call.dst + from * piece, pe, src(from) + rank * piece),
-            ),
+                    let src = if call.in_place { payload.unwrap_or(dst) } else { src(from) };
+                    copy((channel.members[to], dst), (pe, src))
+                })
+            }),
+            Kind::AllToAll if call.in_place && payload.is_none() => {
+                // SAFETY: the caller's promise is the same.
+                channel.served().try_for_each(|to| unsafe { self.swap_pieces(channel, call, to) })
+            }
+            Kind::AllToAll => channel.served().try_for_each(|to| {
+                channel.staggered(to).skip(skipped).try_for_each(|(from, pe)| {
+                    copy((channel.members[to], call.dst + from * piece), (pe, src(from) + to * piece))
+                })
+            }),
             // SAFETY: the caller's promise is the same.
             Kind::AllToAllV { send_counts, recv_counts, capacity } => unsafe {
                 self.exchange_uneven(channel, call, [send_counts, recv_counts, capacity])
             },
-            // SAFETY: this member's piece lies in each source, and is as long as the destination.
-            Kind::ReduceScatter(op) => unsafe {
-                self.reduce(channel, call, op, |from| src(from) + rank * piece, 0..piece, false)
-            },
+            Kind::ReduceScatter(op) => channel.served().try_for_each(|to| {
+                let dst = if call.in_place { call.src + to * piece } else { call.dst };
+                let src = |from| src(from) + to * piece;
+                // SAFETY: that member's piece lies in each source, and is as long as its destination.
+                unsafe { self.reduce(channel, call, op, src, 0..piece, (to..to + 1, dst)) }
+            }),
             Kind::AllReduce(op) => {
-                let part = if payload.is_some() {
-                    0..piece
-                } else {
-                    share(piece, channel.members.len(), rank)
+                let (part, targets) = match payload {
+                    Some(_) => (0..piece, rank..rank + 1),
+                    None => (channel.share_of(piece), 0..channel.members.len()),
                 };
                 // SAFETY: the part lies in each source and each destination.
-                unsafe { self.reduce(channel, call, op, src, part, payload.is_none()) }
+                unsafe { self.reduce(channel, call, op, src, part, (targets, call.dst)) }
             }
         }
     }
 
-    /// Reduces `part` of each member's source, at `src`, into that part of this PE's destination, or of everyone's.
+    /// Reduces `part` of each member's source, at `src`, into that part at `dst` of the ranks `targets`.
     unsafe fn reduce(
         &self,
         channel: &mut Channel,
@@ -219,17 +248,16 @@ impl<T: Transport> Engine<T> {
         op: ReduceOp,
         src: impl Fn(usize) -> usize,
         part: Range<usize>,
-        to_all: bool,
+        (targets, dst): (Range<usize>, usize),
     ) -> Result<()> {
-        let Channel { members, reducer, rank, bases, .. } = channel;
+        let Channel { members, reducer, bases, .. } = channel;
         let dtype = call.dtype.expect("a reduction has an element type");
-        let targets = if to_all { 0..members.len() } else { *rank..*rank + 1 };
         let part = match bases {
             #[cfg(target_arch = "x86_64")]
             Some(bases) if op == ReduceOp::Sum => {
                 let (targets, source) = (&bases[targets.clone()], |from| bases[from] + src(from));
                 let sum =
-                    super::sums::Sum { sources: bases.len(), source, targets, dst: call.dst, part };
+                    super::sums::Sum { sources: bases.len(), source, targets, dst, part };
                 // SAFETY: the part lies in each member's buffers, which are plain memory.
                 unsafe { sum.run(dtype) }
             }
@@ -249,17 +277,17 @@ impl<T: Transport> Engine<T> {
             )?;
             for &pe in &members[targets.clone()] {
                 // SAFETY: the chunk lies in the part.
-                unsafe { self.transport.put(pe, call.dst + at, total) }?;
+                unsafe { self.transport.put(pe, dst + at, total) }?;
             }
         }
         Ok(())
     }
 
     /// An all-to-all in place: each pair of members swaps two pieces, and each of them does half.
-    unsafe fn swap_pieces(&self, channel: &Channel, call: &Collective) -> Result<()> {
-        let (rank, piece) = (channel.rank, call.piece());
+    unsafe fn swap_pieces(&self, channel: &Channel, call: &Collective, rank: usize) -> Result<()> {
+        let (own, piece) = (channel.members[rank], call.piece());
         let mut bounce = [0; BOUNCE];
-        for (other, pe) in channel.staggered().skip(1) {
+        for (other, pe) in channel.staggered(rank).skip(1) {
             let half = share(piece, 2, usize::from(rank > other));
             for at in half.clone().step_by(BOUNCE) {
                 let theirs = &mut bounce[..BOUNCE.min(half.end - at)];
@@ -267,8 +295,8 @@ impl<T: Transport> Engine<T> {
                 // SAFETY: the chunk lies in a piece of both members' buffers.
                 unsafe {
                     self.transport.get(pe, there, theirs)?;
-                    self.transport.copy((pe, there), (self.rank, here), theirs.len())?;
-                    self.transport.put(self.rank, here, theirs)?;
+                    self.transport.copy((pe, there), (own, here), theirs.len())?;
+                    self.transport.put(own, here, theirs)?;
                 }
             }
         }
@@ -281,14 +309,18 @@ impl<T: Transport> Engine<T> {
         call: &Collective,
         [send_counts, recv_counts, capacity]: [usize; 3],
     ) -> Result<()> {
-        let (members, rank) = (&channel.members, channel.rank);
+        let members = &channel.members;
+        // For each rank served: where its part starts in each source, and its count.
+        let mut plans: Vec<_> = channel.served().map(|rank| (rank, Vec::new(), Vec::new())).collect();
+        if plans.is_empty() {
+            return Ok(());
+        }
         let check = |pe, operand, total: u64, capacity: usize| match capacity as u64 {
             capacity if total > capacity => Err(Error::Counts { pe, operand, total, capacity }),
             _ => Ok(()),
         };
-        // Every member checks every count, so that all give the same error before anything is written.
+        // Every worker checks every count, so that all give the same error before anything is written.
         let (mut counts, mut inbound) = (vec![0_u64; members.len()], vec![0_u64; members.len()]);
-        let (mut starts, mut received) = (Vec::new(), Vec::new());
         for &pe in members.iter() {
             // SAFETY: there is a count for each member.
             unsafe { self.transport.get(pe, send_counts, bytemuck::cast_slice_mut(&mut counts)) }?;
@@ -297,24 +329,30 @@ impl<T: Transport> Engine<T> {
                 .iter_mut()
                 .zip(&counts)
                 .for_each(|(total, &count)| *total = total.saturating_add(count));
-            starts.push(counts[..rank].iter().sum::<u64>() as usize);
-            received.push(counts[rank]);
+            let (mut start, mut summed) = (0, 0);
+            for (rank, starts, received) in &mut plans {
+                start += counts[summed..*rank].iter().sum::<u64>() as usize;
+                summed = *rank;
+                starts.push(start);
+                received.push(counts[*rank]);
+            }
         }
         members
             .iter()
             .zip(inbound)
             .try_for_each(|(&pe, total)| check(pe, "destination", total, capacity))?;
 
-        let mut dst = call.dst;
-        for ((&pe, start), &count) in members.iter().zip(starts).zip(&received) {
-            let bytes = count as usize * call.width;
-            // SAFETY: our private copy of the counts was checked against both buffers.
-            unsafe {
-                self.transport.copy((self.rank, dst), (pe, call.src + start * call.width), bytes)
-            }?;
-            dst += bytes;
+        for (rank, starts, received) in plans {
+            let (to, mut dst) = (members[rank], call.dst);
+            for ((&pe, start), &count) in members.iter().zip(starts).zip(&received) {
+                let (src, bytes) = (call.src + start * call.width, count as usize * call.width);
+                // SAFETY: our private copy of the counts was checked against both buffers.
+                unsafe { self.transport.copy((to, dst), (pe, src), bytes) }?;
+                dst += bytes;
+            }
+            // SAFETY: there is a count for each member.
+            unsafe { self.transport.put(to, recv_counts, bytemuck::cast_slice(&received)) }?;
         }
-        // SAFETY: there is a count for each member.
-        unsafe { self.post(recv_counts, bytemuck::cast_slice(&received)) }
+        Ok(())
     }
 }

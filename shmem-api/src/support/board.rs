@@ -1,45 +1,16 @@
 //! A meeting of a team's members, built from reads of each other's memory.
 
+mod diagnosis;
+mod gather;
+mod reduce;
+
 use std::cell::Cell;
-use std::time::Duration;
 
 use bytemuck::{Zeroable, bytes_of, bytes_of_mut};
 
-use super::{LastCall, Poller, digest};
+use super::{LastCall, Wire, is_bookkeeping};
+use crate::Result;
 use crate::backend::Signature;
-use crate::{Error, Operation, Result};
-
-/// Blocking access to the heap, as a [`Board`] needs it.
-///
-/// # Safety
-/// For each unsafe method: the PE exists, and the bytes lie in the heap.
-#[allow(
-    clippy::missing_safety_doc,
-    clippy::missing_errors_doc,
-    reason = "stated once; all errors are fatal"
-)]
-pub trait Wire {
-    /// This PE's rank.
-    fn rank(&self) -> usize;
-    /// How to wait, and for how long.
-    fn patience(&self) -> (Poller, Duration);
-    /// Whether any PE has failed. It need not be cheap.
-    fn health(&self) -> Result<()>;
-    /// Writes this PE's heap.
-    unsafe fn post(&self, offset: usize, bytes: &[u8]) -> Result<()>;
-    /// Writes a word of this PE's heap, so that whoever sees it also sees what was posted before.
-    unsafe fn publish(&self, offset: usize, word: u64) -> Result<()>;
-    /// Reads a published word.
-    unsafe fn peek(&self, pe: usize, offset: usize) -> Result<u64>;
-    /// Reads any PE's heap.
-    unsafe fn fetch(&self, pe: usize, offset: usize, bytes: &mut [u8]) -> Result<()>;
-    /// Keeps this PE's last call where its peers can read it.
-    fn note(&self, call: &LastCall) -> Result<()>;
-    /// What a PE has last noted.
-    fn last_call(&self, pe: usize) -> Result<LastCall>;
-    /// Describes the last calls of `pes`, for a timeout.
-    fn last_calls(&self, missing: &[usize], pes: &[usize]) -> String;
-}
 
 /// A waiter asks whether its peer has finished in one of this many rounds, as that costs a remote read.
 const ROUNDS_PER_QUESTION: u32 = 16;
@@ -48,8 +19,11 @@ const ROUNDS_PER_QUESTION: u32 = 16;
 const SIGNATURE: usize = 8;
 const PAYLOAD: usize = SIGNATURE + size_of::<Signature>();
 const RECORD: usize = Board::CAPACITY + 256;
+/// The last epoch that a large team's leader has seen everyone reach, in the first record's spare line.
+const RELEASED: usize = RECORD - 64;
 
-/// Each member writes a record in its own heap, and reads everyone else's.
+/// Each member writes a record in its own heap, and reads everyone else's. In a [large](Self::is_large)
+/// team only the first member, its leader, reads them, and the others wait for its word.
 ///
 /// Two records take turns. A member can overwrite one only after the next meeting, which every other
 /// member enters only once it has finished reading.
@@ -57,6 +31,9 @@ const RECORD: usize = Board::CAPACITY + 256;
 pub struct Board {
     offset: usize,
     epoch: u64,
+    /// How many of the program's collectives have begun here, and the epoch at which the last call did.
+    collectives: u64,
+    first_epoch: u64,
     on_stream: bool,
 }
 
@@ -65,6 +42,16 @@ impl Board {
     pub const CAPACITY: usize = 16 << 10;
     /// The heap that a board takes.
     pub const BYTES: usize = 2 * RECORD;
+
+    /// How many members of a large team work on the data of all.
+    pub(crate) const WORKERS: usize = 32;
+
+    /// Whether a team is too large for every member to touch every other's memory. Between processes,
+    /// each pair that does so costs page faults and 4 KiB of page tables.
+    #[inline]
+    pub(crate) fn is_large(size: usize) -> bool {
+        size > 2 * Self::WORKERS
+    }
 
     /// Clears this PE's records. All members must have done so before any of them meets.
     ///
@@ -75,11 +62,11 @@ impl Board {
     /// # Errors
     /// The wire's.
     pub unsafe fn new(wire: &impl Wire, offset: usize) -> Result<Self> {
-        for record in [offset, offset + RECORD] {
+        for word in [0, RECORD, RELEASED] {
             // SAFETY: the word lies in the board.
-            unsafe { wire.publish(record, 0) }?;
+            unsafe { wire.publish(offset + word, 0) }?;
         }
-        Ok(Self { offset, epoch: 0, on_stream: false })
+        Ok(Self { offset, epoch: 0, collectives: 0, first_epoch: 0, on_stream: false })
     }
 
     /// Makes messages say that its meetings are those of streams.
@@ -101,16 +88,35 @@ impl Board {
     /// Returns once all `members` have arrived with the same signature.
     ///
     /// # Errors
-    /// [`Error::Mismatch`], [`Error::Timeout`], or the wire's.
+    /// A mismatch, a timeout, or the wire's.
     #[inline]
     pub fn meet(&mut self, wire: &impl Wire, members: &[usize], call: &Signature) -> Result<()> {
         self.arrive(wire, members.len(), call)?;
         self.await_members(wire, members, call)
     }
 
-    /// The first half of a meeting, which waits for nobody.
+    /// A further meeting within one call.
+    #[inline]
+    pub(crate) fn meet_again(
+        &mut self,
+        wire: &impl Wire,
+        members: &[usize],
+        call: &Signature,
+    ) -> Result<()> {
+        self.advance(wire, members.len(), call)?;
+        self.await_members(wire, members, call)
+    }
+
+    /// The first half of a call's first meeting, which waits for nobody.
     #[inline]
     pub(crate) fn arrive(&mut self, wire: &impl Wire, size: usize, call: &Signature) -> Result<()> {
+        self.collectives += count_of(call);
+        self.first_epoch = self.epoch + 1;
+        self.advance(wire, size, call)
+    }
+
+    #[inline]
+    fn advance(&mut self, wire: &impl Wire, size: usize, call: &Signature) -> Result<()> {
         self.epoch += 1;
         let (epoch, record) = (self.epoch, self.record(self.epoch));
         // SAFETY: both lie in this record.
@@ -125,11 +131,23 @@ impl Board {
     /// Whether the other members arrive too, in about the time that a cache line takes to cross.
     #[inline]
     pub(crate) fn fills_at_once(&self, wire: &impl Wire, members: &[usize]) -> bool {
-        let (record, rank) = (self.record(self.epoch), wire.rank());
+        let has_arrived = |&pe: &usize| matches!(self.has_arrived(wire, pe), Ok(true));
+        !Self::is_large(members.len())
+            && wire.patience().0.holds_at_once(|| members.iter().all(has_arrived))
+    }
+
+    #[inline]
+    fn has_arrived(&self, wire: &impl Wire, pe: usize) -> Result<bool> {
         // SAFETY: the word lies in this record, on a member.
-        let epoch_of = |pe| unsafe { wire.peek(pe, record) }.ok();
-        let has_arrived = |&pe: &usize| pe == rank || epoch_of(pe) == Some(self.epoch);
-        wire.patience().0.holds_at_once(|| members.iter().all(has_arrived))
+        Ok(pe == wire.rank() || unsafe { wire.peek(pe, self.record(self.epoch)) }? == self.epoch)
+    }
+
+    /// What a member that has arrived is in.
+    #[inline]
+    fn call_of(&self, wire: &impl Wire, pe: usize) -> Result<Signature> {
+        let (mut call, offset) = (Signature::zeroed(), self.record(self.epoch) + SIGNATURE);
+        // SAFETY: the signature lies in this record, on a member.
+        unsafe { wire.fetch(pe, offset, bytes_of_mut(&mut call)) }.map(|()| call)
     }
 
     /// The second half.
@@ -140,141 +158,68 @@ impl Board {
         members: &[usize],
         call: &Signature,
     ) -> Result<()> {
-        let (epoch, record, rank) = (self.epoch, self.record(self.epoch), wire.rank());
-        // SAFETY: every access here and below lies in this record, on a member.
-        let has_arrived =
-            |pe| Ok::<_, Error>(pe == rank || unsafe { wire.peek(pe, record) }? == epoch);
-        let call_of = |pe| {
-            let mut theirs = Signature::zeroed();
-            // SAFETY: as above.
-            unsafe { wire.fetch(pe, record + SIGNATURE, bytes_of_mut(&mut theirs)) }
-                .map(|()| theirs)
-        };
-
-        let (next, rounds, mut agreed) = (Cell::new(0), Cell::new(0), true);
-        let can_arrive = || {
-            rounds.set((rounds.get() + 1) % ROUNDS_PER_QUESTION);
-            let pe = members[next.get()];
-            if rounds.get() == 0 && wire.last_call(pe)?.is_finish() && !has_arrived(pe)? {
-                let finish = Signature::new(Operation::Finish);
-                return Err(Signature::mismatch([(pe, finish), (rank, *call)]));
-            }
-            Ok(())
-        };
-        let (poller, after) = wire.patience();
-        let all_arrived = poller.until(
-            after,
-            || wire.health().and_then(|()| can_arrive()),
-            || {
-                while let Some(&pe) = members.get(next.get()) {
-                    if !has_arrived(pe)? {
-                        return Ok(None);
-                    }
-                    agreed &= pe == rank || call_of(pe)? == *call;
-                    next.set(next.get() + 1);
+        let (rank, is_large) = (wire.rank(), Self::is_large(members.len()));
+        if is_large && rank != members[0] {
+            return self.await_leader(wire, members, call);
+        }
+        let (next, mut agreed) = (Cell::new(0), true);
+        let awaited = || members[next.get()];
+        self.wait(wire, members, call, awaited, || {
+            while let Some(&pe) = members.get(next.get()) {
+                if !self.has_arrived(wire, pe)? {
+                    return Ok(false);
                 }
-                Ok(Some(()))
-            },
-        )?;
-        if all_arrived.is_none() {
-            let next = next.get();
-            let is_missing = |&pe: &usize| pe == members[next] || has_arrived(pe) != Ok(true);
-            let missing: Vec<_> = members[next..].iter().copied().filter(is_missing).collect();
-            let (waiting_for, last_calls) = (call.to_string(), wire.last_calls(&missing, members));
-            return Err(Error::Timeout { pe: rank, waiting_for, missing, last_calls, after });
+                agreed &= pe == rank || self.call_of(wire, pe)? == *call;
+                next.set(next.get() + 1);
+            }
+            Ok(true)
+        })?;
+        match (agreed, is_large) {
+            (false, _) => Err(self.mismatch(wire, members, call)?),
+            // SAFETY: the word lies in the board.
+            (true, true) => unsafe { wire.publish(self.offset + RELEASED, self.epoch) },
+            (true, false) => Ok(()),
         }
-        if !agreed {
-            let calls: Result<Vec<_>> = members.iter().map(|&pe| Ok((pe, call_of(pe)?))).collect();
-            return Err(Signature::mismatch(calls?));
-        }
-        Ok(())
     }
 
-    /// Does what [`Team::exchange`](crate::Team::exchange) promises.
-    ///
-    /// # Errors
-    /// As for [`meet`](Self::meet).
+    /// A leader that finds a mismatch ends the world, and so this wait.
+    #[inline(never)]
+    fn await_leader(&self, wire: &impl Wire, members: &[usize], call: &Signature) -> Result<()> {
+        // SAFETY: the word lies in the board, on a member.
+        let is_over = || Ok(unsafe { wire.peek(members[0], self.offset + RELEASED) }? == self.epoch);
+        self.wait(wire, members, call, || members[0], is_over)
+    }
+
+    /// `awaited` gives the member that `is_over` last waited for.
     #[inline]
-    pub fn exchange(
-        &mut self,
+    fn wait(
+        &self,
         wire: &impl Wire,
         members: &[usize],
         call: &Signature,
-        mine: &[u8],
-        all: &mut [u8],
+        awaited: impl Fn() -> usize,
+        mut is_over: impl FnMut() -> Result<bool>,
     ) -> Result<()> {
-        if mine.is_empty() {
-            return self.meet(wire, members, call);
-        }
-        for (index, chunk) in mine.chunks(Self::CAPACITY).enumerate() {
-            let payload = self.next_payload();
-            // SAFETY: a chunk fits in a record.
-            unsafe { wire.post(payload, chunk) }?;
-            self.meet(wire, members, call)?;
-            for (&pe, theirs) in members.iter().zip(all.chunks_exact_mut(mine.len())) {
-                // SAFETY: a chunk fits in a record.
-                unsafe {
-                    wire.fetch(pe, payload, &mut theirs[index * Self::CAPACITY..][..chunk.len()])
-                }?;
+        let rounds = Cell::new(0);
+        let can_arrive = || {
+            wire.health()?;
+            rounds.set((rounds.get() + 1) % ROUNDS_PER_QUESTION);
+            let pe = awaited();
+            if rounds.get() == 0 && wire.last_call(pe)?.is_finish() && !self.has_arrived(wire, pe)? {
+                return Err(self.finished_early(wire, members, call, pe)?);
             }
+            Ok(())
+        };
+        let (poller, limit) = wire.patience();
+        match poller.until(limit, can_arrive, || Ok(is_over()?.then_some(())))? {
+            Some(()) => Ok(()),
+            None => Err(self.timed_out(wire, members, call, awaited())),
         }
-        Ok(())
     }
 }
 
-/// Which PEs share a host, and which have each other mapped.
-#[derive(Debug)]
-pub struct Neighbours {
-    /// By PE: a name for its host, and one for the set of PEs that it has mapped.
-    places: Vec<[u64; 2]>,
-}
-
-impl Neighbours {
-    /// Learns them on the world's board.
-    ///
-    /// # Errors
-    /// As for [`Board::meet`].
-    pub fn discover(
-        board: &mut Board,
-        wire: &impl Wire,
-        world: &[usize],
-        is_mapped: impl Fn(usize) -> bool,
-    ) -> Result<Self> {
-        let name = |file| std::fs::read(file).unwrap_or_default();
-        let host =
-            digest((name("/proc/sys/kernel/hostname"), name("/proc/sys/kernel/random/boot_id")));
-        let mapped: Vec<_> =
-            world.iter().filter(|&&pe| pe == wire.rank() || is_mapped(pe)).collect();
-        let mut places = vec![[0; 2]; world.len()];
-        let call = Signature::new(Operation::Start);
-        board.exchange(
-            wire,
-            world,
-            &call,
-            bytes_of(&[host, digest(mapped)]),
-            bytemuck::cast_slice_mut(&mut places),
-        )?;
-        Ok(Self { places })
-    }
-
-    /// The PEs on `pe`'s host.
-    pub fn node(&self, pe: usize) -> Vec<usize> {
-        self.alike(pe, 0)
-    }
-
-    /// The PEs that have the same PEs mapped as `pe`. Each counts itself, so they have each other.
-    pub fn shared(&self, pe: usize) -> Vec<usize> {
-        self.alike(pe, 1)
-    }
-
-    /// Whether all of these PEs have each other mapped.
-    pub fn are_mapped(&self, pes: &[usize]) -> bool {
-        pes.iter().all(|&pe| self.places[pe][1] == self.places[pes[0]][1])
-    }
-
-    fn alike(&self, pe: usize, aspect: usize) -> Vec<usize> {
-        (0..self.places.len())
-            .filter(|&other| self.places[other][aspect] == self.places[pe][aspect])
-            .collect()
-    }
+/// What `call` adds to the program's count of collectives.
+#[inline]
+fn count_of(call: &Signature) -> u64 {
+    u64::from(!call.operation().is_some_and(is_bookkeeping))
 }

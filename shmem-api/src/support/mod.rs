@@ -5,18 +5,22 @@ mod board;
 mod cache;
 mod kernels;
 mod last_call;
+mod neighbours;
 mod poll;
 mod private;
 pub mod variables;
+mod wire;
 
 use std::hash::{Hash, Hasher};
 
-pub use board::{Board, Neighbours, Wire};
+pub use board::Board;
 pub use cache::{Cache, includes_other_files};
 pub use kernels::{Kernels, Prepared};
 pub use last_call::{LastCall, last_calls};
+pub use neighbours::Neighbours;
 pub use poll::Poller;
 pub use private::alloc_on_host;
+pub use wire::Wire;
 
 use crate::backend::{Atomic, Scope, Signature, Site, Transfer, Wait};
 pub use crate::host::memory::Room;
@@ -42,6 +46,13 @@ pub fn is_internal(site: Site) -> bool {
 /// The kind of collective that `call` describes.
 pub fn operation_of(call: &Signature) -> Option<Operation> {
     call.operation()
+}
+
+/// Whether `operation` takes several host collectives, whose number is no business of the program's.
+#[inline]
+pub fn is_bookkeeping(operation: Operation) -> bool {
+    use Operation as O;
+    matches!(operation, O::Start | O::Finish | O::Alloc | O::Free | O::Split | O::Destroy)
 }
 
 /// A hash that is the same in every process, which `DefaultHasher` does not promise.

@@ -14,6 +14,7 @@ use super::{Addressable, Buffer, Pe, PeTeam, Signal, Signals};
 use crate::backend::{Place, Signature, Site, Wait};
 use crate::element::from_bits;
 use crate::reduce::Reducer;
+use crate::support::Room;
 use crate::{
     AtomicElement, AtomicOp, Cmp, Element, Error, Operation, ReduceOp, Result, Shmem, SignalOp,
     Team,
@@ -26,6 +27,13 @@ fn failed_transfer(lease: &Arc<Lease>, error: Error) -> Error {
         std::mem::forget(lease.clone());
     }
     lease.world.raise(error)
+}
+
+#[cold]
+fn no_room(operation: Operation, len: usize, advice: &str) -> Error {
+    let limit = Room::for_malloc().cause();
+    let reason = format!("the host has no room for {len} elements within {limit}; {advice}");
+    Error::invalid(operation, reason)
 }
 
 /// One-sided host calls.
@@ -63,12 +71,8 @@ impl<B: Shmem> Pe<B> {
     #[track_caller]
     pub fn to_vec<T: Pod>(&self, src: &impl Addressable<T>) -> Result<Vec<T>> {
         let len = src.region().len;
-        let mut values = bytemuck::try_zeroed_vec(len).map_err(|()| {
-            Error::invalid(
-                Operation::Read,
-                format!("the host has no room for {len} elements; read a slice"),
-            )
-        })?;
+        let mut values = bytemuck::try_zeroed_vec(len)
+            .map_err(|()| no_room(Operation::Read, len, "read a slice"))?;
         self.read(&mut values, src)?;
         Ok(values)
     }
@@ -328,7 +332,8 @@ impl<B: Shmem> Pe<B> {
     /// Collective over the team. On return this member has the result.
     ///
     /// # Errors
-    /// [`Error::OtherWorld`], or a fatal [`Error::Mismatch`] or [`Error::Timeout`].
+    /// [`Error::OtherWorld`], [`Error::Invalid`] if the hosts have no room for the result, or a fatal
+    /// [`Error::Mismatch`] or [`Error::Timeout`].
     #[track_caller]
     pub fn all_gather<T: Pod>(&self, team: &PeTeam, values: &[T]) -> Result<Vec<T>> {
         let site = Location::caller();
@@ -340,7 +345,11 @@ impl<B: Shmem> Pe<B> {
             size_of::<T>(),
             crate::DType::of::<T>(),
         );
-        let mut all = bytemuck::zeroed_vec(values.len().saturating_mul(team.members().len()));
+        let len = values.len().saturating_mul(team.members().len());
+        let Ok(mut all) = bytemuck::try_zeroed_vec(len) else {
+            self.meet(team, &call.refused(), site)?;
+            return Err(no_room(Operation::AllGather, len, "gather fewer at a time"));
+        };
         let (mine, slots) = (bytemuck::cast_slice(values), bytemuck::cast_slice_mut(&mut all));
         // SAFETY: there is a slot for each member, and the signature is the program's own call.
         self.world.escalate(unsafe { team.exchange(&call, mine, slots, site) })?;
