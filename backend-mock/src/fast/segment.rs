@@ -13,10 +13,16 @@ use shmem_api::{Error, Result};
 
 pub(super) const FILE_NAME: &str = "anyshmem";
 pub(super) const NONCE_OFFSET: u64 = 0;
+/// The header's byte that says which of [`LIMITS`] set the file's size, counting from 1.
+const LIMIT_OFFSET: u64 = 8;
 const MAX_PES: usize = 1024;
 
 /// The size of the header, and the alignment of every heap.
 const ALIGN: usize = 2 << 20;
+
+/// The limits on a process that can make the file smaller, and the part of each that it takes.
+const LIMITS: [(Resource, u64, &str); 2] =
+    [(Resource::As, 4, "`ulimit -v`"), (Resource::Fsize, 1, "`ulimit -f`")];
 
 // The header's cache lines, after the nonce's.
 const SIZE_LINE: usize = 1;
@@ -24,6 +30,16 @@ const FIRST_PE_LINE: usize = 2;
 
 pub(super) fn system_error(error: impl Display) -> Error {
     Error::Launch { reason: format!("the mock cannot set up its shared memory: {error}") }
+}
+
+fn name_limit(number: u8) -> Option<&'static str> {
+    LIMITS.get(usize::from(number).checked_sub(1)?).map(|&(.., name)| name)
+}
+
+fn too_small(bytes: u64, n_pes: usize, limit: u8) -> Error {
+    let (needed, limit) =
+        ((n_pes + 1) * ALIGN, name_limit(limit).unwrap_or("this machine's memory"));
+    system_error(format!("it needs at least {needed} bytes, and {limit} allows {bytes}"))
 }
 
 fn total_memory() -> u64 {
@@ -41,6 +57,8 @@ pub(super) struct Segment {
     /// From one PE's heap to the next, and so the most that a heap can grow to.
     pub stride: usize,
     pub n_pes: usize,
+    /// The limit on its maker that set its size, if one did.
+    pub limit: Option<&'static str>,
 }
 
 // SAFETY: the mapping is only ever touched by atomics and by the `racy` module.
@@ -51,13 +69,20 @@ unsafe impl Sync for Segment {}
 impl Segment {
     /// Makes the file. It is larger than the machine's memory, but only what is written takes any.
     pub fn create() -> Result<File> {
-        let limit = |resource| getrlimit(resource).current.unwrap_or(u64::MAX);
-        let bytes = (4 * total_memory()).min(limit(Resource::As) / 4).min(limit(Resource::Fsize));
+        let sizes = LIMITS.iter().zip(1..).filter_map(|(&(resource, divisor, _), number)| {
+            Some((getrlimit(resource).current? / divisor, number))
+        });
+        let (bytes, limit) = sizes.fold((4 * total_memory(), 0), Ord::min);
+        // Writing the header would raise `SIGXFSZ`.
+        if bytes < ALIGN as u64 {
+            return Err(too_small(bytes, 1, limit));
+        }
         let file = File::from(
             memfd_create(FILE_NAME, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
                 .map_err(system_error)?,
         );
         file.set_len(bytes).map_err(system_error)?;
+        file.write_all_at(&[limit], LIMIT_OFFSET).map_err(system_error)?;
         // A mapped file that shrinks would fault.
         fcntl_add_seals(&file, SealFlags::SHRINK).map_err(system_error)?;
         Ok(file)
@@ -71,11 +96,15 @@ impl Segment {
         }
         let file_len = file.metadata().map_err(system_error)?.len() as usize;
         let stride = file_len.saturating_sub(ALIGN) / n_pes / ALIGN * ALIGN;
+        let mut limit = [0];
+        file.read_exact_at(&mut limit, LIMIT_OFFSET).map_err(system_error)?;
         if stride == 0 {
-            return Err(system_error(format!(
-                "{file_len} bytes are too few for {n_pes} PEs; raise `ulimit -v` and `ulimit -f`"
-            )));
+            return Err(too_small(file_len as u64, n_pes, limit[0]));
         }
+        let limit = name_limit(limit[0]);
+        let no_addresses = |error| {
+            system_error(format!("{error}; `ulimit -v` must leave room for {file_len} bytes"))
+        };
         // Offsets in the file must be equal in all processes, so alignment comes from where it is mapped.
         let (len, access) = (file_len + ALIGN, ProtFlags::READ | ProtFlags::WRITE);
         // SAFETY: the first call takes fresh addresses, and the second replaces only some of those.
@@ -83,10 +112,10 @@ impl Segment {
             let reserved = MapFlags::PRIVATE | MapFlags::NORESERVE;
             let start =
                 rustix::mm::mmap_anonymous(ptr::null_mut(), len, ProtFlags::empty(), reserved)
-                    .map_err(system_error)?;
+                    .map_err(no_addresses)?;
             let start = NonNull::new_unchecked(start.cast::<u8>());
             let header = start.add(start.align_offset(ALIGN));
-            let segment = Self { start, len, first_heap: header.add(ALIGN), stride, n_pes };
+            let segment = Self { start, len, first_heap: header.add(ALIGN), stride, n_pes, limit };
             mmap(
                 header.as_ptr().cast(),
                 file_len,

@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, AtomicUsize, fence};
 use std::time::Duration;
 
-use shmem_api::host::{Transport, available_memory};
-use shmem_api::support::{Cache, Kernels, Poller};
+use shmem_api::host::Transport;
+use shmem_api::support::{Cache, Kernels, Poller, Room};
 use shmem_api::{AtomicOp, Error, Operation, Result, Settings, Support};
 
 use super::segment::Segment;
@@ -44,6 +44,13 @@ impl SharedMemory {
             peer_access: settings.peer_access,
             timeout: settings.timeout,
         })
+    }
+
+    /// This PE's share of the free memory, as far as its part of the segment goes.
+    fn room(&self) -> Room {
+        let (all, left) = (Room::in_memory(), self.segment.stride - self.grown.load(Relaxed));
+        Room { bytes: all.bytes / self.n_pes(), ..all }
+            .within(Some(left as u64), self.segment.limit)
     }
 
     /// # Safety
@@ -185,8 +192,11 @@ unsafe impl Transport for SharedMemory {
     }
 
     fn headroom(&self) -> usize {
-        let share = available_memory() / self.n_pes();
-        share.min(self.segment.stride - self.grown.load(Relaxed))
+        self.room().bytes
+    }
+
+    fn headroom_limit(&self) -> Option<&'static str> {
+        self.room().limit
     }
 
     fn outlives_finish(&self) -> bool {

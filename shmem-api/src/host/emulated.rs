@@ -152,6 +152,10 @@ unsafe impl<T: Transport> SymmetricAlloc for Emulated<T> {
         self.engine.transport.headroom()
     }
 
+    fn headroom_limit(&self) -> Option<&'static str> {
+        self.engine.transport.headroom_limit()
+    }
+
     fn granularity(&self) -> usize {
         if self.is_contiguous() { 1 << 20 } else { 16 << 20 }
     }

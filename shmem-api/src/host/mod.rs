@@ -115,6 +115,11 @@ pub unsafe trait Transport: Send + Sync + 'static {
         usize::MAX
     }
 
+    /// The setting or limit that caps [`headroom`](Self::headroom), unless free memory does.
+    fn headroom_limit(&self) -> Option<&'static str> {
+        None
+    }
+
     /// Whether the heap's size was settled at the start, so that [`headroom`](Self::headroom) is all
     /// there will ever be. Equal on all PEs.
     fn is_fixed(&self) -> bool {

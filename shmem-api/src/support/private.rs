@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use super::Room;
 use crate::backend::PrivateMemory;
 use crate::host::available_memory;
 use crate::{Error, Operation, Result};
@@ -33,7 +34,8 @@ pub fn alloc_on_host(bytes: usize) -> Result<Arc<dyn PrivateMemory>> {
 
 fn alloc_within(bytes: usize, mut room: impl FnMut() -> usize) -> Result<Arc<dyn PrivateMemory>> {
     let no_room = || {
-        let reason = format!("the host has no room for {bytes} bytes; ask for less");
+        let limit = Room::for_malloc().cause();
+        let reason = format!("the host has no room for {bytes} bytes within {limit}; ask for less");
         Error::invalid(Operation::Alloc, reason)
     };
     let words: Box<[AtomicU64]> =
