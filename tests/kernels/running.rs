@@ -195,3 +195,33 @@ fn a_wait_times_out_although_another_thread_spins() {
     assert!(matches!(error, Error::Timeout { .. }), "{error}");
     assert_has(error, marked_lines(SOURCE, "wait_beside_a_spin"));
 }
+
+#[test]
+fn a_kernel_may_outlast_the_timeout_while_nobody_waits_for_a_peer() {
+    const SPIN: &str = r#"#include <anyshmem.cuh>
+        extern "C" __global__ void spin(uint64_t* stop, uint32_t* done) {
+          while (!anyshmem::atomic_fetch(stop, 0)) {}
+          *done = 1;
+        }"#;
+    if compiler::is_missing() {
+        return;
+    }
+    let mut settings = settings("mock", 1);
+    let timeout = Duration::from_millis(100);
+    settings.timeout = timeout;
+    let done = run_with(&settings, |pe| {
+        let (stop, done) = (pe.signal()?, pe.alloc::<u32>(1)?);
+        let (busy, behind, stopper) = (pe.stream()?, pe.stream()?, pe.stream()?);
+        let spin = kernel(pe, ("spin.cu", SPIN), "spin")?;
+        launch(&busy, &spin, Grid::new(1, 1), &[&stop, &done])?;
+        busy.sync(pe.world())?;
+        behind.sync(pe.world())?;
+        let stopping = std::thread::spawn(move || {
+            std::thread::sleep(5 * timeout);
+            stopper.send_signal(&stop, anyshmem::SignalOp::Set(1), 0)
+        });
+        behind.synchronize().and(busy.synchronize()).and(stopping.join().unwrap())?;
+        pe.to_vec(&done)
+    });
+    assert_eq!(done.unwrap(), [[1]]);
+}

@@ -105,6 +105,9 @@ impl Worker<'_> {
 
     #[cold]
     fn timed_out(&self, what: String, line: u32, missing: Vec<usize>) -> Error {
+        if let Err(error) = self.world.await_turn_to_explain(self.segment.n_pes) {
+            return error;
+        }
         Error::Timeout {
             pe: self.world.rank(),
             waiting_for: format!("{what}, in {}", self.launch.name_place(self.block, line)),

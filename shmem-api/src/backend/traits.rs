@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Argument, Atomic, Code, Kernel, Module, Op, Place, Signature, Site, Turn, Wait};
-use crate::{Device, Error, Grid, Operation, Result, Support};
+use crate::reduce::Reducer;
+use crate::{DType, Device, Error, Grid, Operation, ReduceOp, Result, Support};
 
 /// One PE's connection to its world.
 ///
@@ -334,6 +335,36 @@ pub unsafe trait Team: Send + Sync {
         site: Site,
     ) -> Result<()>;
 
+    /// Replaces `values` by their reduction over the members' hosts, in rank order. Collective, and
+    /// ordered as an [`exchange`](Self::exchange) is. By default every member reads all the others' values.
+    ///
+    /// # Safety
+    /// `call` describes this reduction, which `dtype` admits, of at least one whole element.
+    ///
+    /// # Errors
+    /// As for `exchange`.
+    unsafe fn all_reduce(
+        &self,
+        call: &Signature,
+        values: &mut [u8],
+        dtype: DType,
+        op: ReduceOp,
+        site: Site,
+    ) -> Result<()> {
+        let (size, mut reducer, mut all) = (self.members().len(), Reducer::default(), Vec::new());
+        for chunk in values.chunks_mut(Reducer::CHUNK) {
+            let bytes = chunk.len();
+            all.resize(bytes * size, 0);
+            // SAFETY: there is a slot for each member, and the signature is the program's own call.
+            unsafe { self.exchange(call, chunk, &mut all, site) }?;
+            chunk.copy_from_slice(reducer.reduce(dtype, op, size, bytes, |rank, input| {
+                input.copy_from_slice(&all[rank * bytes..][..bytes]);
+                Ok(())
+            })?);
+        }
+        Ok(())
+    }
+
     /// Makes the team of ranks `start`, `start + stride`, ... in `slot`; gives `None` to the others.
     /// Collective over this team, with equal arguments. An exchange follows before the team is used.
     ///
@@ -390,7 +421,15 @@ pub unsafe trait Stream: Send + Sync {
     ) -> Result<Option<Arc<dyn Event>>> {
         // SAFETY: the caller's promise is the same.
         unsafe { self.submit(op, site) }?;
-        (turn.closes && !turn.is_captured).then(|| self.record(site)).transpose()
+        (turn.closes && !turn.is_captured).then(|| self.record_turn(site)).transpose()
+    }
+
+    /// Like [`record`](Self::record), for the end of a turn. The program never sees this event.
+    ///
+    /// # Errors
+    /// As for `record`.
+    fn record_turn(&self, site: Site) -> Result<Arc<dyn Event>> {
+        self.record(site)
     }
 
     /// Makes later operations wait for the turns that this PE has queued, and the backend has counted,

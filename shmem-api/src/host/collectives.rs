@@ -6,14 +6,15 @@
 //!
 //! # Safety
 //! For every unsafe function here: the typed layer has checked the collective, and keeps its buffers
-//! and team allocated. The first meeting shows that the other members' arguments are the same.
+//! and team allocated. It runs a team's collectives one at a time. The first meeting shows that the other
+//! members' arguments are the same.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::engine::Engine;
 use super::{BOUNCE, Transport};
-use crate::backend::{Collective, CollectiveKind as Kind, Signature};
+use crate::backend::{Collective, CollectiveKind as Kind};
 use crate::reduce::Reducer;
 use crate::support::Board;
 use crate::{Error, ReduceOp, Result};
@@ -36,8 +37,8 @@ pub(super) struct Channel {
     small: usize,
     /// How many of the first members move the data of all.
     workers: usize,
-    /// A collective that has entered its first meeting and has yet to run, with its payload's place.
-    arrival: Option<(Signature, Option<usize>)>,
+    /// Set while the next collective has entered its first meeting, to its payload's place.
+    arrival: Option<Option<usize>>,
 }
 
 impl Channel {
@@ -87,33 +88,21 @@ fn share(bytes: usize, parts: usize, index: usize) -> Range<usize> {
     (index * each).min(bytes)..((index + 1) * each).min(bytes)
 }
 
-#[cold]
-fn unordered(pe: usize, entered: &Signature, call: &Collective) -> Error {
-    let calls = format!(
-        "PE {pe} entered {entered} and {} at once; order a team's streams with an event",
-        call.signature
-    );
-    Error::Mismatch { calls }
-}
-
 impl<T: Transport> Engine<T> {
     /// Lets the members know of a collective that is next on its stream, so that the news travels while
     /// it waits for a thread to run it. A small one that finds them all there needs no thread: it is then
     /// over, and this returns true. Errors surface as those of queued work do.
     #[inline]
     pub unsafe fn begin_collective(&self, call: &Collective) -> bool {
-        let mut channel = self.channels[call.team].try_lock();
-        let Some(Some(channel)) = channel.as_deref_mut() else { return false };
-        if channel.bases.is_none() || channel.arrival.is_some() {
-            return false;
-        }
+        let mut channel = self.channels[call.team].lock();
+        let Some(channel) = channel.as_mut().filter(|it| it.bases.is_some()) else { return false };
         // SAFETY: the caller's promise is the same.
         let is_over = unsafe { self.arrive(channel, call) }.and_then(|payload| {
             if payload.is_some() && channel.board.fills_at_once(self, &channel.members) {
                 // SAFETY: the caller's promise is the same.
                 return unsafe { self.complete(channel, call, payload) }.map(|()| true);
             }
-            channel.arrival = Some((call.signature, payload));
+            channel.arrival = Some(payload);
             Ok(false)
         });
         is_over.unwrap_or_else(|error| {
@@ -152,8 +141,7 @@ impl<T: Transport> Engine<T> {
         let mut channel = self.channels[call.team].lock();
         let channel = channel.as_mut().ok_or(Error::Finished)?;
         let payload = match channel.arrival.take() {
-            Some((signature, payload)) if signature == call.signature => payload,
-            Some((signature, _)) => return Err(unordered(self.rank, &signature, call)),
+            Some(payload) => payload,
             // SAFETY: the caller's promise is the same.
             None => unsafe { self.arrive(channel, call) }?,
         };
@@ -202,7 +190,9 @@ impl<T: Transport> Engine<T> {
         match call.kind {
             Kind::Barrier | Kind::Sync => Ok(()),
             Kind::Broadcast(root) if call.in_place && root == rank => Ok(()),
-            Kind::Broadcast(root) => copy((self.rank, call.dst), (channel.members[root], src(root))),
+            Kind::Broadcast(root) => {
+                copy((self.rank, call.dst), (channel.members[root], src(root)))
+            }
             Kind::AllGather => channel.served().try_for_each(|to| {
                 channel.staggered(to).skip(skipped).try_for_each(|(from, pe)| {
                     let dst = call.dst + from * piece;
@@ -216,7 +206,10 @@ impl<T: Transport> Engine<T> {
             }
             Kind::AllToAll => channel.served().try_for_each(|to| {
                 channel.staggered(to).skip(skipped).try_for_each(|(from, pe)| {
-                    copy((channel.members[to], call.dst + from * piece), (pe, src(from) + to * piece))
+                    copy(
+                        (channel.members[to], call.dst + from * piece),
+                        (pe, src(from) + to * piece),
+                    )
                 })
             }),
             // SAFETY: the caller's promise is the same.
@@ -256,8 +249,7 @@ impl<T: Transport> Engine<T> {
             #[cfg(target_arch = "x86_64")]
             Some(bases) if op == ReduceOp::Sum => {
                 let (targets, source) = (&bases[targets.clone()], |from| bases[from] + src(from));
-                let sum =
-                    super::sums::Sum { sources: bases.len(), source, targets, dst, part };
+                let sum = super::sums::Sum { sources: bases.len(), source, targets, dst, part };
                 // SAFETY: the part lies in each member's buffers, which are plain memory.
                 unsafe { sum.run(dtype) }
             }
@@ -311,7 +303,8 @@ impl<T: Transport> Engine<T> {
     ) -> Result<()> {
         let members = &channel.members;
         // For each rank served: where its part starts in each source, and its count.
-        let mut plans: Vec<_> = channel.served().map(|rank| (rank, Vec::new(), Vec::new())).collect();
+        let mut plans: Vec<_> =
+            channel.served().map(|rank| (rank, Vec::new(), Vec::new())).collect();
         if plans.is_empty() {
             return Ok(());
         }

@@ -7,6 +7,7 @@ use bytemuck::{Zeroable, bytes_of, bytes_of_mut};
 use parking_lot::Mutex;
 
 use super::collectives::Channel;
+use super::queue::LastTurn;
 use super::{Lock, Transport};
 use crate::backend::Scope;
 use crate::support::{
@@ -37,6 +38,8 @@ pub(super) struct Engine<T> {
     pub poller: Poller,
     /// What the collectives of the team in each slot run on.
     pub channels: Box<[Lock<Option<Channel>>]>,
+    /// By slot too.
+    pub last_turns: Box<[Lock<LastTurn<T>>]>,
     /// Held during every access to private memory, so that it can be used as a plain slice.
     pub private_memory: Mutex<()>,
     /// The offset of the control block, which the slots follow.
@@ -52,12 +55,14 @@ fn repeat(error: &Error) -> Error {
 
 impl<T: Transport> Engine<T> {
     pub fn new(transport: T, settings: &Settings) -> Self {
+        let slots = 0..Scope::SLOTS + settings.max_teams;
         Self {
             rank: transport.rank(),
             timeout: settings.timeout,
             poller: Poller::new(transport.n_pes()),
             transport,
-            channels: (0..Scope::SLOTS + settings.max_teams).map(|_| Lock::new(None)).collect(),
+            channels: slots.clone().map(|_| Lock::new(None)).collect(),
+            last_turns: slots.map(|_| Lock::default()).collect(),
             private_memory: Mutex::new(()),
             control: OnceLock::new(),
             own_error: OnceLock::new(),
@@ -67,10 +72,14 @@ impl<T: Transport> Engine<T> {
     /// Makes the control block and the slots, and gives the offset of the first slot. Collective.
     pub fn reserve(&self) -> Result<usize> {
         let bytes = CONTROL_BYTES + self.channels.len() * SLOT_BYTES;
-        let control = self.transport.grow(bytes)?.ok_or_else(|| Error::Launch {
-            reason: format!(
-                "the heap has no {bytes} bytes for the teams' scratch; lower SHMEM_MAX_TEAMS"
-            ),
+        let control = self.transport.grow(bytes)?.ok_or_else(|| {
+            let or_raise =
+                self.transport.headroom_limit().map(|limit| format!(", or raise {limit}"));
+            let reason = format!(
+                "the heap has no {bytes} bytes for the teams' scratch; lower SHMEM_MAX_TEAMS{}",
+                or_raise.unwrap_or_default()
+            );
+            Error::Launch { reason }
         })?;
         // SAFETY: these bytes lie in the block that was just made.
         unsafe { self.post(control + CULPRIT, &[0; MESSAGE]) }?;

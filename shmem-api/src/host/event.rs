@@ -39,7 +39,8 @@ impl<T> Pending<T> {
             self.0.reserve(self.0.len());
         }
         let event = Arc::new(HostEvent { queue, passed: OnceLock::new() });
-        self.0.push_back((after, Arc::downgrade(&event)));
+        let place = self.0.partition_point(|&(other, _)| other <= after);
+        self.0.insert(place, (after, Arc::downgrade(&event)));
         event
     }
 

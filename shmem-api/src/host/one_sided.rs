@@ -110,6 +110,9 @@ impl<T: Transport> Engine<T> {
 
     #[cold]
     pub fn timed_out(&self, wait: &Wait) -> Error {
+        if let Err(error) = self.await_turn_to_explain(self.transport.n_pes()) {
+            return error;
+        }
         Error::Timeout {
             pe: self.rank,
             waiting_for: wait.to_string(),

@@ -6,9 +6,9 @@
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock, Weak};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
@@ -16,7 +16,7 @@ use super::backlog::Backlog;
 use super::engine::Engine;
 use super::event::{HostEvent, Pending};
 use super::{Lock, Transport};
-use crate::backend::{Argument, Event, Graph, Kernel, Op, Site, Transfer};
+use crate::backend::{Argument, Event, Graph, Kernel, Op, Site, Transfer, Turn};
 use crate::support::Prepared;
 use crate::{Error, Grid, Operation, Result, Stream};
 
@@ -86,6 +86,8 @@ pub(super) struct Queue<T> {
     state: Lock<State<T>>,
     /// Whether the state is idle with no capture. It changes under the lock, and spares calls taking it.
     is_clear: AtomicBool,
+    /// How many items were queued. It too changes under the lock.
+    pushed: AtomicU64,
     worker: OnceLock<Thread>,
 }
 
@@ -114,6 +116,7 @@ impl<T: Transport> Queue<T> {
         state.fresh = true;
         self.is_clear.store(false, Relaxed);
         state.items.push(item);
+        self.pushed.store(self.pushed.load(Relaxed) + 1, Relaxed);
         if !std::mem::replace(&mut state.is_watched, true) {
             drop(state);
             self.wake_worker();
@@ -121,16 +124,22 @@ impl<T: Transport> Queue<T> {
         Ok(())
     }
 
+    /// An event for the first `count` items, unless they have all run.
+    fn event_after(self: &Arc<Self>, count: u64) -> Option<Arc<dyn Event>> {
+        let mut state = self.state.lock();
+        if state.finished < count { Some(state.events.add(self.clone(), count)) } else { None }
+    }
+
     /// At the limit, holds the host back to the stream's pace.
     #[cold]
     fn make_room<'a>(&'a self, mut state: Locked<'a, T>) -> Result<Locked<'a, T>> {
-        let (start, after) = (Instant::now(), STUCK_AFTER.min(self.engine.timeout));
+        let start = Instant::now();
         while state.items.is_full()
             && let Err(limit) = state.items.extend()
         {
-            if start.elapsed() > after {
+            if start.elapsed() > STUCK_AFTER {
                 let (pe, queued) = (self.engine.rank, state.items.len());
-                return Err(Error::QueueFull { pe, queued, limit, after });
+                return Err(Error::QueueFull { pe, queued, limit, after: STUCK_AFTER });
             }
             drop(state);
             thread::sleep(LOOK_IN);
@@ -269,12 +278,24 @@ fn is_short(op: &Op) -> bool {
     }
 }
 
+/// Where a team's last turn ends, of those that did not run at once: a queue, and a count of its items.
+pub(super) struct LastTurn<T> {
+    queue: Weak<Queue<T>>,
+    count: u64,
+}
+
+impl<T> Default for LastTurn<T> {
+    fn default() -> Self {
+        Self { queue: Weak::new(), count: 0 }
+    }
+}
+
 pub(super) struct HostStream<T>(Arc<Queue<T>>);
 
 impl<T> HostStream<T> {
     pub fn new(engine: Arc<Engine<T>>) -> Self {
         let (state, is_clear, worker) = (Lock::new(State::new()), true.into(), OnceLock::new());
-        Self(Arc::new(Queue { engine, state, is_clear, worker }))
+        Self(Arc::new(Queue { engine, state, is_clear, pushed: 0.into(), worker }))
     }
 }
 
@@ -304,6 +325,33 @@ unsafe impl<T: Transport> Stream for HostStream<T> {
         }
     }
 
+    unsafe fn submit_in_turn(
+        &self,
+        op: &Op,
+        turn: Turn,
+        _: Site,
+    ) -> Result<Option<Arc<dyn Event>>> {
+        let queue = &self.0;
+        // SAFETY: the caller's promise is the same.
+        unsafe { queue.run_or_enqueue(op) }?;
+        if turn.closes && !turn.is_captured && !queue.is_clear.load(Acquire) {
+            let mut last = queue.engine.last_turns[turn.team].lock();
+            if last.queue.as_ptr() != Arc::as_ptr(queue) {
+                last.queue = Arc::downgrade(queue);
+            }
+            last.count = queue.pushed.load(Relaxed);
+        }
+        Ok(None)
+    }
+
+    unsafe fn await_turns(&self, team: usize, site: Site) -> Result<()> {
+        let last = self.0.engine.last_turns[team].lock();
+        // A queue's worker keeps it alive for as long as it has work.
+        let end = last.queue.upgrade().and_then(|queue| queue.event_after(last.count));
+        drop(last);
+        end.map_or(Ok(()), |end| self.wait_event(&end, site))
+    }
+
     unsafe fn launch(
         &self,
         kernel: &Arc<dyn Kernel>,
@@ -323,14 +371,10 @@ unsafe impl<T: Transport> Stream for HostStream<T> {
     }
 
     fn record(&self, _: Site) -> Result<Arc<dyn Event>> {
-        if !self.0.is_clear.load(Acquire) {
-            let mut state = self.0.state.lock();
-            if !state.is_idle() {
-                let after = state.finished + u64::from(state.running) + state.items.len() as u64;
-                return Ok(state.events.add(self.0.clone(), after));
-            }
-        }
-        Ok(HostEvent::passed(self.0.clone()))
+        let queue = &self.0;
+        let is_busy = !queue.is_clear.load(Acquire);
+        let pending = is_busy.then(|| queue.event_after(queue.pushed.load(Relaxed))).flatten();
+        Ok(pending.unwrap_or_else(|| HostEvent::passed(queue.clone())))
     }
 
     fn wait_event(&self, event: &Arc<dyn Event>, site: Site) -> Result<()> {

@@ -8,7 +8,7 @@ use super::engine::{Engine, HOST_BOARD, SLOT_BYTES, STAGING, STREAM_BOARD};
 use super::{Lock, Transport};
 use crate::backend::{Scope, Signature, Site};
 use crate::support::{Board, Neighbours, check_slot};
-use crate::{Operation, Result, Team};
+use crate::{DType, Operation, ReduceOp, Result, Team};
 
 pub(super) struct HostTeam<T> {
     engine: Arc<Engine<T>>,
@@ -94,6 +94,17 @@ unsafe impl<T: Transport> Team for HostTeam<T> {
         _: Site,
     ) -> Result<()> {
         self.board.lock().exchange(&*self.engine, &self.members, call, mine, all)
+    }
+
+    unsafe fn all_reduce(
+        &self,
+        call: &Signature,
+        values: &mut [u8],
+        dtype: DType,
+        op: ReduceOp,
+        _: Site,
+    ) -> Result<()> {
+        self.board.lock().all_reduce(&*self.engine, &self.members, call, values, dtype, op)
     }
 
     unsafe fn split(

@@ -186,7 +186,8 @@ impl Board {
     #[inline(never)]
     fn await_leader(&self, wire: &impl Wire, members: &[usize], call: &Signature) -> Result<()> {
         // SAFETY: the word lies in the board, on a member.
-        let is_over = || Ok(unsafe { wire.peek(members[0], self.offset + RELEASED) }? == self.epoch);
+        let is_over =
+            || Ok(unsafe { wire.peek(members[0], self.offset + RELEASED) }? == self.epoch);
         self.wait(wire, members, call, || members[0], is_over)
     }
 
@@ -204,8 +205,10 @@ impl Board {
         let can_arrive = || {
             wire.health()?;
             rounds.set((rounds.get() + 1) % ROUNDS_PER_QUESTION);
-            let pe = awaited();
-            if rounds.get() == 0 && wire.last_call(pe)?.is_finish() && !self.has_arrived(wire, pe)? {
+            // In a call's later meetings every member is inside that call, which may be the finish.
+            let (pe, asks) = (awaited(), rounds.get() == 0 && self.epoch == self.first_epoch);
+            if asks && wire.last_call(pe)?.is_finish() && !self.has_arrived(wire, pe)? {
+                wire.await_turn_to_explain(members.len())?;
                 return Err(self.finished_early(wire, members, call, pe)?);
             }
             Ok(())
@@ -213,7 +216,10 @@ impl Board {
         let (poller, limit) = wire.patience();
         match poller.until(limit, can_arrive, || Ok(is_over()?.then_some(())))? {
             Some(()) => Ok(()),
-            None => Err(self.timed_out(wire, members, call, awaited())),
+            None => {
+                wire.await_turn_to_explain(members.len())?;
+                Err(self.timed_out(wire, members, call, awaited()))
+            }
         }
     }
 }

@@ -10,12 +10,16 @@ const SPINS: u32 = 500;
 const GLANCES: u32 = 16;
 const YIELD_FOR: Duration = Duration::from_millis(1);
 const LONGEST_SLEEP: Duration = Duration::from_millis(10);
+/// Beyond this many waiters on a core, they sleep longer: their waking would starve whoever has work.
+const WAITERS_PER_CORE: usize = 32;
 
 /// Spins briefly, then yields, then sleeps. Writers wake nobody, so they pay nothing; in return a
 /// long wait can end up to a sixteenth late.
 #[derive(Clone, Copy, Debug)]
 pub struct Poller {
     spins: u32,
+    /// By how much the longest sleep is stretched.
+    crowding: u32,
 }
 
 impl Poller {
@@ -23,7 +27,8 @@ impl Poller {
     pub fn new(waiters: usize) -> Self {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         // A PE that is pinned sees one core, but has it to itself.
-        Self { spins: if waiters <= cores.max(2) { SPINS } else { 0 } }
+        let spins = if waiters <= cores.max(2) { SPINS } else { 0 };
+        Self { spins, crowding: (waiters / cores / WAITERS_PER_CORE).max(1) as u32 }
     }
 
     /// Tries `attempt` until it gives a value, or `limit` has passed. `status` is asked now and then.
@@ -51,7 +56,7 @@ impl Poller {
             let waited = start.elapsed();
             match limit.checked_sub(waited) {
                 Some(left) if waited > YIELD_FOR => {
-                    thread::sleep((waited / 16).min(LONGEST_SLEEP).min(left))
+                    thread::sleep((waited / 16).min(LONGEST_SLEEP * self.crowding).min(left))
                 }
                 _ => thread::yield_now(),
             }
@@ -78,6 +83,6 @@ impl Poller {
 
     /// For attempts that call a driver, and so are too slow to repeat blindly.
     pub fn without_spinning() -> Self {
-        Self { spins: 0 }
+        Self { spins: 0, crowding: 1 }
     }
 }

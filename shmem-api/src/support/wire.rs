@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
-use super::{LastCall, Poller};
+use super::{Board, LastCall, Poller};
 use crate::Result;
 
-/// Blocking access to the heap, as a [`Board`](super::Board) needs it.
+const TIME_TO_EXPLAIN: Duration = Duration::from_millis(2);
+
+/// Blocking access to the heap, as a [`Board`] needs it.
 ///
 /// # Safety
 /// For each unsafe method: the PE exists, and the bytes lie in the heap.
@@ -35,4 +37,12 @@ pub trait Wire {
     fn last_call(&self, pe: usize) -> Result<LastCall>;
     /// Describes the last calls of `pes`, for a timeout.
     fn last_calls(&self, missing: &[usize], pes: &[usize]) -> String;
+
+    /// Comes before an error that is explained from the memory of `size` PEs. In a large team all would
+    /// do that at once, so lower ranks go first. If one of them ends the world, this gives its error.
+    fn await_turn_to_explain(&self, size: usize) -> Result<()> {
+        let turn = if Board::is_large(size) { self.rank() % size } else { 0 };
+        let never = || Ok(None::<()>);
+        self.patience().0.until(TIME_TO_EXPLAIN * turn as u32, || self.health(), never).map(drop)
+    }
 }

@@ -95,7 +95,7 @@ impl PeStream {
         // SAFETY: the graph holds the leases of its operations, and their use is noted below.
         let replayed = unsafe { self.stream.replay(&graph.graph, site) };
         self.note_uses(leases.iter());
-        let end = (!turns.is_empty()).then(|| self.stream.record(site)).transpose();
+        let end = (!turns.is_empty()).then(|| self.stream.record_turn(site)).transpose();
         if let Ok(Some(end)) = &end {
             turns.iter().for_each(|turn| turn.ends_with(end.clone()));
         }

@@ -13,7 +13,6 @@ use super::transfers::atomic_on;
 use super::{Addressable, Buffer, Pe, PeTeam, Signal, Signals};
 use crate::backend::{Place, Signature, Site, Wait};
 use crate::element::from_bits;
-use crate::reduce::Reducer;
 use crate::support::Room;
 use crate::{
     AtomicElement, AtomicOp, Cmp, Element, Error, Operation, ReduceOp, Result, Shmem, SignalOp,
@@ -357,7 +356,7 @@ impl<B: Shmem> Pe<B> {
     }
 
     /// Replaces `values` by their reduction over the team, in rank order, so that every member gets
-    /// the same bits. Each member reads all the others' values: use a stream for bulk data.
+    /// the same bits.
     ///
     /// Collective over the team. On return this member has the result.
     ///
@@ -383,18 +382,8 @@ impl<B: Shmem> Pe<B> {
         if admitted.is_err() || values.is_empty() {
             return admitted.and(self.meet(team, &call, site));
         }
-        let size = team.members().len();
-        let (mut reducer, mut all) = (Reducer::default(), Vec::new());
-        for chunk in bytemuck::cast_slice_mut::<T, u8>(values).chunks_mut(Reducer::CHUNK) {
-            let bytes = chunk.len();
-            all.resize(bytes * size, 0);
-            // SAFETY: there is a slot for each member, and the signature is the program's own call.
-            self.world.escalate(unsafe { team.exchange(&call, chunk, &mut all, site) })?;
-            chunk.copy_from_slice(reducer.reduce(T::DTYPE, op, size, bytes, |rank, input| {
-                input.copy_from_slice(&all[rank * bytes..][..bytes]);
-                Ok(())
-            })?);
-        }
-        Ok(())
+        let values = bytemuck::cast_slice_mut(values);
+        // SAFETY: the signature is the program's own call, which was just checked.
+        self.world.escalate(unsafe { team.all_reduce(&call, values, T::DTYPE, op, site) })
     }
 }

@@ -119,7 +119,7 @@ impl PeStream {
         // Even a failed call may have queued a part of its work.
         self.note_uses(leases.iter().copied());
         if let (Err(_), Some(queueing)) = (&queued, &queueing)
-            && let Ok(end) = self.stream.record(site)
+            && let Ok(end) = self.stream.record_turn(site)
         {
             queueing.ends_with(end);
         }

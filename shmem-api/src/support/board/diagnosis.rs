@@ -80,7 +80,8 @@ impl Board {
             return String::new();
         }
         let before = self.collectives - count_of(mine);
-        let counts = added.into_iter().map(|(pe, count)| (pe, format!("entered {}", before + count)));
+        let counts =
+            added.into_iter().map(|(pe, count)| (pe, format!("entered {}", before + count)));
         let place = if self.on_stream { "streams" } else { "the host" };
         format!(". Of this team's collectives on {place}, {}", who_did_what(counts))
     }

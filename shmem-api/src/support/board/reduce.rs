@@ -27,7 +27,8 @@ impl Board {
     ) -> Result<()> {
         let (size, mut reducer) = (members.len(), Reducer::default());
         // SAFETY: here and below, only ranges of a record's payload are passed.
-        let fetch = |rank: usize, at, bytes: &mut [u8]| unsafe { wire.fetch(members[rank], at, bytes) };
+        let fetch =
+            |rank: usize, at, bytes: &mut [u8]| unsafe { wire.fetch(members[rank], at, bytes) };
         // SAFETY: as above.
         let post = |at, bytes: &[u8]| unsafe { wire.post(at, bytes) };
 
@@ -44,7 +45,8 @@ impl Board {
         // and its reduced share of the last, so that a chunk takes one meeting.
         let owners = size.min(Self::CAPACITY / LEAST_SHARE - 1);
         let share = Self::CAPACITY / (owners + 1) / 64 * 64;
-        let (chunk, owned) = (owners * share, members[..owners].iter().position(|&pe| pe == wire.rank()));
+        let (chunk, owned) =
+            (owners * share, members[..owners].iter().position(|&pe| pe == wire.rank()));
         let mut unfinished: &mut [u8] = &mut [];
         for (index, values) in values.chunks_mut(chunk).chain([Default::default()]).enumerate() {
             let payload = self.next_payload();
@@ -58,9 +60,12 @@ impl Board {
             for (owner, reduced) in unfinished.chunks_mut(share).enumerate() {
                 fetch(owner, payload + chunk, reduced)?;
             }
-            if let Some(start) = owned.map(|rank| rank * share).filter(|&start| start < values.len()) {
+            if let Some(start) =
+                owned.map(|rank| rank * share).filter(|&start| start < values.len())
+            {
                 let load = |rank, input: &mut [u8]| fetch(rank, payload + start, input);
-                let reduced = reducer.reduce(dtype, op, size, share.min(values.len() - start), load)?;
+                let reduced =
+                    reducer.reduce(dtype, op, size, share.min(values.len() - start), load)?;
                 post(self.next_payload() + chunk, reduced)?;
             }
             unfinished = values;
