@@ -11,8 +11,13 @@ use shmem_backend_mock::{CheckShmem, Checker};
 
 type Workload = fn(&Pe<CheckShmem>, usize) -> Result<()>;
 
-const WORKLOADS: [(&str, Workload); 4] =
-    [("mixed", mixed), ("pipeline", pipeline), ("counter", counter), ("streams", streams)];
+const WORKLOADS: [(&str, Workload); 5] = [
+    ("mixed", mixed),
+    ("pipeline", pipeline),
+    ("counter", counter),
+    ("streams", streams),
+    ("live", live_streams),
+];
 
 /// Ten kinds of operation in turn, to a different peer each round.
 fn mixed(pe: &Pe<CheckShmem>, operations: usize) -> Result<()> {
@@ -73,6 +78,21 @@ fn streams(pe: &Pe<CheckShmem>, operations: usize) -> Result<()> {
     })
 }
 
+/// All streams live at once. Each waits for its own count of one signal, and then puts.
+fn live_streams(pe: &Pe<CheckShmem>, operations: usize) -> Result<()> {
+    let (count, right) = (operations / 4, (pe.rank() + 1) % pe.n_pes());
+    let (inbox, outbox, gate) = (pe.alloc::<u64>(count)?, pe.alloc::<u64>(1)?, pe.signal()?);
+    let streams: Vec<_> = (0..count).map(|_| pe.stream()).collect::<Result<_>>()?;
+    for (at, stream) in streams.iter().enumerate() {
+        stream.wait_until(&gate, Cmp::Ge(at as u64 + 1))?;
+        stream.put(&inbox.slice(at..=at)?, &outbox, right)?;
+    }
+    streams.iter().try_for_each(|stream| {
+        pe.send_signal(&gate, SignalOp::Add(1), pe.rank())?;
+        stream.synchronize()
+    })
+}
+
 fn large_put(pe: &Pe<CheckShmem>, bytes: usize) -> Result<()> {
     let (inbox, outbox, stream) = (pe.alloc::<u8>(bytes)?, pe.alloc::<u8>(bytes)?, pe.stream()?);
     if pe.rank() == 0 {
@@ -90,7 +110,12 @@ fn cases() -> Vec<(&'static str, Workload, usize, usize)> {
     let sized = WORKLOADS
         .into_iter()
         .flat_map(|(name, workload)| sizes.map(|(pes, size)| (name, workload, pes, size)));
-    sized.chain([("1 GiB put", large_put as Workload, 2, 1 << 30)]).collect()
+    let eight_thousand_streams =
+        [3_200, 32_000].map(|size| ("live", live_streams as Workload, 4, size));
+    sized
+        .chain(eight_thousand_streams)
+        .chain([("1 GiB put", large_put as Workload, 2, 1 << 30)])
+        .collect()
 }
 
 fn measure((name, workload, n_pes, size): (&str, Workload, usize, usize)) {

@@ -9,8 +9,10 @@ use std::time::{Duration, Instant};
 use shmem_api::backend::{
     Atomic, Code, Module, Place, PrivateMemory, Scope, SignalUpdate, Signature, Site, Wait,
 };
-use shmem_api::support::{Cache, alloc_on_host, check_slot, operation_of};
-use shmem_api::{Device, Error, Operation, Result, Shmem, Stream, Support, SymmetricAlloc, Team};
+use shmem_api::support::{Cache, alloc_on_host, check_slot, is_bookkeeping, operation_of};
+use shmem_api::{
+    DType, Device, Error, Operation, ReduceOp, Result, Shmem, Stream, Support, SymmetricAlloc, Team,
+};
 
 use super::engine::Engine;
 use super::memory::{Span, locate};
@@ -191,6 +193,10 @@ unsafe impl SymmetricAlloc for CheckShmem {
         world.memory.capacity() - world.hosts[self.rank].grown
     }
 
+    fn headroom_limit(&self) -> Option<&'static str> {
+        self.engine.lock().world.memory.limit
+    }
+
     fn granularity(&self) -> usize {
         1 << 20
     }
@@ -255,6 +261,31 @@ impl CheckTeam {
             members: world.teams[id].members.clone(),
         })
     }
+
+    fn meet(
+        &self,
+        signature: &Signature,
+        mine: &[u8],
+        reduction: Option<(DType, ReduceOp)>,
+        site: Site,
+    ) -> Result<Arc<[u8]>> {
+        let call = Call::host(self.pe, operation_of(signature).unwrap_or(Operation::Sync), site);
+        let mut turn = self.engine.enter(call)?;
+        if !is_bookkeeping(call.operation) {
+            turn.hosts[self.pe].count_collective(self.id, false);
+        }
+        let afforded = turn.afford(3 * mine.len(), call);
+        turn.check(afforded)?;
+        let caller = turn.caller;
+        turn.park(caller, call, Want::Exchange);
+        let entry = Entry::Host { caller, bytes: mine.to_vec(), reduction };
+        let entered = turn.enter_exchange(self.id, Arrival { call, signature: *signature, entry });
+        turn.check(entered)?;
+        match turn.wait()? {
+            Answer::Gathered(bytes) => Ok(bytes),
+            _ => unreachable!("only the last member's arrival ends an exchange"),
+        }
+    }
 }
 
 // SAFETY: it touches no memory but the slices that it is given, and each slot has scratch of its own.
@@ -278,17 +309,19 @@ unsafe impl Team for CheckTeam {
         all: &mut [u8],
         site: Site,
     ) -> Result<()> {
-        let call = Call::host(self.pe, operation_of(signature).unwrap_or(Operation::Sync), site);
-        let mut turn = self.engine.enter(call)?;
-        let caller = turn.caller;
-        turn.park(caller, call, Want::Exchange);
-        let entry = Entry::Host { caller, bytes: mine.to_vec() };
-        let entered = turn.enter_exchange(self.id, Arrival { call, signature: *signature, entry });
-        turn.check(entered)?;
-        if let Answer::Gathered(bytes) = turn.wait()? {
-            all.copy_from_slice(&bytes);
-        }
-        Ok(())
+        self.meet(signature, mine, None, site).map(|gathered| all.copy_from_slice(&gathered))
+    }
+
+    unsafe fn all_reduce(
+        &self,
+        signature: &Signature,
+        values: &mut [u8],
+        dtype: DType,
+        op: ReduceOp,
+        site: Site,
+    ) -> Result<()> {
+        self.meet(signature, values, Some((dtype, op)), site)
+            .map(|total| values.copy_from_slice(&total))
     }
 
     unsafe fn split(

@@ -164,7 +164,7 @@ impl Control {
             return self.world.resume_resting(POLL_TIME);
         }
 
-        if let Some(mismatch) = self.world.mismatch() {
+        if let Some(mismatch) = self.world.counted_mismatch() {
             return self.conclude(mismatch);
         }
         let is_alone = !self.has_outsider();
@@ -228,7 +228,7 @@ impl Control {
     }
 
     pub fn end_failure(&mut self) {
-        let cause = self.world.mismatch();
+        let cause = self.world.counted_mismatch();
         self.end_failure_with(cause);
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{process, thread};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use shmem_api::support::is_internal;
+use shmem_api::support::{is_bookkeeping, is_internal};
 use shmem_api::{Error, Operation, Result, Settings};
 
 use super::control::{Control, Owner, Seat};
@@ -71,16 +71,11 @@ impl Engine {
 
     /// Begins a call of the program.
     pub fn enter(&self, call: Call) -> Result<Turn<'_>> {
-        use Operation as O;
         let mut turn = self.enter_uncounted(call)?;
-        if !is_internal(call.site) && call.operation != O::Finish {
+        if !is_internal(call.site) && call.operation != Operation::Finish {
             turn.hosts[call.pe].last_call = Some(call);
         }
-        // These take several rounds, whose number is no business of the program's.
-        if matches!(
-            call.operation,
-            O::Start | O::Finish | O::Alloc | O::Free | O::Split | O::Destroy
-        ) {
+        if is_bookkeeping(call.operation) {
             return Ok(turn);
         }
         let (made, control) = (turn.hosts[call.pe].calls, &mut *turn.control);

@@ -6,6 +6,7 @@ use std::ptr;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 use rustix::process::{Resource, getrlimit};
 use shmem_api::backend::Place;
+use shmem_api::support::Room;
 use shmem_api::{Error, Result};
 
 /// The alignment of every heap, and a multiple of any page size.
@@ -55,6 +56,8 @@ pub(super) struct Memory {
     mapping: Range<usize>,
     stride: usize,
     n_pes: usize,
+    /// What made the heaps smaller than the machine's memory would have.
+    pub limit: Option<&'static str>,
 }
 
 impl Memory {
@@ -63,20 +66,25 @@ impl Memory {
         let system = rustix::system::sysinfo();
         #[allow(clippy::useless_conversion, reason = "the type depends on the target")]
         let ram = u64::from(system.totalram) * u64::from(system.mem_unit);
-        let addresses = getrlimit(Resource::As).current.unwrap_or(u64::MAX);
-        let share = (ram / 4 * 3).min(addresses / 8) as usize / n_pes;
-        let stride = (share + reserved).next_multiple_of(ALIGN);
+        let part_of = |resource| getrlimit(resource).current.map(|bytes| bytes / 8);
+        let Room { bytes, limit } = Room { bytes: (ram / 4 * 3) as usize, limit: None }
+            .within(part_of(Resource::As), Some("`ulimit -v`"))
+            .within(part_of(Resource::Data), Some("`ulimit -d`"));
+        let stride = (bytes / n_pes + reserved).next_multiple_of(ALIGN);
         let (len, access) = (stride * n_pes + ALIGN, ProtFlags::READ | ProtFlags::WRITE);
         let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: it takes fresh addresses.
         let start = unsafe { mmap_anonymous(ptr::null_mut(), len, access, flags) };
         let start = start.map_err(|error| Error::Launch {
-            reason: format!("the checker cannot reserve {len} bytes of addresses: {error}"),
+            reason: format!(
+                "the checker cannot reserve {len} bytes of addresses within {}: {error}",
+                limit.unwrap_or("this machine's memory")
+            ),
         })?;
         // SAFETY: it is only a hint. A core dump would otherwise walk through the whole mapping.
         let _ = unsafe { madvise(start, len, Advice::LinuxDontDump) };
         let start = start.expose_provenance();
-        Ok(Self { mapping: start..start + len, stride, n_pes })
+        Ok(Self { mapping: start..start + len, stride, n_pes, limit })
     }
 
     /// The size of one heap.

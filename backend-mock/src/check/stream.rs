@@ -10,9 +10,10 @@ use shmem_api::support::operation_of;
 use shmem_api::{Error, Grid, Operation, Result, Stream};
 
 use super::NAME;
-use super::engine::Engine;
+use super::engine::{Engine, Turn};
 use super::memory::Span;
 use super::model::Call;
+use super::model::footprint::PER_RECORD;
 use super::model::hosts::Want;
 use super::model::streams::{Marker, Work};
 use super::worker::Vouched;
@@ -42,12 +43,21 @@ impl CheckStream {
 
     /// Queueing lets nobody else run: that would only be the same as a slower stream.
     fn issue(&self, work: Work, call: Call) -> Result<()> {
-        self.engine.enter(call)?.issue(self.id, work, call);
-        Ok(())
+        self.issue_in(&mut self.engine.enter(call)?, work, call)
+    }
+
+    fn issue_in(&self, turn: &mut Turn, work: Work, call: Call) -> Result<()> {
+        let issued = turn.issue(self.id, work, call);
+        turn.check(issued)
     }
 
     fn issue_or_capture(&self, work: Work, call: Call) -> Result<()> {
         if let Some(Recording(recorded)) = &mut *self.captured.lock() {
+            let doubling =
+                if recorded.len() < recorded.capacity() { 0 } else { size_of_val(&recorded[..]) };
+            let mut turn = self.engine.enter_uncounted(call)?;
+            let afforded = turn.afford(PER_RECORD + doubling, call);
+            turn.check(afforded)?;
             recorded.push((work, call));
             return Ok(());
         }
@@ -115,17 +125,22 @@ unsafe impl Stream for CheckStream {
     fn synchronize(&self, site: Site) -> Result<()> {
         let (call, marker) = (self.call(Operation::Synchronize, site), Marker::default());
         let mut turn = self.engine.enter(call)?;
-        turn.issue(self.id, Work::Op(Op::Quiet), call);
-        turn.issue(self.id, Work::Record(marker.clone()), call);
+        self.issue_in(&mut turn, Work::Op(Op::Quiet), call)?;
+        self.issue_in(&mut turn, Work::Record(marker.clone()), call)?;
         turn.block(Want::Event(marker))?;
         turn.streams[self.id].unsettled.clear();
         Ok(())
     }
 
     fn record(&self, site: Site) -> Result<Arc<dyn Event>> {
-        let marker = Marker::default();
+        let (engine, marker) = (self.engine.clone(), Marker::default());
         self.issue(Work::Record(marker.clone()), self.call(Operation::Event, site))?;
-        Ok(Arc::new(Recorded { engine: self.engine.clone(), pe: self.pe, marker }))
+        Ok(Arc::new(Recorded { engine, pe: self.pe, marker, ends_turn: false }))
+    }
+
+    fn record_turn(&self, _: Site) -> Result<Arc<dyn Event>> {
+        let (engine, marker) = (self.engine.clone(), self.engine.lock().world.mark(self.id));
+        Ok(Arc::new(Recorded { engine, pe: self.pe, marker, ends_turn: true }))
     }
 
     fn record_landing(&self, _: Site) -> Result<Arc<dyn Event>> {
@@ -135,6 +150,11 @@ unsafe impl Stream for CheckStream {
 
     fn wait_event(&self, event: &Arc<dyn Event>, site: Site) -> Result<()> {
         let event: &Recorded = downcast(&**event, "event")?;
+        if event.ends_turn {
+            let (call, work) =
+                (self.call(Operation::Synchronize, site), Work::Follow(event.marker.clone()));
+            return self.issue_in(&mut self.engine.enter_uncounted(call)?, work, call);
+        }
         self.issue(Work::Await(event.marker.clone()), self.call(Operation::Event, site))
     }
 
@@ -151,7 +171,7 @@ unsafe impl Stream for CheckStream {
         let Recording(recorded) = downcast(&**graph, "graph")?;
         let mut turn = self.engine.enter(self.call(Operation::Graph, site))?;
         for (work, call) in recorded {
-            turn.issue(self.id, work.clone(), Call { replay: Some(site), ..*call });
+            self.issue_in(&mut turn, work.clone(), Call { replay: Some(site), ..*call })?;
         }
         Ok(())
     }
@@ -161,11 +181,12 @@ fn downcast<'a, T: Any>(object: &'a dyn Any, what: &'static str) -> Result<&'a T
     object.downcast_ref().ok_or(Error::OtherWorld { what })
 }
 
-/// An event of the program's.
 struct Recorded {
     engine: Arc<Engine>,
     pe: usize,
     marker: Marker,
+    /// Then the program did not make it, so it counts as no call and appears in no report.
+    ends_turn: bool,
 }
 
 impl Event for Recorded {

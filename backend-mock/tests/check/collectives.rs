@@ -2,8 +2,8 @@
 
 use std::sync::Mutex;
 
-use shmem_api::{Error, ReduceOp, TeamRank};
-use shmem_backend_mock::ReportKind::{Failed, Mismatch, Race};
+use shmem_api::{Cmp, Error, ReduceOp, SignalOp, TeamRank};
+use shmem_backend_mock::ReportKind::{Deadlock, Failed, Mismatch, Race};
 
 use crate::{Pe, caught};
 
@@ -111,4 +111,35 @@ fn counts_that_exceed_a_buffer_fail_at_their_line() {
         stream.synchronize()
     });
     assert!(matches!(report.error(), Some(Error::Counts { pe: 0, .. })));
+}
+
+#[test]
+fn pes_that_skip_a_barrier_are_told_apart_by_their_counts() {
+    for (on_stream, kind, counts) in [
+        (false, Mismatch, "on the host, PEs 0-3 entered 5; PEs 4-7 entered 4"),
+        (true, Deadlock, "on streams, PEs 0-3 queued 5; PEs 4-7 queued 4"),
+    ] {
+        caught(8, kind, &[counts], |pe, fixed| {
+            let stream = pe.stream()?;
+            for _ in 0..if fixed || pe.rank() < 4 { 5 } else { 4 } {
+                if on_stream { stream.barrier(pe.world()) } else { pe.barrier(pe.world()) }?;
+            }
+            stream.synchronize()
+        });
+    }
+}
+
+#[test]
+fn a_deadlock_shows_the_stream_that_waits_for_its_teams_last_collective() {
+    caught(2, Deadlock, &["waits for the team's last collective"], |pe, fixed| {
+        let (gate, first, second) = (pe.signal()?, pe.stream()?, pe.stream()?);
+        let open = || second.send_signal(&gate, SignalOp::Add(1), pe.rank());
+        first.wait_until(&gate, Cmp::Ge(1))?;
+        first.sync(pe.world())?;
+        if fixed {
+            open()?;
+        }
+        second.sync(pe.world())?;
+        open().and(second.synchronize()).and(first.synchronize())
+    });
 }

@@ -7,6 +7,7 @@ mod clusters;
 #[path = "../../../tests/kernels/compiler.rs"]
 mod compiler;
 mod failures;
+mod heavy;
 mod job;
 mod limits;
 mod programs;

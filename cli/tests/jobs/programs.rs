@@ -37,6 +37,7 @@ pub fn main(words: &[&str]) -> ExitCode {
         ["exit-together"] => anyshmem::run(|pe| sum(pe).map(|()| exit(0))),
         ["exhaust"] => anyshmem::run(exhaust),
         ["refused", bytes] => anyshmem::run(|pe| refused(pe, bytes.parse().unwrap())),
+        ["heavy", name] => anyshmem::run(|pe| crate::heavy::run(pe, name)),
         ["idle"] => anyshmem::run(idle),
         ["churn"] => anyshmem::run(churn),
         ["read-a-sleeper"] => anyshmem::run(read_a_sleeper),

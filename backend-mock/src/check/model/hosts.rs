@@ -24,6 +24,8 @@ pub struct Host {
     pub actor: u32,
     /// Teams by slot.
     pub teams: BTreeMap<usize, usize>,
+    /// How many collectives it has called, by team and by whether they were for a stream.
+    pub collectives: BTreeMap<(usize, bool), u64>,
     pub streams_made: usize,
     pub closed_streams: Vec<usize>,
     /// Where its heap ends.
@@ -47,6 +49,7 @@ impl Host {
         Self {
             actor,
             teams: BTreeMap::new(),
+            collectives: BTreeMap::new(),
             streams_made: 0,
             closed_streams: Vec::new(),
             grown,
@@ -60,6 +63,10 @@ impl Host {
             watched: None,
             last_read: None,
         }
+    }
+
+    pub fn count_collective(&mut self, team: usize, on_stream: bool) {
+        *self.collectives.entry((team, on_stream)).or_default() += 1;
     }
 }
 

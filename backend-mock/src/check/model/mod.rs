@@ -4,6 +4,8 @@
 //! *remotely complete* when its packet lands. These are separate steps, in an order that the seed picks.
 
 pub mod blocks;
+mod clock;
+pub mod footprint;
 pub mod hosts;
 pub mod launches;
 mod network;
@@ -23,13 +25,14 @@ use shmem_api::backend::{Scope, Site};
 use shmem_api::{Collectives, Operation, Result, Settings};
 
 use self::blocks::{KernelSync, RunningBlock};
+use self::footprint::{Footprint, PER_RECORD};
 use self::hosts::{Callers, Host};
 use self::launches::InKernel;
 use self::network::Network;
 use self::order::{Order, Point};
 use self::schedule::{Schedule, Task};
 use self::shadow::{Access, Mode, Shadow};
-use self::streams::Stream;
+use self::streams::{Awaited, Stream};
 use self::teams::Team;
 pub use self::waits::Waiting;
 use self::word::Word;
@@ -98,6 +101,9 @@ pub struct World {
     spaces: Vec<Space>,
     /// For each PE, the tasks to try again when anything happens there.
     blocked: Vec<Vec<Task>>,
+    /// The streams that only one thing can wake, by that thing. There can be thousands.
+    asleep: BTreeMap<Awaited, Vec<usize>>,
+    footprint: Footprint,
     /// Where the teams' scratch ends.
     pub reserved: usize,
     vary_reductions: bool,
@@ -129,6 +135,8 @@ impl World {
             schedule: Schedule::new(seed, n_pes),
             spaces: (0..=n_pes).map(|_| Space::default()).collect(),
             blocked: vec![Vec::new(); n_pes],
+            asleep: BTreeMap::new(),
+            footprint: Footprint::default(),
             reserved,
             vary_reductions: settings.collectives == Collectives::Vendor,
             accesses: 0,
@@ -174,10 +182,11 @@ impl World {
         call: Call,
         point: Point,
     ) -> Checked {
-        // Only a team's own collectives use its scratch, and their order has a check of its own.
+        // Only a team's own collectives use its scratch, and they take turns.
         if bytes.is_empty() || pe.is_some() && bytes.start < self.reserved {
             return Ok(());
         }
+        self.afford(PER_RECORD, call)?;
         self.accesses += 1;
         let access = Access { call, point, mode, serial: self.accesses };
         let space = self.space_index(pe);

@@ -7,6 +7,7 @@ use shmem_api::backend::{Atomic, Transfer};
 use super::order::{Clock, Epoch, Order, Point};
 use super::schedule::Task;
 use super::shadow::Mode;
+use super::streams::Awaited;
 use super::waits::{mode_of, span_of};
 use super::{Call, Checked, Span, World};
 use crate::check::worker::Reply;
@@ -129,6 +130,10 @@ impl World {
             payload.extend_from_slice(&value.to_le_bytes()[..put.bytes]);
         } else if let Some(put) = message.put {
             let goes_straight = put.bytes * put.rows >= LARGE && holds == 0;
+            if !goes_straight {
+                self.afford(put.bytes * put.rows, call)?;
+                payload.reserve_exact(put.bytes * put.rows);
+            }
             for (dst, src) in put.runs() {
                 let (dst, src) =
                     (Span::heap(target, dst, put.bytes), Span::heap(call.pe, src, put.bytes));
@@ -186,6 +191,9 @@ impl World {
         for outbox in [&mut self.streams[stream].outbox].into_iter().chain(block) {
             outbox.in_flight -= 1;
             has_drained |= outbox.in_flight == 0;
+        }
+        if self.streams[stream].outbox.in_flight == 0 {
+            self.wake_streams(Awaited::Landings(stream), call.pe);
         }
         if has_drained {
             self.wake(call.pe);

@@ -6,33 +6,7 @@
 //! Instead a landing remembers its *witnesses*, the moments at which some actor learned of it. Whoever
 //! knows of one of those moments knows of the landing.
 
-/// A moment of one actor.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Epoch {
-    pub actor: u32,
-    pub time: u32,
-}
-
-/// The latest moment of each actor that is known to have passed.
-#[derive(Clone, Debug, Default)]
-pub struct Clock(Vec<u32>);
-
-impl Clock {
-    fn time(&self, actor: u32) -> u32 {
-        self.0.get(actor as usize).copied().unwrap_or(0)
-    }
-
-    pub fn knows(&self, epoch: Epoch) -> bool {
-        epoch.time <= self.time(epoch.actor)
-    }
-
-    pub fn join(&mut self, other: &Self) {
-        if self.0.len() < other.0.len() {
-            self.0.resize(other.0.len(), 0);
-        }
-        self.0.iter_mut().zip(&other.0).for_each(|(ours, &theirs)| *ours = theirs.max(*ours));
-    }
-}
+pub use super::clock::{Clock, Epoch};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LandingId(u32);
@@ -90,7 +64,7 @@ pub struct Order {
 
 impl Order {
     pub fn add_actor(&mut self) -> u32 {
-        self.clocks.push(Clock(vec![0; self.clocks.len() + 1]));
+        self.clocks.push(Clock::default());
         self.clocks.len() as u32 - 1
     }
 
@@ -104,6 +78,12 @@ impl Order {
         self.channels.len() - 1
     }
 
+    /// The size of its lists, which double when they are full.
+    pub fn list_bytes(&self) -> usize {
+        let quiets = self.quiets.iter().map(|quiets| size_of_val(&quiets[..]));
+        size_of_val(&self.landings[..]) + size_of_val(&self.channels[..]) + quiets.sum::<usize>()
+    }
+
     pub fn clock(&self, actor: u32) -> &Clock {
         &self.clocks[actor as usize]
     }
@@ -114,8 +94,7 @@ impl Order {
 
     /// Starts a moment that nobody else knows of.
     pub fn tick(&mut self, actor: u32) -> Epoch {
-        self.clocks[actor as usize].0[actor as usize] += 1;
-        self.now(actor)
+        self.clocks[actor as usize].tick(actor)
     }
 
     pub fn join(&mut self, actor: u32, known: &Clock) {

@@ -7,7 +7,7 @@ use super::Call;
 use super::order::{Order, Point};
 
 /// How memory is touched. An atomic's width matters: those of different widths are not atomic together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mode {
     Read,
     Write,
@@ -46,6 +46,15 @@ pub struct Access {
     pub serial: u64,
 }
 
+impl Access {
+    fn reader(&self) -> (u32, Mode) {
+        (self.point.epoch.actor, self.mode)
+    }
+}
+
+/// This many of a cell's reads are found by looking through them.
+const FEW_READS: usize = 16;
+
 /// An earlier access that is not ordered before a new one, and bytes that both touch.
 pub struct Conflict {
     pub earlier: Access,
@@ -60,6 +69,8 @@ struct Cell {
     write: Option<Access>,
     /// Each actor's last read in each mode.
     reads: Vec<Access>,
+    /// Where each of those after the first few is.
+    later_reads: BTreeMap<(u32, Mode), usize>,
     /// Atomic writes, oldest first. Those of one actor need not be ordered, so there can be many.
     updates: Vec<Access>,
     /// The widths among `updates`, or-ed together.
@@ -69,8 +80,9 @@ struct Cell {
 
 impl Cell {
     fn own_read(&self, access: &Access) -> Option<usize> {
-        let key = |access: &Access| (access.point.epoch.actor, access.mode);
-        self.reads.iter().position(|read| key(read) == key(access))
+        let mut first = self.reads.iter().take(FEW_READS);
+        let found = first.position(|read| read.reader() == access.reader());
+        found.or_else(|| self.later_reads.get(&access.reader()).copied())
     }
 
     fn conflict(&self, access: &Access, order: &Order) -> Option<Access> {
@@ -98,7 +110,14 @@ impl Cell {
             Mode::Write => *self = Self { end: self.end, write: Some(*access), ..Self::default() },
             Mode::Read | Mode::AtomicRead(_) => match self.own_read(access) {
                 Some(index) => self.reads[index] = *access,
-                None => self.reads.push(*access),
+                // Most cells have one reader, and a first push would make room for four.
+                None if self.reads.is_empty() => self.reads = vec![*access],
+                None => {
+                    if self.reads.len() >= FEW_READS {
+                        self.later_reads.insert(access.reader(), self.reads.len());
+                    }
+                    self.reads.push(*access);
+                }
             },
             Mode::AtomicWrite(_) | Mode::DeviceAtomic(_) => {
                 if self.updates.len() >= self.prune_at {

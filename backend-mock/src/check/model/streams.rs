@@ -4,9 +4,10 @@ use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use shmem_api::Operation;
 use shmem_api::backend::{CollectiveKind, Op, Transfer};
+use shmem_api::{Cmp, Operation};
 
+use super::footprint::PER_RECORD;
 use super::launches::Progress;
 use super::network::{Fetcher, Message, Outbox};
 use super::order::{Clock, Epoch, Point};
@@ -17,6 +18,9 @@ use crate::check::worker::Vouched;
 
 /// How many of a stream's synchronizing operations are kept to explain a race.
 const TRAIL: usize = 256;
+
+/// How many of the streams that were dropped last are tried for a clock component.
+const RECENTLY_CLOSED: usize = 64;
 
 /// An event: once its stream has passed it, what the stream knew then, and when that was.
 pub type Marker = Arc<OnceLock<(Clock, Instant)>>;
@@ -32,6 +36,25 @@ pub enum Work {
     Launch(Arc<Vouched>),
     Record(Marker),
     Await(Marker),
+    /// The same, where the typed layer keeps a team's collectives in order.
+    Follow(Marker),
+}
+
+/// What a stream that is asleep waits for.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Awaited {
+    /// A change of a word that leaves at least this in it.
+    Signal { pe: usize, offset: usize, least: u64 },
+    /// All that this stream has sent.
+    Landings(usize),
+    /// The marker at this address.
+    Marker(usize),
+}
+
+impl Awaited {
+    fn marker(marker: &Marker) -> Self {
+        Self::Marker(Arc::as_ptr(marker).addr())
+    }
 }
 
 pub struct Queued {
@@ -39,6 +62,8 @@ pub struct Queued {
     pub call: Call,
     /// What the host knew when it issued this.
     issuer: Clock,
+    /// Passed when this completes.
+    marker: Option<Marker>,
 }
 
 pub struct Stream {
@@ -73,8 +98,8 @@ impl World {
         // clocks short in a program that makes a stream per call.
         let host = &mut self.hosts[pe];
         let known = self.order.clock(host.actor).clone();
-        let ended = host.closed_streams.iter().rposition(|&id| {
-            let old = &self.streams[id];
+        let ended = (0..host.closed_streams.len()).rev().take(RECENTLY_CLOSED).find(|&index| {
+            let old = &self.streams[host.closed_streams[index]];
             old.has_landed(old.issued) && known.knows(self.order.now(old.actor))
         });
         let (actor, block_actors) = match ended {
@@ -102,13 +127,56 @@ impl World {
         self.streams.len() - 1
     }
 
-    pub fn issue(&mut self, id: usize, work: Work, call: Call) {
-        let issuer = self.order.clock(self.hosts[call.pe].actor).clone();
-        let stream = &mut self.streams[id];
+    pub fn issue(&mut self, id: usize, work: Work, call: Call) -> Checked {
+        self.afford(PER_RECORD, call)?;
+        let (host, stream) = (&mut self.hosts[call.pe], &mut self.streams[id]);
+        if let Work::Op(Op::Collective(collective)) = work {
+            host.count_collective(host.teams[&collective.team], true);
+        }
+        let (issuer, call) =
+            (self.order.clock(host.actor).clone(), Call { stream: Some(id), ..call });
         stream.issued += 1;
-        stream.queue.push_back(Queued { work, call: Call { stream: Some(id), ..call }, issuer });
+        stream.queue.push_back(Queued { work, call, issuer, marker: None });
         if stream.queue.len() == 1 {
             self.schedule.push(Task::Stream(id), call.pe);
+        }
+        Ok(())
+    }
+
+    /// A marker for the work queued so far, which takes no step and leaves no trace.
+    pub fn mark(&mut self, id: usize) -> Marker {
+        let stream = &mut self.streams[id];
+        match stream.queue.back_mut() {
+            Some(last) => last.marker.get_or_insert_default().clone(),
+            None => Arc::new((self.order.clock(stream.actor).clone(), Instant::now()).into()),
+        }
+    }
+
+    fn pass(&mut self, marker: &Marker, actor: u32, pe: usize) {
+        marker.get_or_init(|| (self.order.clock(actor).clone(), Instant::now()));
+        self.wake_streams(Awaited::marker(marker), pe);
+        self.wake(pe);
+        self.wake_pollers(pe);
+    }
+
+    fn sleep(&mut self, id: usize, awaited: Awaited) -> Checked {
+        self.asleep.entry(awaited).or_default().push(id);
+        Ok(())
+    }
+
+    /// Wakes the streams that wait for `awaited`, which are all `pe`'s.
+    pub(super) fn wake_streams(&mut self, awaited: Awaited, pe: usize) {
+        for id in self.asleep.remove(&awaited).into_iter().flatten() {
+            self.schedule.push(Task::Stream(id), pe);
+        }
+    }
+
+    /// Wakes the streams whose waits the word at `offset` may now end.
+    pub(super) fn wake_waiters(&mut self, pe: usize, offset: usize) {
+        let signal = |least| Awaited::Signal { pe, offset, least };
+        let met = signal(0)..=signal(self.memory.load(Span::heap(pe, offset, 8)));
+        while let Some((&awaited, _)) = self.asleep.range(met.clone()).next() {
+            self.wake_streams(awaited, pe);
         }
     }
 
@@ -121,11 +189,13 @@ impl World {
 
         let needs_quiet = matches!(work, Work::Op(Op::Quiet))
             || matches!(work, Work::Op(Op::Collective(it)) if it.kind == CollectiveKind::Barrier);
-        if needs_quiet && stream.outbox.in_flight > 0
-            || matches!(&work, Work::Await(marker) if marker.get().is_none())
+        if needs_quiet && stream.outbox.in_flight > 0 {
+            return self.sleep(id, Awaited::Landings(id));
+        }
+        if let Work::Await(marker) | Work::Follow(marker) = &work
+            && marker.get().is_none()
         {
-            self.blocked[call.pe].push(Task::Stream(id));
-            return Ok(());
+            return self.sleep(id, Awaited::marker(marker));
         }
         let epoch = self.order.tick(actor);
         if needs_quiet {
@@ -143,12 +213,8 @@ impl World {
                     self.overwrite(dst).copy(dst, src);
                 }
             }
-            Work::Record(marker) => {
-                marker.get_or_init(|| (self.order.clock(actor).clone(), Instant::now()));
-                self.wake(call.pe);
-                self.wake_pollers(call.pe);
-            }
-            Work::Await(marker) => {
+            Work::Record(marker) => self.pass(&marker, actor, call.pe),
+            Work::Await(marker) | Work::Follow(marker) => {
                 marker.get().into_iter().for_each(|(clock, _)| self.order.join(actor, clock))
             }
         }
@@ -177,6 +243,14 @@ impl World {
                 };
                 let Some((index, _)) = self.try_wait(&mut waiting, call, epoch.actor) else {
                     self.streams[id].waiting = Some(waiting);
+                    if !wait.any || wait.count == 1 {
+                        let offset = waiting.signal(call.pe, waiting.passed).range().start;
+                        let least = match wait.cmp {
+                            Cmp::Eq(value) | Cmp::Ge(value) | Cmp::Gt(value) => value,
+                            _ => 0,
+                        };
+                        return self.sleep(id, Awaited::Signal { pe: call.pe, offset, least });
+                    }
                     self.blocked[call.pe].push(Task::Stream(id));
                     return Ok(());
                 };
@@ -235,12 +309,16 @@ impl World {
     pub(super) fn complete(&mut self, id: usize, done: Point) {
         use Operation as O;
         let stream = &mut self.streams[id];
-        let Queued { call, .. } = stream.queue.pop_front().expect("only a queued operation runs");
+        let Queued { call, marker, .. } =
+            stream.queue.pop_front().expect("only a queued operation runs");
         if !matches!(call.operation, O::Fence | O::Quiet | O::Event | O::Synchronize) {
             stream.unsettled.push((call, done));
         }
         if matches!(call.operation, O::Fence | O::Event | O::Signal | O::PutSignal | O::Atomic) {
             self.leave_trail(id, call, done.epoch);
+        }
+        if let Some(marker) = marker.filter(|marker| Arc::strong_count(marker) > 1) {
+            self.pass(&marker, self.streams[id].actor, call.pe);
         }
         if !self.streams[id].queue.is_empty() {
             self.schedule.push(Task::Stream(id), call.pe);

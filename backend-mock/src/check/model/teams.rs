@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use shmem_api::backend::{Collective, CollectiveKind as Kind, Scope, Signature};
 use shmem_api::support::Reducer;
-use shmem_api::{Error, Operation, ReduceOp};
+use shmem_api::{DType, Error, Operation, ReduceOp};
 
-use super::order::{Clock, Epoch};
+use super::order::Clock;
 use super::shadow::Mode;
 use super::{Call, Checked, Span, World};
 
@@ -19,18 +19,46 @@ pub struct Arrival {
 }
 
 pub enum Entry {
-    Host { caller: usize, bytes: Vec<u8> },
-    Stream { id: usize, collective: Collective },
+    /// The members' bytes are gathered, unless there is a reduction.
+    Host {
+        caller: usize,
+        bytes: Vec<u8>,
+        reduction: Option<(DType, ReduceOp)>,
+    },
+    Stream {
+        id: usize,
+        collective: Collective,
+    },
 }
 
 impl Arrival {
     pub fn matches(&self, other: &Self) -> bool {
-        let len = |arrival: &Self| match &arrival.entry {
-            Entry::Host { bytes, .. } => bytes.len(),
-            Entry::Stream { .. } => 0,
-        };
-        self.signature == other.signature && len(self) == len(other)
+        self.signature == other.signature && self.bytes().len() == other.bytes().len()
     }
+
+    fn bytes(&self) -> &[u8] {
+        match &self.entry {
+            Entry::Host { bytes, .. } => bytes,
+            Entry::Stream { .. } => &[],
+        }
+    }
+}
+
+/// What a host collective gives each member.
+fn combine(arrivals: &[Arrival]) -> Vec<u8> {
+    let parts: Vec<_> = arrivals.iter().map(Arrival::bytes).collect();
+    let Entry::Host { reduction: Some((dtype, op)), .. } = arrivals[0].entry else {
+        return parts.concat();
+    };
+    let (mut reducer, mut total) = (Reducer::default(), parts[0].to_vec());
+    for (index, chunk) in total.chunks_mut(Reducer::CHUNK).enumerate() {
+        let reduced = reducer.reduce(dtype, op, parts.len(), chunk.len(), |rank, input| {
+            input.copy_from_slice(&parts[rank][index * Reducer::CHUNK..][..input.len()]);
+            Ok(())
+        });
+        chunk.copy_from_slice(reduced.expect("loads cannot fail"));
+    }
+    total
 }
 
 /// The collective that a team's hosts, or its streams, are gathering for. By team rank.
@@ -43,7 +71,7 @@ impl Meeting {
     }
 
     /// Gives all arrivals if this is the last. Members that differ stay here for good: they are
-    /// reported once nothing else can step, because unordered streams may turn out to be the cause.
+    /// reported once nothing else can step, when the report can show all that will come.
     fn arrive(&mut self, rank: usize, size: usize, arrival: Arrival) -> Option<Vec<Arrival>> {
         self.0.insert(rank, arrival);
         (self.0.len() == size && !self.is_mismatched())
@@ -56,8 +84,6 @@ pub struct Team {
     pub members: Arc<[usize]>,
     pub hosts: Meeting,
     pub streams: Meeting,
-    /// Each member's last collective on a stream, and when it ended.
-    last: BTreeMap<usize, (Call, Epoch)>,
     /// The teams that the split in progress has made, by their start, stride and size.
     children: BTreeMap<[usize; 3], usize>,
 }
@@ -74,8 +100,8 @@ impl World {
         for &pe in members.iter() {
             self.hosts[pe].teams.insert(slot, id);
         }
-        let (hosts, streams, last, children) = Default::default();
-        self.teams.push(Team { members, hosts, streams, last, children });
+        let (hosts, streams, children) = Default::default();
+        self.teams.push(Team { members, hosts, streams, children });
         id
     }
 
@@ -111,17 +137,14 @@ impl World {
         let Some(arrivals) = team.hosts.arrive(rank, size, arrival) else { return Ok(()) };
         team.children.clear();
 
-        let (mut known, mut gathered) = (Clock::default(), Vec::new());
+        let mut known = Clock::default();
         for arrival in &arrivals {
             known.join(self.order.clock(self.hosts[arrival.call.pe].actor));
-            if let Entry::Host { bytes, .. } = &arrival.entry {
-                gathered.extend_from_slice(bytes);
-            }
         }
         if arrivals[0].call.operation == Operation::Finish {
             self.check_settled(&known)?;
         }
-        let gathered: Arc<[u8]> = gathered.into();
+        let gathered: Arc<[u8]> = combine(&arrivals).into();
         for arrival in arrivals {
             self.order.join(self.hosts[arrival.call.pe].actor, &known);
             if let Entry::Host { caller, .. } = arrival.entry {
@@ -148,11 +171,6 @@ impl World {
             (self.hosts[call.pe].teams[&collective.team], self.streams[id].actor);
         let team = &self.teams[team_id];
         let (rank, size) = (team.rank_of(call.pe), team.members.len());
-        let unfinished = team.streams.0.get(&rank).map(|arrival| arrival.call);
-        let last = team.last.get(&rank).filter(|(_, ended)| !self.order.clock(actor).knows(*ended));
-        if let Some(other) = unfinished.or(last.map(|(call, _)| *call)) {
-            return Err(self.unordered_collectives(team_id, other, call).into());
-        }
         self.leave_trail(id, call, self.order.now(actor));
 
         let arrival = Arrival {
@@ -170,10 +188,10 @@ impl World {
             }
             Entry::Host { .. } => None,
         });
-        self.run_collective(team_id, &members.collect::<Vec<_>>())
+        self.run_collective(&members.collect::<Vec<_>>())
     }
 
-    fn run_collective(&mut self, team: usize, members: &[Member]) -> Checked {
+    fn run_collective(&mut self, members: &[Member]) -> Checked {
         let (collective, size) = (members[0].collective, members.len());
         // A member that leaves knows only that those whom it needed had *entered*.
         let needed = match collective.kind {
@@ -210,11 +228,9 @@ impl World {
         }
         self.move_data(members, &counts);
 
-        for (rank, member) in members.iter().enumerate() {
+        for member in members {
             self.order.join(member.actor, &entered);
-            let ended = self.order.now(member.actor);
-            self.teams[team].last.insert(rank, (member.call, ended));
-            self.complete(member.id, ended.into());
+            self.complete(member.id, self.order.now(member.actor).into());
         }
         Ok(())
     }

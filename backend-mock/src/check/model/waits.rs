@@ -64,10 +64,12 @@ impl World {
             AtomicOp::CompareSwap { expected, .. } if expected != old => {}
             op => word.update(new, matches!(op, AtomicOp::Set(_)), point, clock),
         }
+        self.footprint.updates += usize::from(word.newest() != newest);
         if new != old {
             self.memory.store(span_of(atomic), new);
             self.callers.fruitless = 0;
             self.wake(atomic.pe);
+            self.wake_waiters(atomic.pe, atomic.offset / 8 * 8);
             self.wake_pollers(atomic.pe);
         } else if let Some(call) = fetcher.filter(|_| !is_news) {
             self.note_fruitless(call, atomic.pe);

@@ -1,5 +1,7 @@
 //! The history of a word that signals or atomics update, which says what a reader of it learns.
 
+use std::collections::BTreeMap;
+
 use super::order::{Clock, Order, Point};
 
 /// How many updates a wait may look back over. The bound keeps a long pipeline linear in time.
@@ -16,7 +18,6 @@ struct Update {
 }
 
 struct Reader {
-    actor: u32,
     index: usize,
     changes: u64,
 }
@@ -25,7 +26,8 @@ pub struct Word {
     pub width: usize,
     /// In the order of landing; never empty.
     updates: Vec<Update>,
-    readers: Vec<Reader>,
+    /// By actor.
+    readers: BTreeMap<u32, Reader>,
     /// How many updates altered the value.
     changes: u64,
 }
@@ -33,7 +35,7 @@ pub struct Word {
 impl Word {
     pub fn new(width: usize, value: u64) -> Self {
         let first = Update { value, point: None, basis: 0, clock: Clock::default() };
-        Self { width, updates: vec![first], readers: Vec::new(), changes: 0 }
+        Self { width, updates: vec![first], readers: BTreeMap::new(), changes: 0 }
     }
 
     pub fn newest(&self) -> usize {
@@ -60,7 +62,7 @@ impl Word {
 
     /// The update that `actor` read last.
     pub fn last_read(&self, actor: u32) -> Option<usize> {
-        self.readers.iter().find(|reader| reader.actor == actor).map(|reader| reader.index)
+        self.readers.get(&actor).map(|reader| reader.index)
     }
 
     /// The earliest update that could have ended a wait that the newest one ends. A waiter that
@@ -95,13 +97,7 @@ impl Word {
                 .filter_map(|update| update.point)
                 .for_each(|point| order.witness(point, now));
         }
-        let latest = Reader { actor, index, changes: self.changes };
-        match self.readers.iter_mut().find(|reader| reader.actor == actor) {
-            Some(reader) => std::mem::replace(reader, latest).changes != self.changes,
-            None => {
-                self.readers.push(latest);
-                true
-            }
-        }
+        let before = self.readers.insert(actor, Reader { index, changes: self.changes });
+        before.is_none_or(|before| before.changes != self.changes)
     }
 }

@@ -5,7 +5,7 @@ use std::mem::discriminant;
 use shmem_api::Operation;
 use shmem_api::backend::{Collective, CollectiveKind as Kind, Signature};
 
-use super::{Finding, ReportKind, name_of, name_pes};
+use super::{Finding, ReportKind, name_pes};
 use crate::check::model::teams::{Arrival, Entry, Meeting, Team};
 use crate::check::model::{Call, World};
 
@@ -33,29 +33,6 @@ impl World {
             Some(2) => "the shared team".into(),
             _ => format!("team {id} ({})", name_pes(members)),
         }
-    }
-
-    pub(in crate::check) fn unordered_collectives(
-        &self,
-        team: usize,
-        one: Call,
-        other: Call,
-    ) -> Finding {
-        let title = format!(
-            "PE {} has two collectives of {} on streams that are not ordered",
-            one.pe,
-            self.name_team(team)
-        );
-        let mut finding = Finding::new(ReportKind::UnorderedCollectives, title);
-        self.label_call(&mut finding, one, name_of(one));
-        self.label_call(
-            &mut finding,
-            other,
-            format_args!("{}, which may run before it or beside it", name_of(other)),
-        );
-        finding.note("note", "PEs that run them in different orders deadlock, or mix their data");
-        finding.note("help", "`record` an event after one and `wait_event` before the other, or give each stream a team of its own");
-        finding
     }
 
     /// The members of a team that have entered different collectives, if any have.

@@ -1,6 +1,7 @@
 //! What the checker tells the user, laid out like a compiler's diagnostics.
 
 mod collectives;
+mod counts;
 mod kernels;
 mod race;
 mod standstill;
@@ -11,7 +12,7 @@ use std::path::Path;
 use std::{env, fs};
 
 use shmem_api::backend::Site;
-use shmem_api::support::is_internal;
+use shmem_api::support::{Room, is_internal};
 use shmem_api::{Error, Operation};
 
 use super::Options;
@@ -31,8 +32,7 @@ pub enum ReportKind {
     Deadlock,
     /// The members of a team entered different collectives.
     Mismatch,
-    /// One PE put two collectives of a team on streams that are not ordered, or two syncs or
-    /// barriers in blocks that are not.
+    /// One PE's kernels have two syncs or barriers in blocks that are not ordered.
     UnorderedCollectives,
     /// The program, or a block, ended without having waited for some of its work.
     InFlight,
@@ -44,6 +44,8 @@ pub enum ReportKind {
     Blocked,
     /// The run could not start, because an option or a variable is not valid.
     Setup,
+    /// The run's history would outgrow the memory that the process may use.
+    OutOfMemory,
 }
 
 /// A fault that a checked run found. It prints as a diagnostic that names the lines involved.
@@ -130,6 +132,8 @@ pub(super) struct Finding {
     kind: ReportKind,
     title: String,
     labels: Vec<Label>,
+    /// How many labels there was no room for.
+    hidden: usize,
     notes: Vec<(&'static str, String)>,
     pub error: Option<Error>,
     /// What another backend would say.
@@ -171,6 +175,7 @@ impl Finding {
             kind,
             title: title.into(),
             labels: Vec::new(),
+            hidden: 0,
             notes: Vec::new(),
             error: None,
             elsewhere: None,
@@ -184,16 +189,18 @@ impl Finding {
     }
 
     fn label_at(&mut self, pe: usize, text: String, position: Option<Position>) {
+        let is_full = self.labels.len() == SHOWN;
         match self.labels.iter_mut().find(|it| it.text == text && it.position == position) {
             Some(label) if label.pes.contains(&pe) => {}
             Some(label) => label.pes.push(pe),
+            None if is_full => self.hidden += 1,
             None => self.labels.push(Label { pes: vec![pe], text, position }),
         }
     }
 
     fn note(&mut self, heading: &'static str, text: impl Into<String>) {
         let note = (heading, text.into());
-        if !self.notes.contains(&note) {
+        if self.notes.len() < SHOWN && !self.notes.contains(&note) {
             self.notes.push(note);
         }
     }
@@ -202,7 +209,7 @@ impl Finding {
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}", self.title)?;
-        for Label { pes, text, position } in self.labels.iter().take(SHOWN) {
+        for Label { pes, text, position } in &self.labels {
             let who = name_pes(pes);
             let shown = match position {
                 Some(Position::Host(site)) => {
@@ -223,8 +230,8 @@ impl fmt::Display for Finding {
                 None => writeln!(f, "{:6}| {who}{text}", "")?,
             }
         }
-        if let Some(hidden @ 1..) = self.labels.len().checked_sub(SHOWN) {
-            writeln!(f, "{:6}| and {hidden} more", "")?;
+        if self.hidden > 0 {
+            writeln!(f, "{:6}| and {} more", "", self.hidden)?;
         }
         self.notes
             .iter()
@@ -334,6 +341,26 @@ impl World {
         let mut finding = Finding::new(ReportKind::Failed, error.to_string());
         self.label_call(&mut finding, call, format_args!("{} fails", name_of(call)));
         Finding { error: Some(error), ..finding }
+    }
+
+    pub(super) fn out_of_memory(&self, call: Call, room: Room, needed: usize) -> Finding {
+        let title = format!(
+            "the checker is out of memory: {} leaves {} MiB, and its history may next need {} MiB",
+            room.cause(),
+            room.bytes >> 20,
+            needed.div_ceil(1 << 20)
+        );
+        let mut finding = Finding::new(ReportKind::OutOfMemory, title);
+        self.label_call(
+            &mut finding,
+            call,
+            format_args!("has come as far as this {}", name_of(call)),
+        );
+        let calls: u64 = self.hosts.iter().map(|host| host.calls).sum();
+        let queued: usize = self.streams.iter().map(|stream| stream.queue.len()).sum();
+        finding.note("note", format!("the PEs have made {calls} calls, and their streams have yet to run {queued} operations"));
+        finding.note("help", "check fewer steps or a smaller problem, or allow more memory");
+        finding
     }
 
     pub(super) fn in_flight(&self, calls: &[Call]) -> Finding {

@@ -66,6 +66,10 @@ impl World {
                 (_, Work::Await(marker)) if marker.get().is_none() => {
                     self.label_call(&mut finding, first.call, "waits for an event");
                 }
+                (_, Work::Follow(marker)) if marker.get().is_none() => {
+                    let text = "waits for the team's last collective, on another stream";
+                    self.label_call(&mut finding, first.call, text);
+                }
                 _ => self.label_collective(&mut finding, first.call, Some(id)),
             }
         }
@@ -114,7 +118,7 @@ impl World {
                 finding.label(pe, format!(": is outside SHMEM; {}", self.name_last_call(pe)), None);
             }
         }
-        finding
+        self.with_counts(finding)
     }
 
     fn label_wait(&self, finding: &mut Finding, call: Call, waiting: &Waiting) {
