@@ -1,7 +1,8 @@
 //! Counts the words of a file by remote atomics on a hash table that is spread over the PEs.
 //!
-//! Words are Unicode's, in any case and script: "Müller" and "don't" are one each. The file is UTF-8, or
-//! UTF-16 with a byte-order mark. It is read a line at a time, so it can be of any size.
+//! Words are Unicode's, in any case and script: "Müller" and "don't" are one each, and so is each
+//! Chinese character. The file is UTF-8, or UTF-16 with a byte-order mark. It is read a line at a time,
+//! so it can be of any size.
 //!
 //! ```sh
 //! cargo run --release --example histogram -- LICENSE-APACHE
@@ -146,8 +147,8 @@ fn words_of(path: &Path) -> io::Result<impl Iterator<Item = io::Result<String>>>
         Ok(line) if !line.contains('\0') => words_in(&line).into_iter().map(Ok).collect(),
         Err(error) if error.kind() != ErrorKind::InvalidData => vec![Err(error)],
         _ => vec![Err(io::Error::other(format!(
-            "line {number} is not UTF-8 text; if it is Windows-1252, or UTF-16 with no byte-order \
-             mark, convert it, as with `iconv -f WINDOWS-1252 -t UTF-8`"
+            "line {number} is not UTF-8, or has a zero byte; if the file is Windows-1252, or UTF-16 \
+             with no byte-order mark, convert it, as with `iconv -f WINDOWS-1252 -t UTF-8`"
         )))],
     }))
 }
