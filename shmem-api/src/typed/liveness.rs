@@ -128,8 +128,9 @@ impl Liveness {
     }
 
     /// A GPU faults on a dead peer's memory before any thread has looked, so this looks at all PEs.
-    pub fn explain(&self, error: Error) -> Error {
-        if !matches!(error, Error::Vendor { .. }) {
+    /// A failure that the backend's `status` already has is this PE's own, and why the others left.
+    pub fn explain(&self, error: Error, status: impl FnOnce() -> Result<()>) -> Error {
+        if !matches!(error, Error::Vendor { .. }) || matches!(status(), Err(Error::Vendor { .. })) {
             return error;
         }
         match self.ring.news(usize::MAX) {
@@ -194,7 +195,7 @@ mod tests {
     #[test]
     fn a_fault_that_follows_a_peers_death_names_that_peer() {
         let [first, ..] = bereaved();
-        let message = first.explain(fault()).to_string();
+        let message = first.explain(fault(), || Ok(())).to_string();
         assert!(message.starts_with("PE 2 failed") && message.ends_with("address"), "{message}");
     }
 
@@ -203,6 +204,12 @@ mod tests {
         let [first, second, third] = bereaved();
         third.leave(None);
         assert_eq!(second.ring.news(1), Some(FINISHED));
-        assert_eq!(first.explain(fault()), fault());
+        assert_eq!(first.explain(fault(), || Ok(())), fault());
+    }
+
+    #[test]
+    fn a_pes_own_failure_is_not_blamed_on_the_peers_that_it_sent_away() {
+        let [first, ..] = bereaved();
+        assert_eq!(first.explain(fault(), || Err(fault())), fault());
     }
 }

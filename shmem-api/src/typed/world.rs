@@ -98,7 +98,7 @@ impl World {
     #[cold]
     pub fn raise(&self, mut error: Error) -> Error {
         if let Some(liveness) = self.liveness.get() {
-            error = liveness.explain(error);
+            error = liveness.explain(error, || self.backend.status());
         }
         if error.is_fatal() {
             self.backend.fail(&error);
