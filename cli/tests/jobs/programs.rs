@@ -95,7 +95,10 @@ fn fail(pe: &Pe, how: &str, is_victim: bool) -> Result<()> {
             }
             // SAFETY: the child only makes system calls. It outlives the others' deadline.
             if unsafe { fork() } == 0 {
-                (close(1), close(2), alarm(3), pause());
+                close(1);
+                close(2);
+                alarm(3);
+                pause();
             }
             exit(0)
         }
