@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 from . import _native, _world
 from ._refusal import as_int64, take_part
 from ._teams import Team, number_of
-from ._tensors import Tensor, describe_all, is_compiling, raw_stream, untraced
+from ._tensors import Tensor, describe_all, is_compiling, note_written, raw_stream, untraced
+from ._threads import alone
 
 if TYPE_CHECKING:
     from torch.cuda import Stream
@@ -112,21 +113,29 @@ def run_now(
     root: int,
     stream: Stream | None = None,
 ) -> None:
+    alone(team, name, _submit, name, dst, src, team, op, root, stream)
+
+
+def _submit(
+    name: str, dst: Tensor, src: Tensor | None, team: int, op: str, root: int, stream: Stream | None
+) -> None:
     world = _world.running()
     raw = _stream_for(name, team, stream)
     try:
         if not isinstance(op, str):
             raise TypeError(f'{name}: op must be a name such as "sum" or "max", not {op!r}')
         call = (name, op, as_int64("root", root))
-        described = describe_all((dst, dst if src is None else src), stream)
+        described = describe_all((dst,) if src is None else (dst, src), stream)
     except Exception:
         take_part(_native.refuse, world, raw, team, name)
         raise
-    _native.collective(world, raw, described[0], described[1], team, call)
+    if _native.collective(world, raw, described[0], described[-1], team, call):
+        note_written(dst)
 
 
 def _meet(name: str, team: int, stream: Stream | None) -> None:
-    _native.meet(_world.running(), _stream_for(name, team, stream), team, name == "barrier")
+    raw = _stream_for(name, team, stream)
+    alone(team, name, _native.meet, _world.running(), raw, team, name == "barrier")
 
 
 def _stream_for(name: str, team: int, stream: Stream | None) -> int:

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import copyreg
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from . import _native, _world
 from ._native import Array, HostRegistration, World
 from ._refusal import as_int64, taking_part_if_refused
-from ._tensors import Tensor, describe, dtype_name, require_torch
+from ._tensors import Tensor, describe, dtype_name, require_torch, storage_address, untraced
+from ._threads import host_collective
 
 if TYPE_CHECKING:
     import torch
 
+_DLPACK_CPU = 1
 
+
+@host_collective
 def zeros(shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch.Tensor:
     """Allocates a symmetric tensor on `device()`. Collective, with equal arguments.
 
@@ -34,6 +39,7 @@ def zeros(shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch
     return _tensor_over(memory, dtype, 0, shape, ())
 
 
+@host_collective
 def zeros_array(shape: int | Sequence[int], dtype: str = "float32") -> Array:
     """Like `zeros`, for any DLPack consumer: `numpy.from_dlpack(zeros_array(8, "int32"))`."""
     world = _world.outside_capture("zeros_array")
@@ -44,10 +50,26 @@ def zeros_array(shape: int | Sequence[int], dtype: str = "float32") -> Array:
     return _native.allocate(world, shape, dtype, None)
 
 
+def _reduce_array(array: Array) -> tuple[Any, tuple[Any]]:
+    """As for a tensor, a deep copy or a pickle holds the values in ordinary memory."""
+    if sys.modules.get("torch") is None and array.__dlpack_device__()[0] == _DLPACK_CPU:
+        import numpy
+
+        return numpy.asarray, (numpy.from_dlpack(array),)
+    require_torch()
+    import torch
+
+    return torch.Tensor.detach, (torch.from_dlpack(array),)
+
+
+copyreg.pickle(Array, _reduce_array)
+
+
 def _refuse_allocation(world: World) -> None:
     _native.allocate(world, (-1,), "uint8", None)
 
 
+@host_collective
 def free(tensor: torch.Tensor | Array) -> None:
     """Gives an allocation back now, after waiting for the device. Collective.
 
@@ -59,7 +81,7 @@ def free(tensor: torch.Tensor | Array) -> None:
     if isinstance(tensor, Array):
         memory: Array | None = tensor
     elif torch is not None and isinstance(tensor, torch.Tensor):
-        memory = _native.hold(world, _storage_address(tensor), None)
+        memory = _native.hold(world, storage_address(tensor) or 0, None)
         # A DLPack consumer holds this very tensor, and would be left with its freed address.
         if memory is not None and tensor._use_count() == 1:
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
@@ -79,6 +101,10 @@ def peer_tensor(tensor: torch.Tensor | Array, pe: int) -> torch.Tensor | Array:
 
     It raises `ValueError` if that PE is not mapped; use `get` there.
     """
+    return untraced(_peer_tensor, tensor, pe)
+
+
+def _peer_tensor(tensor: torch.Tensor | Array, pe: int) -> torch.Tensor | Array:
     pe, torch = as_int64("pe", pe), sys.modules.get("torch")
     if isinstance(tensor, Array):
         return _native.peer_array(_world.running(), tensor, pe)
@@ -88,13 +114,18 @@ def peer_tensor(tensor: torch.Tensor | Array, pe: int) -> torch.Tensor | Array:
         )
     if tensor.is_conj() or tensor.is_neg():
         raise ValueError("peer_tensor: the view is conjugated or negated; do that to the result")
-    memory = _native.hold(_world.running(), _storage_address(tensor), pe)
+    address = storage_address(tensor) or 0
+    memory = _native.hold(_world.running(), address, pe)
     if memory is None or pe == _world.rank():
         return tensor
     # A tensor that was imported from a slice has a storage that starts inside the allocation.
-    own = _native.hold(_world.running(), _storage_address(tensor), None)
-    skipped = _storage_address(tensor) - describe(own)[0]
-    offset = skipped // tensor.itemsize + int(tensor.storage_offset())
+    own = _native.hold(_world.running(), address, None)
+    offset, rest = divmod(address - describe(own)[0], tensor.itemsize)
+    if rest:
+        raise ValueError(
+            f"peer_tensor: the tensor is not aligned for {tensor.dtype}; view it later"
+        )
+    offset += int(tensor.storage_offset())
     return _tensor_over(memory, tensor.dtype, offset, tensor.shape, tensor.stride())
 
 
@@ -126,10 +157,6 @@ def _dimensions(shape: int | Sequence[int]) -> tuple[int, ...]:
     return tuple(as_int64("a dimension", length) for length in lengths)
 
 
-def _storage_address(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
 def _tensor_over(
     memory: Array, dtype: torch.dtype, offset: int, shape: Sequence[int], strides: Sequence[int]
 ) -> torch.Tensor:
@@ -137,6 +164,7 @@ def _tensor_over(
 
     # DLPack lacks some of PyTorch's dtypes, and a view of the bytes would have a base that `free`
     # cannot empty.
-    storage = torch.from_dlpack(memory).untyped_storage()
-    tensor = torch.empty(0, dtype=dtype, device=storage.device)
-    return tensor.set_(storage, offset, shape, strides)
+    with torch._C._DisableTorchDispatch():  # a mode such as FakeTensorMode would swap the memory
+        storage = torch.from_dlpack(memory).untyped_storage()
+        tensor = torch.empty(0, dtype=dtype, device=storage.device)
+        return tensor.set_(storage, offset, shape, strides)

@@ -6,10 +6,11 @@ is complete.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal
 
-from . import _native
-from ._tensors import Tensor, submit
+from . import _native, _world
+from ._tensors import Tensor, describe_all, note_written, raw_stream, untraced
 
 if TYPE_CHECKING:
     from torch.cuda import Stream
@@ -17,12 +18,12 @@ if TYPE_CHECKING:
 
 def put(dst: Tensor, src: Tensor, pe: int, *, stream: Stream | None = None) -> None:
     """Copies this PE's `src` into `pe`'s `dst`. It has landed after a `quiet` or a `barrier`."""
-    submit(_native.put, stream, (dst, src), pe)
+    untraced(_write, (dst,), pe, _native.put, stream, (dst, src), pe)
 
 
 def get(dst: Tensor, src: Tensor, pe: int, *, stream: Stream | None = None) -> None:
     """Copies `pe`'s `src` into this PE's `dst`."""
-    submit(_native.get, stream, (dst, src), pe)
+    untraced(_write, (dst,), _world.rank(), _native.get, stream, (dst, src), pe)
 
 
 def put_signal(
@@ -36,14 +37,16 @@ def put_signal(
     stream: Stream | None = None,
 ) -> None:
     """A `put` that then updates `pe`'s `signal`, one int64. Whoever sees that has the data."""
-    submit(_native.put_signal, stream, (dst, src, signal), (op, value), pe)
+    untraced(
+        _write, (dst, signal), pe, _native.put_signal, stream, (dst, src, signal), (op, value), pe
+    )
 
 
 def send_signal(
     signal: Tensor, op: Literal["set", "add"], value: int, pe: int, *, stream: Stream | None = None
 ) -> None:
     """Updates `pe`'s `signal`. It vouches for earlier puts only after a `fence`."""
-    submit(_native.send_signal, stream, (signal,), (op, value), pe)
+    untraced(_write, (signal,), pe, _native.send_signal, stream, (signal,), (op, value), pe)
 
 
 def wait_until(
@@ -54,19 +57,35 @@ def wait_until(
     stream: Stream | None = None,
 ) -> None:
     """Holds later work until each element of this PE's `signal` has met the condition, unsigned."""
-    submit(_native.wait_until, stream, (signal,), cmp, value)
+    untraced(_submit, _native.wait_until, stream, (signal,), cmp, value)
 
 
 def fence(*, stream: Stream | None = None) -> None:
     """The stream's earlier puts and signals to a PE land before its later ones to that PE."""
-    submit(_native.fence, stream, ())
+    untraced(_submit, _native.fence, stream, ())
 
 
 def quiet(*, stream: Stream | None = None) -> None:
     """Holds later work until the stream's earlier puts and signals have landed."""
-    submit(_native.quiet, stream, ())
+    untraced(_submit, _native.quiet, stream, ())
 
 
 def synchronize(*, stream: Stream | None = None) -> None:
     """Blocks until the stream's work has landed, and raises the failure that ended the world."""
-    submit(_native.World.synchronize, stream, ())
+    untraced(_submit, _native.World.synchronize, stream, ())
+
+
+def _submit(
+    call: Callable[..., None], stream: Stream | None, tensors: tuple[Tensor, ...], *more: object
+) -> None:
+    """Makes a native call that takes the world, a stream, tensors and more, in that order."""
+    world = _world.running()
+    call(world, raw_stream(stream, world.device), *describe_all(tensors, stream), *more)
+
+
+def _write(written: tuple[Tensor, ...], pe: int, *call: Any) -> None:
+    """The same, for one that writes `pe`'s copies of some tensors."""
+    _submit(*call)
+    if pe == _world.rank():
+        for tensor in written:
+            note_written(tensor)

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
 from . import _world
 from ._collectives import run_now
 
+_Result = TypeVar("_Result")
+
 # Every operator claims to write this tensor. A compiler can then neither reorder two collectives nor
 # drop one whose result this PE ignores, which would leave the members in different calls. As a
 # parameter it has a fixed address, without which the compiler would make no CUDA graph.
-with torch.inference_mode(False):
+with torch.inference_mode(False), torch._C._DisableTorchDispatch():
     _order = torch.nn.Parameter(torch.zeros(1, device=_world.device()), requires_grad=False)
 
 _library = torch.library.Library("anyshmem", "DEF")
@@ -34,24 +37,55 @@ def _run(
     run_now(name, dst, src, team, op, root)
 
 
+def _run_or_expand(
+    name: str,
+    dst: torch.Tensor,
+    src: torch.Tensor | None,
+    order: torch.Tensor,
+    team: int,
+    op: str,
+    root: int,
+) -> None:
+    """A compiler misplaces some views that a custom operator writes, but none that `copy_` does."""
+    if type(dst).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        run_now(name, dst, src, team, op, root)
+    else:
+        result, src = dst.new_empty(dst.shape), dst if src is None else src
+        getattr(torch.ops.anyshmem, f"{name}_into_new")(result, src, order, team, op, root)
+        dst.copy_(result)
+
+
 def _fake(*arguments: object) -> None:
     """There is no result to describe. Arguments are checked when the graph runs."""
 
 
 for _name in ("broadcast", "all_gather", "all_to_all", "reduce_scatter", "all_reduce"):
-    _library.define(_name + _SCHEMA, tags=_TAGS)
-    _library.impl(_name, functools.partial(_run, _name), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"anyshmem::{_name}", _fake, lib=_library)
+    _outer, _inner = f"{_name}_into", f"{_name}_into_new"
+    _library.define(_outer + _SCHEMA, tags=_TAGS)
+    _library.impl(_outer, functools.partial(_run_or_expand, _name), "CompositeImplicitAutograd")
+    _library.define(_inner + _SCHEMA, tags=_TAGS)
+    _library.impl(_inner, functools.partial(_run, _name), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"anyshmem::{_inner}", _fake, lib=_library)
+
+
+def _is_traceable(tensor: object) -> bool:
+    """A compiled graph would hide what is wrong with any other argument."""
+    return (
+        isinstance(tensor, torch.Tensor)
+        and not hasattr(tensor, "__tensor_flatten__")
+        and tensor.device == _order.device
+        and tensor.is_contiguous()
+        and not (tensor.requires_grad and torch.is_grad_enabled())
+    )
 
 
 def trace(name: str, dst: object, src: object, team: int, op: str, root: int) -> None:
-    for role, tensor in (("dst", dst), ("src", src)):
-        # A compiled graph runs without gradients, so the call itself could not tell.
-        if isinstance(tensor, torch.Tensor) and tensor.requires_grad and torch.is_grad_enabled():
-            raise ValueError(f"{name}: {role} requires grad, but this call has no gradient")
-    getattr(torch.ops.anyshmem, name)(dst, src, _order, team, op, root)
+    if _is_traceable(dst) and (src is None or _is_traceable(src)):
+        getattr(torch.ops.anyshmem, f"{name}_into")(dst, src, _order, team, op, root)
+    else:
+        untraced(run_now, name, dst, src, team, op, root)
 
 
-def untraced(call: Callable[..., None], *arguments: object) -> None:
+def untraced(call: Callable[..., _Result], *arguments: object) -> _Result:
     """Breaks the graph: a compiler does not know that peers write tensors, and would move reads."""
-    torch.compiler.disable(call)(*arguments)
+    return torch.compiler.disable(call)(*arguments)

@@ -8,7 +8,7 @@ import socket
 import sys
 from typing import TYPE_CHECKING, Any
 
-from . import _native, _teams, _world
+from . import _compiler_hook, _native, _teams, _threads, _world
 from ._native import ShmemError
 
 if TYPE_CHECKING:
@@ -54,6 +54,7 @@ def init(
     # Handlers run last to first, so this one comes before those of what was imported earlier.
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)
+    _compiler_hook.install()
     if sys.modules.get("torch") is not None:
         from . import _operators  # noqa: F401
 
@@ -64,14 +65,16 @@ def unique_id() -> bytes:
     return _native.unique_id()
 
 
+@_threads.host_collective
 def finalize() -> None:
     """Waits for this PE's device, and ends the world. Collective; an exit with status 0 does it too.
 
     Symmetric tensors that are still alive stay readable and writable.
     """
     world = _world.outside_capture("finalize")
+    daemons = _threads.daemons_in_calls()
     _world.replace(None)
-    world.finish()
+    world.finish(daemons)
 
 
 def _set_vendor_variables(is_one_host: bool | None) -> None:
@@ -113,4 +116,4 @@ def _at_exit() -> None:
         # The interpreter now dies by the signal, with no exit status.
         world.abort("KeyboardInterrupt")
     else:
-        world.end_at_exit(message, _world.kept)
+        world.end_at_exit(message, _threads.daemons(), _world.kept)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from . import _native, _world
+from . import _native
 
 if TYPE_CHECKING:
     import torch
 
     from ._native import _Description
+
+_Result = TypeVar("_Result")
 
 _NOT_CONTIGUOUS = "is not contiguous; use whole rows, or a contiguous copy"
 
@@ -35,34 +37,24 @@ def is_compiling() -> bool:
     return torch is not None and bool(torch.compiler.is_compiling())
 
 
-def untraced(call: Callable[..., None], *arguments: object) -> None:
+def untraced(call: Callable[..., _Result], *arguments: object) -> _Result:
     """Makes a call outside any graph that is being compiled."""
-    if is_compiling():
+    torch = sys.modules.get("torch")
+    # Where Dynamo has given up on this frame, it would still trace those that it calls.
+    if torch is not None and (
+        torch.compiler.is_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback()
+    ):
         from . import _operators
 
-        _operators.untraced(call, *arguments)
-    else:
-        call(*arguments)
+        return _operators.untraced(call, *arguments)
+    return call(*arguments)
 
 
-def submit(
-    call: Callable[..., None],
-    stream: torch.cuda.Stream | None,
-    tensors: tuple[Tensor, ...],
-    *arguments: object,
-) -> None:
-    """Makes a native call that takes the world, a stream, tensors and more, in that order."""
-    untraced(_submit_now, call, stream, tensors, *arguments)
-
-
-def _submit_now(
-    call: Callable[..., None],
-    stream: torch.cuda.Stream | None,
-    tensors: tuple[Tensor, ...],
-    *arguments: object,
-) -> None:
-    world = _world.running()
-    call(world, raw_stream(stream, world.device), *describe_all(tensors, stream), *arguments)
+def note_written(tensor: Tensor) -> None:
+    """Makes a backward pass that has saved the tensor raise, as after any in-place operation."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(tensor, torch.Tensor):
+        torch.autograd.graph.increment_version(tensor)
 
 
 def describe_all(
@@ -97,21 +89,71 @@ def describe(
     if torch is None or not isinstance(tensor, torch.Tensor):
         return _describe_array(tensor, is_source)
 
-    flaw = None
-    if tensor.layout is not torch.strided or not tensor.is_contiguous():
-        flaw = _NOT_CONTIGUOUS
-    elif tensor.is_conj() or tensor.is_neg():
-        flaw = "is a lazily conjugated or negated view; use resolve_conj() or resolve_neg()"
-    elif tensor.requires_grad and torch.is_grad_enabled():
-        flaw = "requires grad, but this call has no gradient; use detach() or torch.no_grad()"
+    if type(tensor) is torch.Tensor:
+        return _describe_tensor(tensor, stream)
+    # A subclass can answer anything about its shape and its memory.
+    with torch._C.DisableTorchFunctionSubclass():
+        return _describe_tensor(tensor, stream)
 
-    # PyTorch's allocator reuses GPU memory in stream order, and so needs no owner to hold it.
-    owner = None if tensor.is_cuda or flaw else tensor.untyped_storage()
+
+def _describe_tensor(tensor: torch.Tensor, stream: torch.cuda.Stream | None) -> _Description:
+    torch = sys.modules["torch"]
+    dtype, width, device = dtype_name(tensor.dtype), tensor.itemsize, str(tensor.device)
+    if flaw := _flaw(tensor):
+        return 0, (), dtype, width, device, flaw, None
+
+    shape, storage = tensor.shape, torch.Tensor.untyped_storage(tensor)
+    start, size = int(tensor.storage_offset()) * width, shape.numel() * width
+    if size and start + size > storage.nbytes():
+        flaw = (
+            f"needs {start + size} bytes, but its storage has {storage.nbytes()}; "
+            "resize the storage back before the call"
+        )
+        return 0, (), dtype, width, device, flaw, None
     if tensor.is_cuda and isinstance(stream, torch.cuda.Stream):
         tensor.record_stream(stream)
-    address = 0 if flaw else tensor.data_ptr()
-    dtype = dtype_name(tensor.dtype)
-    return address, tensor.shape, dtype, tensor.itemsize, str(tensor.device), flaw, owner
+    # PyTorch's allocator reuses GPU memory in stream order, and so needs no owner to hold it.
+    owner = None if tensor.is_cuda else storage
+    return storage.data_ptr() + start if size else 0, shape, dtype, width, device, None, owner
+
+
+def _flaw(tensor: torch.Tensor) -> str | None:
+    """Why reading or writing the tensor's bytes would not do what the program means."""
+    torch = sys.modules["torch"]
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return _NOT_CONTIGUOUS
+    if storage_address(tensor) is None:
+        return (
+            f"is a {type(tensor).__name__} with no memory of its own, as a wrapper, a fake tensor "
+            "or one inside torch.func has; pass a plain tensor, such as to_local() or wait() gives"
+        )
+    if not tensor.is_contiguous():
+        return _NOT_CONTIGUOUS
+    if tensor.is_conj() or tensor.is_neg():
+        return "is a lazily conjugated or negated view; use resolve_conj() or resolve_neg()"
+    if tensor.is_quantized:
+        return "is quantized, and its bytes lack their scale; use dequantize() or int_repr()"
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return "requires grad, but this call has no gradient; use detach() or torch.no_grad()"
+    forward_ad = torch.autograd.forward_ad
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        return "has a tangent, but this call has no gradient; use detach()"
+    if torch._C._is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
+        return "is being traced by jit.trace or make_fx, which would miss this call; use compile"
+    return None
+
+
+def storage_address(tensor: torch.Tensor) -> int | None:
+    """Where the tensor's storage starts, unless that only pretends to have memory."""
+    torch = sys.modules["torch"]
+    try:
+        storage = torch.Tensor.untyped_storage(tensor)
+        if type(tensor) is not torch.Tensor and storage.device.type == "meta":
+            return None
+        address = storage.data_ptr()
+    except RuntimeError:
+        return None
+    return address if address or not storage.nbytes() else None
 
 
 def _describe_array(array: Any, is_source: bool) -> _Description:
@@ -124,7 +166,7 @@ def _describe_array(array: Any, is_source: bool) -> _Description:
     address, shape, dtype, width, device, is_contiguous, is_read_only = _native.describe(capsule)
     flaw = None if is_contiguous else _NOT_CONTIGUOUS
     if is_read_only and not is_source:
-        flaw = "is read-only; pass a writable array"
+        flaw = "is read-only, or exports a copy; pass a writable array"
     return address, shape, dtype, width, device, flaw, capsule
 
 

@@ -4,7 +4,10 @@ use std::ffi::{CStr, c_void};
 use std::ptr::NonNull;
 
 use anyshmem::DlPack;
-use dlpack_ffi::{DLDeviceType, DLManagedTensor, DLManagedTensorVersioned};
+use dlpack_ffi::{
+    DLDeviceType, DLManagedTensor, DLManagedTensorVersioned,
+    DLPACK_FLAG_BITMASK_IS_COPIED as IS_COPIED, DLPACK_FLAG_BITMASK_READ_ONLY as READ_ONLY,
+};
 use pyo3::exceptions::PyValueError;
 use pyo3::ffi;
 use pyo3::prelude::*;
@@ -42,6 +45,7 @@ unsafe extern "C" fn delete_unused(capsule: *mut ffi::PyObject) {
 }
 
 /// The address, shape, type's name, element size and device, and whether it is contiguous, and read-only.
+/// A copy counts as read-only, because what is written there is lost.
 type Layout = (usize, Vec<i64>, &'static str, usize, String, bool, bool);
 
 /// Reads a capsule's tensor, which the capsule keeps owning.
@@ -87,8 +91,11 @@ pub fn describe(capsule: &Bound<'_, PyCapsule>) -> PyResult<Layout> {
     let packed = shape.iter().zip(strides).rev().try_fold(1, |expected, (&len, &stride)| {
         (len == 1 || stride == expected).then_some(expected * len)
     });
+    if tensor.data.is_null() && !shape.contains(&0) {
+        return Err(PyValueError::new_err("the DLPack array has no memory; pass one that has"));
+    }
     let address = tensor.data.expose_provenance() + tensor.byte_offset as usize;
     let is_contiguous = packed.is_some() || shape.contains(&0);
-    let is_read_only = flags & u64::from(dlpack_ffi::DLPACK_FLAG_BITMASK_READ_ONLY) != 0;
+    let is_read_only = flags & u64::from(READ_ONLY | IS_COPIED) != 0;
     Ok((address, shape.to_vec(), known.name, known.width, device, is_contiguous, is_read_only))
 }

@@ -19,8 +19,8 @@ pub fn meet(
     quiets: bool,
 ) -> PyResult<()> {
     world.submit(py, stream, |local, stream| match quiets {
-        true => stream.barrier(local.team(Operation::Barrier, team)?),
-        false => stream.sync(local.team(Operation::Sync, team)?),
+        true => stream.barrier(local.teams.get(Operation::Barrier, team)?),
+        false => stream.sync(local.teams.get(Operation::Sync, team)?),
     })
 }
 
@@ -35,7 +35,7 @@ pub fn refuse_named(
 ) -> PyResult<()> {
     let operation = named(name)?;
     world.submit(py, stream, |local, stream| {
-        refuse(stream, local.team(operation, team)?, operation, invalid(operation, "refused"))
+        refuse(stream, local.teams.get(operation, team)?, operation, invalid(operation, "refused"))
     })
 }
 
@@ -44,7 +44,8 @@ fn named(name: &str) -> PyResult<Operation> {
         .ok_or_else(|| PyValueError::new_err(format!("there is no collective called {name:?}")))
 }
 
-/// `call` is the collective's name, its reduction's, and its root.
+/// `call` is the collective's name, its reduction's, and its root. It says whether `dst` is written, which
+/// the root's is not in a broadcast in place.
 #[pyfunction]
 pub fn collective(
     py: Python<'_>,
@@ -54,11 +55,12 @@ pub fn collective(
     src: Description,
     team: usize,
     call: (String, String, i64),
-) -> PyResult<()> {
+) -> PyResult<bool> {
     let (name, op, root) = call;
+    let (is_in_place, mut is_written) = (dst.0 == src.0, true);
     let operation = named(&name)?;
     world.submit(py, stream, |local, stream| {
-        let team = local.team(operation, team)?;
+        let team = local.teams.get(operation, team)?;
         let admitted = || {
             let dst = Operand::new(operation, "dst", dst, &world.0.device)?;
             let src = Operand::new(operation, "src", src, &world.0.device)?;
@@ -67,13 +69,15 @@ pub fn collective(
         };
         let (kind, dst, src) =
             admitted().or_else(|error| refuse(stream, team, operation, error))?;
+        is_written = !(is_in_place && kind == Kind::Broadcast(team.rank().0));
         if let (Some(to), Some(from)) = (dst.if_symmetric(local), src.if_symmetric(local)) {
             return symmetric_collective(stream, team, kind, &dst.typed(to), &src.typed(from));
         }
         let adopted = dst.into_ordinary(local).and_then(|dst| Ok((dst, src.into_ordinary(local)?)));
         let (dst, src) = adopted.or_else(|error| refuse(stream, team, operation, error))?;
         staged_collective(stream, team, kind, &dst, &src)
-    })
+    })?;
+    Ok(is_written)
 }
 
 fn kind(operation: Operation, op: &str, root: i64, src: &Operand, team: &PeTeam) -> Result<Kind> {

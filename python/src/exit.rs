@@ -12,6 +12,7 @@ use std::thread;
 
 use anyshmem::{Error, Result, Shmem};
 
+use crate::streams::ThreadId;
 use crate::world::Shared;
 
 unsafe extern "C" {
@@ -22,11 +23,16 @@ struct Ending {
     shared: Arc<Shared>,
     /// The last exception that the interpreter printed.
     uncaught: Option<String>,
+    daemons: Vec<ThreadId>,
 }
 
 /// Finishes the world if the process exits with status 0, and otherwise fails it.
-pub fn arrange(shared: Arc<Shared>, uncaught: Option<String>) -> Result<()> {
-    let ending = Box::into_raw(Box::new(Ending { shared, uncaught }));
+pub fn arrange(
+    shared: Arc<Shared>,
+    uncaught: Option<String>,
+    daemons: Vec<ThreadId>,
+) -> Result<()> {
+    let ending = Box::into_raw(Box::new(Ending { shared, uncaught, daemons }));
     // SAFETY: the handler takes the box back, once. Python never unloads an extension.
     match unsafe { on_exit(end, ending.cast()) } {
         0 => Ok(()),
@@ -36,11 +42,11 @@ pub fn arrange(shared: Arc<Shared>, uncaught: Option<String>) -> Result<()> {
 
 unsafe extern "C" fn end(status: c_int, ending: *mut c_void) {
     // SAFETY: `arrange` gave this box up.
-    let Ending { shared, uncaught } = *unsafe { Box::from_raw(ending.cast::<Ending>()) };
+    let Ending { shared, uncaught, daemons } = *unsafe { Box::from_raw(ending.cast::<Ending>()) };
     let rank = shared.backend.rank();
     shared.is_reported.store(true, Relaxed);
     let work = move || match status {
-        0 => shared.finish(),
+        0 => shared.finish(&daemons),
         _ => {
             let why = uncaught.unwrap_or_else(|| format!("it exited with status {status}"));
             shared.fail(&Error::other(why));

@@ -11,6 +11,7 @@ mod memory;
 mod one_sided;
 mod operand;
 mod start;
+mod streams;
 mod teams;
 mod watchdog;
 mod world;
@@ -24,12 +25,12 @@ mod _native {
         errors::ShmemError,
         machine::{device_bitcode, platform, vendor_variables},
         memory::{
-            Array, HostRegistration, allocate, free, heap_bases, hold, peer_array,
+            Array, HostRegistration, allocate, free, heap_bases, hold, in_heaps, peer_array,
             register_host_memory,
         },
         one_sided::{fence, get, put, put_signal, quiet, send_signal, wait_until},
         start::{join, launch, unique_id},
-        teams::{destroy_team, split_2d, split_strided, team_members},
+        teams::{destroy_team, drop_team, split_2d, split_strided, team_members},
         world::World,
     };
 }

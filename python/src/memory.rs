@@ -1,9 +1,10 @@
 //! Symmetric allocations, which DLPack consumers own, and registered host memory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use anyshmem::{Buffer, DType, Device, DlPack, Error, Operation, Pe, Result, View};
+use anyshmem::{Buffer, DType, Device, DlPack, Error, Operation, Pe, Result, Shmem, View};
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyBufferError, PyValueError};
 use pyo3::prelude::*;
@@ -34,6 +35,16 @@ impl Allocations {
         Ok(Self { by_address: BTreeMap::new(), empty: pe.alloc(0)? })
     }
 
+    /// Forgets the dropped allocations whose place this one takes, which would hide it.
+    fn add(&mut self, allocation: &Arc<Allocation>) {
+        let start = allocation.export.address();
+        let place = start..start + allocation.buffer.len();
+        while let Some((&dropped, _)) = self.by_address.range(place.clone()).next() {
+            self.by_address.remove(&dropped);
+        }
+        self.by_address.insert(start, Arc::downgrade(allocation));
+    }
+
     fn around(&self, address: usize) -> Option<(Arc<Allocation>, usize)> {
         let (start, allocation) = self.by_address.range(..=address).next_back()?;
         let (allocation, offset) = (allocation.upgrade()?, address - start);
@@ -46,6 +57,28 @@ impl Allocations {
         }
         let (allocation, offset) = self.around(address)?;
         allocation.buffer.slice(offset..offset + bytes).ok()
+    }
+}
+
+/// Where this PE sees the heaps.
+pub struct Heaps {
+    /// By PE, with 0 for one that is not mapped.
+    bases: Vec<usize>,
+    mapped: BTreeSet<usize>,
+    /// No allocation has ever reached beyond this offset.
+    extent: AtomicUsize,
+}
+
+impl Heaps {
+    pub fn new(backend: &impl Shmem) -> Self {
+        let bases = (0..backend.n_pes()).map(|pe| backend.heap().base(pe));
+        let mapped = bases.clone().flatten().collect();
+        Self { bases: bases.map(Option::unwrap_or_default).collect(), mapped, extent: 0.into() }
+    }
+
+    fn contain(&self, address: usize) -> bool {
+        let base = self.mapped.range(..=address).next_back();
+        base.is_some_and(|base| address - base < self.extent.load(Relaxed))
     }
 }
 
@@ -112,6 +145,12 @@ impl Array {
         capsule::wrap(py, tensor, max_version.is_some_and(|(major, _)| major >= 1))
     }
 
+    /// Like a tensor's shallow copy, it shares the memory.
+    fn __copy__(&self) -> PyResult<Self> {
+        let allocation = Mutex::new(Some(self.allocation()?));
+        Ok(Self { allocation, shape: self.shape.clone(), dtype: self.dtype })
+    }
+
     fn __repr__(&self) -> String {
         format!("anyshmem.Array(shape={:?}, dtype={:?})", self.shape, self.dtype.name)
     }
@@ -132,7 +171,7 @@ pub fn allocate(
     dtype: String,
     width: Option<usize>,
 ) -> PyResult<Array> {
-    world.call_together(py, move |local| {
+    world.call_on_host(py, move |pe, shared| {
         let known = dtype::named(&dtype);
         let admitted = || {
             let shape = shape.iter().map(|&len| natural(Operation::Alloc, "a dimension", len));
@@ -140,17 +179,16 @@ pub fn allocate(
             Ok((shape.collect::<Result<Vec<_>>>()?, width))
         };
         // A request with no dimension is refused too, and so tells the other PEs.
-        let (shape, size) =
-            admitted().inspect_err(|_: &Error| drop(local.pe.tensor(&[], DType::U8)))?;
-        let mut buffer = alloc_elements(&local.pe, &shape, &dtype, size)?;
+        let (shape, size) = admitted().inspect_err(|_: &Error| drop(pe.tensor(&[], DType::U8)))?;
+        let mut buffer = alloc_elements(pe, &shape, &dtype, size)?;
         // Even an empty tensor gets a byte, so that its storage has an address to be found by.
         if buffer.is_empty() {
-            buffer = local.pe.alloc(1)?;
+            buffer = pe.alloc(1)?;
         }
         let allocation = Arc::new(Allocation { export: Export::new(&buffer)?, buffer });
-        let by_address = &mut local.allocations.by_address;
-        by_address.retain(|_, allocation| allocation.strong_count() > 0);
-        by_address.insert(allocation.export.address(), Arc::downgrade(&allocation));
+        shared.local()?.allocations.add(&allocation);
+        let end = allocation.export.address() + allocation.buffer.len();
+        shared.heaps.extent.fetch_max(end - shared.heaps.bases[pe.rank()], Relaxed);
         let bytes = Array::of_bytes(allocation);
         Ok(match (width, known) {
             (None, Some(dtype)) => Array { shape, dtype, ..bytes },
@@ -199,15 +237,16 @@ fn peer(local: &Local, own: Option<&Allocation>, pe: i64) -> Result<Arc<Allocati
 #[pyfunction]
 pub fn free(py: Python<'_>, world: &World, array: Option<&Array>) -> PyResult<()> {
     let allocation = array.and_then(|array| array.allocation.lock().take());
-    world.call_together(py, move |local| match allocation.map(Arc::try_unwrap) {
+    world.call_on_host(py, move |pe, shared| match allocation.map(Arc::try_unwrap) {
         Some(Ok(Allocation { buffer, export })) => {
             drop(export);
-            local.pe.free(buffer)
+            pe.free(buffer)
         }
-        Some(Err(shared)) => local.pe.free(shared.buffer.clone()),
+        Some(Err(held)) => pe.free(held.buffer.clone()),
         None => {
             // Taking part gives the other PEs an error instead of a wait.
-            let met = local.pe.free(local.allocations.empty.clone());
+            let empty = shared.local()?.allocations.empty.clone();
+            let met = pe.free(empty);
             let fatal = met.err().filter(Error::is_fatal);
             Err(fatal.unwrap_or_else(|| not_symmetric(Operation::Free, "the tensor")))
         }
@@ -215,8 +254,14 @@ pub fn free(py: Python<'_>, world: &World, array: Option<&Array>) -> PyResult<()
 }
 
 #[pyfunction]
-pub fn heap_bases(py: Python<'_>, world: &World) -> PyResult<Vec<u64>> {
-    world.call(py, |local| local.pe.to_vec(&local.pe.heap_bases()?))
+pub fn heap_bases(world: &World) -> Vec<usize> {
+    world.0.heaps.bases.clone()
+}
+
+/// The indexes of the addresses that lie in any PE's symmetric memory.
+#[pyfunction]
+pub fn in_heaps(world: &World, addresses: Vec<usize>) -> Vec<usize> {
+    (0..addresses.len()).filter(|&index| world.0.heaps.contain(addresses[index])).collect()
 }
 
 /// Host memory that the GPU can reach for as long as this lives, until `finalize`.
@@ -238,8 +283,8 @@ pub fn register_host_memory(
     world: &World,
     tensor: Description,
 ) -> PyResult<HostRegistration> {
-    world.call(py, |local| {
+    world.call_on_host_here(py, |pe| {
         let tensor = Operand::new(Operation::Alloc, "the tensor to register", tensor, "cpu")?;
-        tensor.into_registered(local).map(HostRegistration)
+        tensor.into_registered(pe).map(HostRegistration)
     })
 }

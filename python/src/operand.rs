@@ -1,6 +1,6 @@
 //! A tensor as Python describes it, and the checks that make it a handle.
 
-use anyshmem::{Buffer, DType, Operation, Result, Signals, View};
+use anyshmem::{Buffer, DType, Operation, Pe, Result, Signals, View};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use shmem_api::support::{Untyped, signals_in};
@@ -96,10 +96,10 @@ impl Operand {
         Ok(Untyped { memory, width, dtype })
     }
 
-    pub fn into_registered(self, local: &Local) -> Result<View<u8>> {
+    pub fn into_registered(self, pe: &Pe) -> Result<View<u8>> {
         let (pointer, bytes) = self.extent();
         // SAFETY: a live tensor has this host memory, and a host tensor always comes with its owner.
-        unsafe { local.pe.register_host_memory(pointer, bytes, self.owner) }
+        unsafe { pe.register_host_memory(pointer, bytes, self.owner) }
     }
 
     fn extent(&self) -> (*mut u8, usize) {
@@ -110,7 +110,7 @@ impl Operand {
 pub fn not_symmetric(operation: Operation, role: &str) -> anyshmem::Error {
     let reason = format!(
         "{role} is not symmetric; use this PE's own tensor from anyshmem.zeros or anyshmem.zeros_array, \
-         or a view of one"
+         or a view of one, and not a copy"
     );
     invalid(operation, reason)
 }

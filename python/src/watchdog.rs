@@ -20,7 +20,7 @@ const WATCH_EVERY: Duration = Duration::from_millis(50);
 const GRACE: Duration = Duration::from_millis(300);
 
 /// Time for held kernels to end. Under MPS, one that outlives its process harms the GPU's other users.
-const LAST_KERNELS: Duration = Duration::from_millis(50);
+pub const LAST_KERNELS: Duration = Duration::from_millis(50);
 
 /// Passes on the launcher's news and a stream's failure, and then ends the process if it `may_exit`.
 pub fn start(shared: Arc<Shared>, may_exit: bool) -> Result<()> {

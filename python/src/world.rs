@@ -2,41 +2,34 @@
 //!
 //! No lock is taken, and nothing waits, on a thread that holds the GIL.
 
-use std::collections::hash_map::{Entry, HashMap};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyshmem::platform::Launch;
-use anyshmem::{AnyShmem, Device, Error, Pe, PeStream, PeTeam, Result, Shmem};
+use anyshmem::{AnyShmem, Device, Error, Pe, PeStream, Result, Shmem};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use pyo3::prelude::*;
-use shmem_api::support::backend_of;
+use shmem_api::support::{backend_of, finish_or_abandon, second_handle};
 use shmem_platform::Membership;
 
 use crate::errors::{ShmemError, exception};
-use crate::memory::Allocations;
+use crate::memory::{Allocations, Heaps};
+use crate::streams::{Streams, ThreadId};
+use crate::teams::Teams;
 use crate::{exit, watchdog};
 
 const CHECK_SIGNALS_EVERY: Duration = Duration::from_millis(50);
 /// A call on the CPU that takes longer than this is worth a thread to wait on.
 const BRIEF: Duration = Duration::from_millis(1);
 
-/// What only one thread at a time may use.
+/// What one thread at a time may use, and only for calls that wait for no peer.
 pub struct Local {
+    /// A second handle, which makes no collective call.
     pub pe: Pe,
     pub allocations: Allocations,
-    /// By the number that Python knows each by, which is never reused.
-    pub teams: Vec<Option<PeTeam>>,
-}
-
-#[derive(Default)]
-struct Streams {
-    /// On a GPU, by their raw handles.
-    adopted: HashMap<usize, PeStream>,
-    /// On the CPU each call has one to itself, so that one thread's wait holds up no other.
-    idle: Vec<PeStream>,
+    pub teams: Teams,
 }
 
 pub struct Shared {
@@ -46,6 +39,9 @@ pub struct Shared {
     pub device: String,
     /// Whether the program has been told of the world's end, and so decides what happens next.
     pub is_reported: AtomicBool,
+    pub heaps: Heaps,
+    /// For host collectives. It is locked before `state`.
+    pe: Mutex<Option<Pe>>,
     state: Mutex<Option<(Local, Streams)>>,
     membership: Mutex<Option<Membership>>,
 }
@@ -53,6 +49,14 @@ pub struct Shared {
 impl Shared {
     fn state(&self) -> Result<MappedMutexGuard<'_, (Local, Streams)>> {
         MutexGuard::try_map(self.state.lock(), Option::as_mut).map_err(|_| Error::Finished)
+    }
+
+    pub fn local(&self) -> Result<MappedMutexGuard<'_, Local>> {
+        self.state().map(|state| MappedMutexGuard::map(state, |state| &mut state.0))
+    }
+
+    fn pe(&self) -> Result<MappedMutexGuard<'_, Pe>> {
+        MutexGuard::try_map(self.pe.lock(), Option::as_mut).map_err(|_| Error::Finished)
     }
 
     /// Ends the world for a cause that the program knows.
@@ -69,10 +73,17 @@ impl Shared {
         self.backend.fail(error);
     }
 
-    /// Collective.
-    pub fn finish(&self) -> Result<()> {
-        let (local, _streams) = self.state.lock().take().ok_or(Error::Finished)?;
-        let finished = local.pe.finish();
+    /// Collective. It does not wait for the work of `daemons`.
+    pub fn finish(&self, daemons: &[ThreadId]) -> Result<()> {
+        let pe = self.pe.lock().take().ok_or(Error::Finished)?;
+        let (_local, streams) = self.state.lock().take().ok_or(Error::Finished)?;
+        let finished = streams.are_stuck(daemons).and_then(|is_stuck| {
+            finish_or_abandon(pe, is_stuck)?;
+            if is_stuck {
+                thread::sleep(watchdog::LAST_KERNELS);
+            }
+            Ok(())
+        });
         if let (Err(error), Some(launch)) = (&finished, &self.launch) {
             launch.blame(error);
         }
@@ -81,9 +92,11 @@ impl Shared {
     }
 
     /// Waits for a stream on the CPU, and keeps it for another call.
-    fn drain(&self, stream: PeStream) -> Result<()> {
+    fn drain(&self, stream: PeStream, call: u64) -> Result<()> {
         stream.synchronize()?;
-        self.state()?.1.idle.push(stream);
+        if let Some((_, streams)) = &mut *self.state.lock() {
+            streams.end_call(call, stream);
+        }
         Ok(())
     }
 
@@ -123,12 +136,15 @@ impl World {
             Device::Cuda(ordinal) | Device::Hip(ordinal) => format!("cuda:{ordinal}"),
             _ => "cpu".into(),
         };
-        let teams = [pe.world(), pe.node(), pe.shared()].map(|team| Some(team.clone())).into();
-        let local = Local { allocations: Allocations::new(&pe)?, pe, teams };
+        let (allocations, teams) = (Allocations::new(&pe)?, Teams::new(&pe));
+        // SAFETY: only `Shared::pe` makes collective calls, and a finish first takes the state away.
+        let local = Local { pe: unsafe { second_handle(&pe) }, allocations, teams };
         let shared = Arc::new(Shared {
+            heaps: Heaps::new(&*backend),
             backend,
             device,
             is_reported: AtomicBool::new(false),
+            pe: Mutex::new(Some(pe)),
             state: Mutex::new(Some((local, Streams::default()))),
             membership: Mutex::new(launch.as_ref().map(Launch::enter)),
             launch,
@@ -143,17 +159,27 @@ impl World {
         py: Python<'_>,
         call: impl FnOnce(&mut Local) -> Result<T> + Send,
     ) -> PyResult<T> {
-        let outcome = || call(&mut self.0.state()?.0);
+        let outcome = || call(&mut *self.0.local()?);
         py.detach(|| outcome().map_err(|error| self.0.report(error)))
     }
 
-    /// Makes a host collective.
-    pub fn call_together<T: Send + 'static>(
+    /// Makes a call that may wait for peers or the device, and holds up only others of its kind.
+    pub fn call_on_host<T: Send + 'static>(
         &self,
         py: Python<'_>,
-        call: impl FnOnce(&mut Local) -> Result<T> + Send + 'static,
+        call: impl FnOnce(&Pe, &Shared) -> Result<T> + Send + 'static,
     ) -> PyResult<T> {
-        self.wait(py, |shared| call(&mut shared.state()?.0))
+        self.wait(py, |shared| call(&*shared.pe()?, shared))
+    }
+
+    /// The same on this thread, which may be the only one to have the call's context.
+    pub fn call_on_host_here<T: Send>(
+        &self,
+        py: Python<'_>,
+        call: impl FnOnce(&Pe) -> Result<T> + Send,
+    ) -> PyResult<T> {
+        let outcome = || call(&*self.0.pe()?);
+        py.detach(|| outcome().map_err(|error| self.0.report(error)))
     }
 
     /// An interrupted call cannot be resumed, so the interruption ends the world.
@@ -184,35 +210,26 @@ impl World {
         let mut queued = Ok(());
         let started = || {
             let mut state = self.0.state()?;
-            let stream = state.1.idle.pop().map_or_else(|| state.0.pe.stream(), Ok)?;
+            let stream = state.1.take_idle().map_or_else(|| state.0.pe.stream(), Ok)?;
             // A refused collective is queued too, to tell the other members.
             queued = queue(&state.0, &stream).map_err(|error| self.0.report(error));
-            drop(state);
             let (end, start) = (stream.record()?, Instant::now());
+            let call = state.1.begin_call(end.clone());
+            drop(state);
             while !end.is_done()? {
                 if start.elapsed() > BRIEF {
-                    return Ok(Some(stream));
+                    return Ok(Some((stream, call)));
                 }
                 thread::yield_now();
             }
-            self.0.drain(stream).map(|()| None)
+            self.0.drain(stream, call).map(|()| None)
         };
         let ended = match py.detach(|| started().map_err(|error| self.0.report(error))) {
-            Ok(Some(busy)) => self.wait(py, |shared| shared.drain(busy)),
+            Ok(Some((busy, call))) => self.wait(py, move |shared| shared.drain(busy, call)),
             other => other.map(drop),
         };
         // A refusal says more than the mismatch that it may have caused.
         queued.and(ended)
-    }
-}
-
-impl Streams {
-    fn adopt(&mut self, pe: &Pe, raw: usize) -> Result<&PeStream> {
-        Ok(match self.adopted.entry(raw) {
-            Entry::Occupied(known) => known.into_mut(),
-            // SAFETY: it is the default stream or PyTorch's, on this device, and PyTorch destroys none.
-            Entry::Vacant(new) => new.insert(unsafe { pe.adopt_stream(raw as _) }?),
-        })
     }
 }
 
@@ -258,7 +275,7 @@ impl World {
     /// Makes the vendor's device calls work in a module that Triton has loaded, and that stays loaded.
     fn register_module(&self, py: Python<'_>, raw: usize) -> PyResult<()> {
         // SAFETY: the caller keeps the module, which it linked with this library's own bitcode.
-        self.call(py, |local| unsafe { local.pe.register_module(raw as _) }.map(drop))
+        self.call_on_host_here(py, |pe| unsafe { pe.register_module(raw as _) }.map(drop))
     }
 
     fn abort(&self, py: Python<'_>, message: String) {
@@ -266,13 +283,23 @@ impl World {
         py.detach(|| self.0.fail(&Error::other(message)));
     }
 
-    fn finish(&self, py: Python<'_>) -> PyResult<()> {
-        self.wait(py, Shared::finish)
+    /// Ends the world because of collectives whose order the members cannot agree on. It always raises.
+    fn mismatch(&self, py: Python<'_>, calls: String) -> PyResult<()> {
+        Err(py.detach(|| self.0.report(Error::Mismatch { calls })))
+    }
+
+    fn finish(&self, py: Python<'_>, daemons: Vec<ThreadId>) -> PyResult<()> {
+        self.wait(py, move |shared| shared.finish(&daemons))
     }
 
     /// Leaves the end of the world to the process's exit. `kept` then outlives the interpreter.
-    fn end_at_exit(&self, uncaught: Option<String>, kept: Py<PyAny>) -> PyResult<()> {
+    fn end_at_exit(
+        &self,
+        uncaught: Option<String>,
+        daemons: Vec<ThreadId>,
+        kept: Py<PyAny>,
+    ) -> PyResult<()> {
         std::mem::forget(kept);
-        exit::arrange(self.0.clone(), uncaught).map_err(exception)
+        exit::arrange(self.0.clone(), uncaught, daemons).map_err(exception)
     }
 }

@@ -6,7 +6,7 @@ import anyshmem
 import pytest
 
 RING = """
-    import numpy
+    import numpy, pickle
     me, n = anyshmem.rank(), anyshmem.n_pes()
     inbox, outbox = (numpy.from_dlpack(anyshmem.zeros_array((2, 3), "int32")) for _ in range(2))
     outbox[:] = me
@@ -17,6 +17,7 @@ RING = """
     mine.flags.writeable = False
     anyshmem.all_reduce(total, mine)
     anyshmem.sync()
+    assert pickle.loads(pickle.dumps(anyshmem.zeros_array(2))).tolist() == [0, 0]
     assert "torch" not in sys.modules
     print(f"PE {me} of {n} has {total[4]}.")
 """
@@ -34,6 +35,29 @@ def test_under_torchrun(mock_jobs):
     process = mock_jobs.start(*torchrun, *meeting, mock_jobs.script(LAUNCHED))
     status, output = mock_jobs.finish(process)
     assert (status, output.count("of 2 has 3.0.")) == (0, 2)
+
+
+@pytest.mark.parametrize("local_ranks", ["01", "00"])
+def test_under_a_trainer_that_gives_no_local_size(mock_jobs, local_ranks):
+    script, job = mock_jobs.script(LAUNCHED), {"WORLD_SIZE": "2", "TMPDIR": str(mock_jobs.folder)}
+    processes = [
+        mock_jobs.start(sys.executable, script, RANK=rank, LOCAL_RANK=local, **job)
+        for rank, local in zip("01", local_ranks)
+    ]
+    for rank, (status, output) in enumerate(map(mock_jobs.finish, processes)):
+        assert status == 0 and f"PE {rank} of 2 has 3.0." in output
+
+
+def test_from_the_group_of_such_a_trainer(mock_jobs):
+    start = """
+    import sys, anyshmem, torch.distributed as dist
+    dist.init_process_group("gloo", sys.argv[1], rank=int(sys.argv[2]), world_size=2)
+    anyshmem.init(group=dist.group.WORLD)
+    print(anyshmem.world().members)"""
+    command = sys.executable, mock_jobs.script(start), (mock_jobs.folder / "store").as_uri()
+    processes = [mock_jobs.start(*command, r, RANK=r, LOCAL_RANK=r, WORLD_SIZE="2") for r in "01"]
+    for status, output in map(mock_jobs.finish, processes):
+        assert status == 0 and "(0, 1)" in output
 
 
 def test_by_unique_id(mock_jobs, monkeypatch):

@@ -2,7 +2,10 @@
 
 import pytest
 
-EAGER = ("test_memory.py", "test_one_sided.py", "test_collectives.py", "test_refusals.py")
+EAGER = (
+    *("test_memory.py", "test_one_sided.py", "test_collectives.py", "test_refusals.py"),
+    *("test_tensor_kinds.py", "test_autograd.py", "test_copying.py"),
+)
 
 
 @pytest.mark.parametrize("n_pes, start", [(2, "launcher"), (3, "group")])
@@ -13,6 +16,11 @@ def test_eager_calls(jobs, n_pes, start):
 
 def test_compiled_calls(mock_jobs):
     mock_jobs.check_in_job(2, "test_compile.py")
+
+
+@pytest.mark.parametrize("file", ["test_compile_symmetric.py", "test_compile_random.py"])
+def test_compiled_code_gives_what_eager_code_gives(jobs, file):
+    jobs.check_in_job(2, file)
 
 
 def test_pytorch_can_be_imported_after_the_start(mock_jobs):

@@ -1,5 +1,7 @@
 """Each collective against `torch.distributed` over gloo, on small integers, whose sums are exact."""
 
+import gc
+
 import anyshmem
 import pytest
 import torch
@@ -143,3 +145,29 @@ def test_teams(place, me, n):
             team.destroy()
             with pytest.raises(ValueError, match="has been destroyed"):
                 anyshmem.barrier(team=team)
+
+
+@pytest.mark.parametrize("is_in_a_cycle", [False, True])
+def test_dropped_teams_are_reused(is_in_a_cycle, n, device):
+    kept = anyshmem.world().split_strided(0, 1, n)
+    gc.disable()
+    try:
+        for _ in range(100):
+            holder = [anyshmem.world().split_strided(0, 1, n)]
+            if is_in_a_cycle:
+                holder.append(holder)
+            total = torch.ones(2, device=device)
+            anyshmem.all_reduce(total, team=holder[0])
+            anyshmem.all_reduce(total, team=kept)
+            assert total.tolist() == [n * n] * 2
+    finally:
+        gc.enable()
+
+
+def test_two_streams_share_a_team(place, me, n, device):
+    streams = [torch.get_device_module(device).Stream() for _ in range(2)]
+    tensors = [place(torch.full((70_001,), float(me + step))) for step in range(8)]
+    for step, tensor in enumerate(tensors):
+        anyshmem.all_reduce(tensor, stream=streams[step % 2])
+    for step, tensor in enumerate(tensors):
+        check(tensor, torch.full((70_001,), n * (n - 1) / 2 + n * step), streams[step % 2])

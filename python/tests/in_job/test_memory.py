@@ -165,3 +165,15 @@ def test_unequal_allocations_are_refused_everywhere(me):
         anyshmem.zeros(1 << 50)
     dist.barrier()
     assert anyshmem.zeros(4).tolist() == [0] * 4
+
+
+def test_a_tensor_is_found_where_dropped_ones_lay(me, left, right):
+    small = [anyshmem.zeros(1 << 18) for _ in range(32)]
+    addresses = [tensor.data_ptr() for tensor in small]
+    while small:
+        anyshmem.free(small.pop())
+    large = anyshmem.zeros((8, 1 << 18))
+    assert any(0 < address - large.data_ptr() < 7 << 20 for address in addresses)
+    anyshmem.put(large[7], large[6].fill_(me + 1), right)
+    anyshmem.barrier()
+    assert large[7].eq(left + 1).all()

@@ -27,6 +27,7 @@ pub use crate::host::memory::Room;
 pub use crate::reduce::Reducer;
 pub use crate::settings::{bytes as parse_bytes, number as parse_number};
 pub use crate::typed::export::Export;
+pub use crate::typed::pe::{finish_or_abandon, second_handle};
 pub use crate::typed::untyped::{
     Untyped, alloc_elements, len_of, refuse, signals_in, staged_collective, symmetric_collective,
 };

@@ -16,7 +16,7 @@ mod kernel_arg;
 mod lease;
 mod liveness;
 mod operand;
-mod pe;
+pub(crate) mod pe;
 mod reclaim;
 mod signal;
 mod split;

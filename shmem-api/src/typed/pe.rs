@@ -99,17 +99,11 @@ impl<B: Shmem> Pe<B> {
     #[doc(alias = "shmem_finalize")]
     #[track_caller]
     pub fn finish(self) -> Result<()> {
-        let site = Location::caller();
-        let _span = self.world.span(Operation::Finish, site);
-        let finished = self.wind_down(site);
-        if let Err(error) = &finished {
-            self.backend.fail(error);
-        }
-        finished
+        finish_or_abandon(self, false)
     }
 
-    fn wind_down(&self, site: Site) -> Result<()> {
-        self.check()?;
+    /// Waits for this PE's work, and says whether an export still lives.
+    fn await_idle(&self, site: Site) -> Result<bool> {
         let timelines = self.world.timelines.lock().clone();
         for timeline in timelines {
             timeline.wait(timeline.submitted(), site)?;
@@ -117,8 +111,20 @@ impl<B: Shmem> Pe<B> {
         let is_exported = self.world.close_exports()?;
         self.backend.status()?;
         self.world.collect_private(site)?;
-        let exported = self.round(Operation::Finish, site).gather(&[u8::from(is_exported)])?;
-        let pes: Vec<_> = (0..self.n_pes()).filter(|&pe| exported[pe] != 0).collect();
+        Ok(is_exported)
+    }
+
+    fn wind_down(&self, is_stuck: bool, site: Site) -> Result<()> {
+        self.check()?;
+        let is_exported = !is_stuck && self.await_idle(site)?;
+        let all =
+            self.round(Operation::Finish, site).gather(&[[is_exported, is_stuck].map(u8::from)])?;
+        if all.iter().any(|&[_, is_stuck]| is_stuck != 0) {
+            self.world.finished.store(true, Relaxed);
+            self.backend.abandon(&Error::Finished);
+            return Ok(());
+        }
+        let pes: Vec<_> = (0..self.n_pes()).filter(|&pe| all[pe][0] != 0).collect();
         if !pes.is_empty() && !self.backend.heap().outlive_finish() {
             return Err(Error::StillHeld { what: "world", pes });
         }
@@ -221,6 +227,37 @@ impl<B: Shmem> Pe<B> {
     pub(crate) fn round(&self, operation: Operation, site: Site) -> Round<'_> {
         Round { world: &self.world, team: self.everyone.backend(), operation, site }
     }
+}
+
+/// A second handle to `pe`, with which a binding's other threads can make streams and views while `pe`
+/// is in a host collective.
+///
+/// # Safety
+/// It makes no collective call, and no call at all once `pe` has begun to finish. Dropping it before
+/// that ends the world.
+pub unsafe fn second_handle<B: Shmem>(pe: &Pe<B>) -> Pe<B> {
+    Pe {
+        backend: pe.backend.clone(),
+        world: pe.world.clone(),
+        allocator: RefCell::new(Allocator::new(Some(0), GRAIN)),
+        slots: RefCell::new(Slots::new(0)),
+        timeout: pe.timeout,
+        everyone: pe.everyone.clone(),
+        node: pe.node.clone(),
+        shared: pe.shared.clone(),
+    }
+}
+
+/// [`Pe::finish`], unless any PE `is_stuck` with work that nobody needs. Then the PEs only meet and
+/// abandon the world, which ends that work's waits.
+///
+/// # Errors
+/// As for [`Pe::finish`].
+#[track_caller]
+pub fn finish_or_abandon(pe: Pe<impl Shmem>, is_stuck: bool) -> Result<()> {
+    let site = Location::caller();
+    let _span = pe.world.span(Operation::Finish, site);
+    pe.wind_down(is_stuck, site).inspect_err(|error| pe.backend.fail(error))
 }
 
 impl<B: Shmem> Drop for Pe<B> {

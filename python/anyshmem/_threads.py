@@ -1,0 +1,87 @@
+"""What a PE's threads may do at the same time."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import ParamSpec, TypeVar
+
+from . import _native, _world
+from ._tensors import untraced
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+# In place of a team's number: allocations and splits have an order of their own.
+_HOST = -1
+
+# By team, the thread that is in a collective, and that call's name.
+_callers: dict[int, tuple[int, str]] = {}
+
+
+def alone(team: int, name: str, call: Callable[..., _Result], *arguments: object) -> _Result:
+    """Makes a collective call, or ends the world if another thread is in one on this team.
+
+    A lock would let each PE pick its own order, and so pair one thread's data with another's.
+    """
+    mine = threading.get_ident(), name
+    try:
+        first = _callers.setdefault(team, mine)
+        if first is not mine:
+            _collide(team, first, mine)
+        return call(*arguments)
+    finally:
+        if _callers.get(team) is mine:
+            del _callers[team]
+
+
+def host_collective(call: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Marks a call that allocates, frees or splits."""
+
+    @functools.wraps(call)
+    def marked(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
+        return untraced(alone, _HOST, call.__name__, lambda: call(*arguments, **options))
+
+    return marked
+
+
+def _collide(team: int, *callers: tuple[int, str]) -> None:
+    frames, world = sys._current_frames(), _world.running()
+    calls = " and ".join(f"{name} at {_site(frames.pop(thread, None))}" for thread, name in callers)
+    frames.clear()
+    if len(_native.team_members(world, 0 if team == _HOST else team)) > 1:
+        where, other_fix = " on one team", ", or give each a team of its own"
+        if team == _HOST:
+            where = other_fix = ""
+        world.mismatch(
+            f"two threads of PE {world.rank} called collectives{where} at once, {calls}; "
+            f"let them take turns in the same order on every PE{other_fix}"
+        )
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+
+
+def _site(innermost: FrameType | None) -> str:
+    """The program's own line."""
+    for frame, line in traceback.walk_stack(innermost) if innermost else ():
+        if _package(frame) not in ("anyshmem", "torch", "threading", ""):
+            return f"{frame.f_code.co_filename}:{line}"
+    return "an unknown line"
+
+
+def daemons() -> list[int]:
+    """The other threads that the interpreter will not wait for."""
+    others = set(threading.enumerate()) - {threading.current_thread()}
+    return [thread.ident for thread in others if thread.daemon and thread.ident]
+
+
+def daemons_in_calls() -> list[int]:
+    """Those of them that are in a call of ours, and so will hear that it was cut short."""
+    busy = {thread for thread, top in sys._current_frames().items() if _package(top) == "anyshmem"}
+    return [thread for thread in daemons() if thread in busy]

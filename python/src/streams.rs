@@ -1,0 +1,66 @@
+//! The streams that calls run on, and which thread's work each of them holds.
+
+use std::collections::hash_map::{Entry, HashMap};
+
+use anyshmem::{Event, Pe, PeStream, Result};
+
+/// What Python's `threading.get_ident` gives.
+pub type ThreadId = libc::pthread_t;
+
+fn this_thread() -> ThreadId {
+    // SAFETY: it has no precondition.
+    unsafe { libc::pthread_self() }
+}
+
+#[derive(Default)]
+pub struct Streams {
+    /// On a GPU, by their raw handles, with the thread that used each last.
+    adopted: HashMap<usize, (PeStream, ThreadId)>,
+    /// On the CPU each call has one to itself, so that one thread's wait holds up no other.
+    idle: Vec<PeStream>,
+    /// The ends of the calls in progress on the CPU, by number.
+    calls: HashMap<u64, (Event, ThreadId)>,
+    last_call: u64,
+}
+
+impl Streams {
+    pub fn adopt(&mut self, pe: &Pe, raw: usize) -> Result<&PeStream> {
+        let (stream, user) = match self.adopted.entry(raw) {
+            Entry::Occupied(known) => known.into_mut(),
+            // SAFETY: it is the default stream or PyTorch's, on this device, and PyTorch destroys none.
+            Entry::Vacant(new) => new.insert((unsafe { pe.adopt_stream(raw as _) }?, 0)),
+        };
+        *user = this_thread();
+        Ok(stream)
+    }
+
+    pub fn take_idle(&mut self) -> Option<PeStream> {
+        self.idle.pop()
+    }
+
+    pub fn begin_call(&mut self, end: Event) -> u64 {
+        self.last_call += 1;
+        self.calls.insert(self.last_call, (end, this_thread()));
+        self.last_call
+    }
+
+    pub fn end_call(&mut self, call: u64, stream: PeStream) {
+        self.calls.remove(&call);
+        self.idle.push(stream);
+    }
+
+    /// Whether `daemons` have work left once that of all other threads is done.
+    pub fn are_stuck(&self, daemons: &[ThreadId]) -> Result<bool> {
+        if daemons.is_empty() {
+            return Ok(false);
+        }
+        let mut ends: Vec<_> = self.calls.values().cloned().collect();
+        for (stream, user) in self.adopted.values() {
+            ends.push((stream.record()?, *user));
+        }
+        let (theirs, others): (Vec<_>, _) =
+            ends.iter().partition(|(_, user)| daemons.contains(user));
+        others.iter().try_for_each(|(end, _)| end.synchronize())?;
+        theirs.iter().try_fold(false, |is_any_left, (end, _)| Ok(is_any_left || !end.is_done()?))
+    }
+}
