@@ -29,14 +29,14 @@ fn most_pes_of_a_large_job_map_few_of_their_peers() {
 }
 
 fn a_queue_that_memory_limits_names_the_limit() {
-    run("ulimit -v 1000000; SHMEM_PES=1 $PE heavy behind-a-wait")
+    run("ulimit -v 600000; SHMEM_PES=1 $PE heavy behind-a-wait")
         .failed(&["operations, which is all that `ulimit -v` allows"]);
-    run("ulimit -v 1000000; SHMEM_PES=1 $PE heavy long-capture")
+    run("ulimit -v 600000; SHMEM_PES=1 $PE heavy long-capture")
         .failed(&["the capture holds", "`ulimit -v`"]);
 }
 
 fn a_stream_that_moves_holds_a_fast_host_back() {
-    run("ulimit -v 1000000; SHMEM_PES=1 $PE heavy far-ahead").succeeded("all ran", 1);
+    run("ulimit -v 600000; SHMEM_PES=1 $PE heavy far-ahead").succeeded("all ran", 1);
 }
 
 fn a_checked_run_that_outgrows_its_memory_gets_a_report() {
