@@ -1,8 +1,9 @@
 //! How the cost of allocations and streams grows with their number:
 //! `cargo bench -p shmem-backend-mock --bench allocation`. A ratio of 10 is linear.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use rustix::time::{ClockId, clock_gettime};
 use shmem_api::backend::Provider;
 use shmem_api::{Cmp, Pe, PeStream, Result, Settings, Shmem, SignalOp};
 use shmem_backend_mock::{Mock, MockShmem};
@@ -58,21 +59,25 @@ fn one_buffer_on_every_stream(pe: &Pe<MockShmem>, count: usize) -> Result<()> {
     (0..count).map(|_| pe.stream().and_then(|it| it.fill(&buffer, 1).map(|()| it))).keep()
 }
 
-/// The best of three runs hides a busy machine.
+fn cpu_time() -> Duration {
+    clock_gettime(ClockId::ProcessCPUTime).try_into().expect("no time is negative")
+}
+
+/// The least CPU time of three runs, which a busy machine sways less than it does the clock.
 fn measure(workload: Workload, count: usize) -> Result<Duration> {
     let mut settings = Settings::default();
     settings.pes = 2;
     (0..3).try_fold(Duration::MAX, |best, _| {
         let times = shmem_api::run(Mock.start(&settings)?, &settings, |pe| {
-            let start = Instant::now();
-            workload(pe, count).map(|()| start.elapsed())
+            let start = cpu_time();
+            workload(pe, count).map(|()| cpu_time() - start)
         })?;
         Ok(best.min(times[0]))
     })
 }
 
 fn main() -> Result<()> {
-    println!("{:30} {SIZE:>10} {:>10}  ratio", "at 2 PEs", 10 * SIZE);
+    println!("{:30} {SIZE:>10} {:>10}  ratio", "CPU time of 2 PEs", 10 * SIZE);
     for (name, workload) in WORKLOADS {
         let (few, many) = (measure(workload, SIZE)?, measure(workload, 10 * SIZE)?);
         println!("{name:30} {few:>10.1?} {many:>10.1?} {:>6.1}", many.div_duration_f64(few));
