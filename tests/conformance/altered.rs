@@ -1,5 +1,6 @@
 //! The mock with one thing changed, for what needs a GPU's habits or a hand on a stream's timing.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::{Arc, Barrier, Mutex, Weak};
 use std::thread;
@@ -10,8 +11,8 @@ use shmem_api::backend::{
 };
 use shmem_api::support::Export;
 use shmem_api::{
-    Device, Error, Operation, Result, Settings, Shmem, Stream, Support, SymmetricAlloc, Team,
-    register_backend,
+    Cmp, Device, Error, Operation, Result, Settings, Shmem, SignalOp, Stream, Support,
+    SymmetricAlloc, Team, register_backend,
 };
 use shmem_backend_mock::{Mock, MockShmem};
 use shmem_conformance::Verdict;
@@ -29,6 +30,11 @@ enum Change {
 }
 
 static PAUSE: Barrier = Barrier::new(2);
+
+thread_local! {
+    /// How often this PE has marked its device.
+    static MARKS: Cell<usize> = const { Cell::new(0) };
+}
 
 struct Altered {
     mock: MockShmem,
@@ -102,6 +108,7 @@ unsafe impl SymmetricAlloc for Altered {
     }
 
     fn begin_await_device(&self) -> Result<Option<Arc<dyn Event>>> {
+        MARKS.set(MARKS.get() + 1);
         let (site, joined) = (std::panic::Location::caller(), self.mock.stream()?);
         for stream in self.streams.lock().unwrap().iter().filter_map(Weak::upgrade) {
             joined.wait_event(&stream.record_landing(site)?, site)?;
@@ -186,6 +193,21 @@ fn lent_temporaries_share_one_block_of_a_full_heap() {
         Ok(())
     });
     ended.unwrap();
+}
+
+#[test]
+fn the_device_is_marked_only_for_want_of_a_gap_and_once_while_a_stream_waits() {
+    let marks = anyshmem::run_with(&settings("device", 2), |pe| {
+        let (stream, gate) = (pe.stream()?, pe.signal()?);
+        stream.wait_until(&gate, Cmp::Eq(1))?;
+        let marks_after = |bytes| {
+            (0..3).try_for_each(|_| Export::new(&pe.alloc::<u8>(bytes)?).map(drop))?;
+            Ok::<_, Error>(MARKS.get())
+        };
+        let marks = [marks_after(256)?, marks_after(1 << 20)?];
+        pe.send_signal(&gate, SignalOp::Set(1), pe.rank()).map(|()| marks)
+    });
+    assert_eq!(marks, Ok(vec![[0, 1]; 2]));
 }
 
 /// Where teams keep no order, `case` must fail with these words. One run may miss it by chance.

@@ -26,7 +26,7 @@ const POLL: Duration = Duration::from_micros(100);
 #[non_exhaustive]
 pub struct HeapUsage {
     /// Allocated, in blocks of 256 bytes. A dropped buffer counts until the next allocation after
-    /// every PE has dropped it.
+    /// every PE has dropped it, or on a GPU, if it was exported, until its memory is needed.
     pub in_use: usize,
     /// Taken from the backend, and kept until the finish.
     pub reserved: usize,
@@ -342,7 +342,6 @@ impl Allocator {
         let held = last_handle.is_none();
         if let Some(lease) = last_handle.filter(|_| block.is_some()) {
             self.reclaimer.note_retired(lease.drain(round.site)?);
-            self.reclaimer.mark_device(round)?;
         }
         round.agree_to_release("buffer", block.as_ref().map(|block| block.start), held)?;
         if let Some(block) = block {

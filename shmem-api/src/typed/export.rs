@@ -1,11 +1,11 @@
 //! Lending symmetric memory to code whose uses of it we cannot see, such as a framework's kernels.
 
 use std::mem::take;
+use std::ops::Range;
 use std::panic::Location;
 
 use bytemuck::Pod;
 
-use super::dropped::Dropped;
 use super::lease::Lease;
 use super::operand::{Addressable, Region};
 use super::world::World;
@@ -19,7 +19,7 @@ pub(crate) struct Exports {
     was_any_made: bool,
     is_finishing: bool,
     /// Blocks that were exported on a GPU, and have no handle left.
-    dropped: Vec<Dropped>,
+    dropped: Vec<Range<usize>>,
 }
 
 /// Keeps an address of the symmetric heap valid, even beyond the finish. On a GPU, the block is then
@@ -86,11 +86,11 @@ impl std::fmt::Debug for Export {
 }
 
 impl World {
-    pub(super) fn note_dropped_export(&self, dropped: Dropped) {
-        self.exports.lock().dropped.push(dropped);
+    pub(super) fn note_dropped_export(&self, block: Range<usize>) {
+        self.exports.lock().dropped.push(block);
     }
 
-    pub(super) fn take_dropped_exports(&self) -> Vec<Dropped> {
+    pub(super) fn take_dropped_exports(&self) -> Vec<Range<usize>> {
         take(&mut self.exports.lock().dropped)
     }
 

@@ -121,8 +121,9 @@ impl Lease {
         let world = &self.world;
         match dropped.resource {
             Resource::Nothing => {}
-            Resource::Block(_) if self.has_unseen_uses.load(Relaxed) => {
-                world.note_dropped_export(dropped);
+            // A wait for the whole device covers the uses that we saw too.
+            Resource::Block(block) if self.has_unseen_uses.load(Relaxed) => {
+                world.note_dropped_export(block);
             }
             Resource::Block(_) => world.dropped_blocks.push(dropped),
             Resource::Team(_) => world.dropped.push(dropped),

@@ -1,7 +1,8 @@
 //! A dropped block's way back to the free list. It *retires* on a PE once nothing there can touch it,
 //! that PE announces it once, and it is free when every PE has.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
+use std::mem::take;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -16,7 +17,7 @@ use crate::backend::Event;
 /// that they cover the growth. A host that ran ahead of a busy device unchecked would fill its memory.
 const GRACE: Duration = Duration::from_millis(100);
 /// The wait has a bound, because the device may be waiting for this very host.
-const MOST_GRACES: usize = 10;
+const MOST_GRACES: f64 = 10.0;
 
 /// What an allocation that has found no gap may wait for.
 #[derive(Clone, Copy)]
@@ -30,16 +31,15 @@ pub(super) enum Wait {
     Device,
 }
 
-/// Exported blocks, which any work that was on the device at their drop may use.
-struct Lent {
-    passed: Arc<dyn Event>,
-    blocks: Vec<Range<usize>>,
-}
-
 #[derive(Default)]
 pub(super) struct Reclaimer {
-    /// Oldest first.
-    behind_device: VecDeque<Lent>,
+    /// Exported blocks, which any work that was on the device at their drop may use.
+    marked: Vec<Range<usize>>,
+    /// Done once that work is. It can cost a thread, so there is one at a time, for want of a gap.
+    mark: Option<Arc<dyn Event>>,
+    /// Exported blocks that were dropped after the mark.
+    unmarked: Vec<Range<usize>>,
+    /// The size of the marked and the unmarked.
     bytes_behind_device: usize,
     /// The start and end of each block that has retired since the last announcement.
     unannounced: Vec<[usize; 2]>,
@@ -62,15 +62,12 @@ impl Reclaimer {
 
     /// Retires all that it can, and says whether `wait` allows another try.
     pub fn search(&mut self, round: Round, wait: Wait) -> Result<bool> {
-        self.mark_device(round)?;
-        if let (Wait::Device, Some(newest)) = (wait, self.behind_device.back()) {
-            round.world.escalate(newest.passed.synchronize(round.site))?;
-        }
-        self.poll_device(round)?;
+        self.follow_device(round, matches!(wait, Wait::Device))?;
         let patience = if matches!(wait, Wait::Streams) { Patience::Wait } else { Patience::Skip };
         self.note_retired(retire(&round.world.dropped_blocks, |_| true, patience, round.site)?);
         let Wait::Briefly { since, growth } = wait else { return Ok(false) };
-        Ok(since.elapsed() < GRACE * (self.bytes_behind_device / growth).min(MOST_GRACES) as u32)
+        let graces = self.bytes_behind_device as f64 / growth as f64;
+        Ok(since.elapsed() < GRACE.mul_f64(graces.min(MOST_GRACES)))
     }
 
     pub fn note_retired(&mut self, resources: impl IntoIterator<Item = Resource>) {
@@ -78,32 +75,35 @@ impl Reclaimer {
         self.unannounced.extend(blocks.map(|block| [block.start, block.end]));
     }
 
-    /// Puts the exported blocks that were dropped since the last call behind the device's present work.
-    pub fn mark_device(&mut self, round: Round) -> Result<()> {
-        // They are taken first, because one that is dropped after the mark may be used after it too.
+    /// Marks the device for the exported blocks that have been dropped, as soon as the last mark is done.
+    fn follow_device(&mut self, round: Round, is_patient: bool) -> Result<()> {
+        // They are taken first, because one that is dropped after a mark may be used after it too.
         let dropped = round.world.take_dropped_exports();
-        if dropped.is_empty() {
-            return Ok(());
-        }
-        match round.world.escalate(round.world.backend.heap().begin_await_device())? {
-            Some(passed) => {
-                let blocks: Vec<_> = dropped.iter().filter_map(|it| it.resource.block()).collect();
-                self.bytes_behind_device += blocks.iter().map(Range::len).sum::<usize>();
-                self.behind_device.push_back(Lent { passed, blocks });
+        self.bytes_behind_device += dropped.iter().map(Range::len).sum::<usize>();
+        self.unmarked.extend(dropped);
+        loop {
+            if let Some(mark) = self.mark.as_ref().filter(|_| is_patient) {
+                round.world.escalate(mark.synchronize(round.site))?;
             }
-            None => dropped.into_iter().for_each(|it| round.world.dropped_blocks.push(it)),
+            self.poll_device(round)?;
+            if self.mark.is_some() || self.unmarked.is_empty() {
+                return Ok(());
+            }
+            self.mark = round.world.escalate(round.world.backend.heap().begin_await_device())?;
+            self.marked = take(&mut self.unmarked);
         }
-        Ok(())
     }
 
     fn poll_device(&mut self, round: Round) -> Result<()> {
-        self.mark_device(round)?;
-        while let Some(Lent { passed, blocks }) = self.behind_device.front()
-            && round.world.escalate(passed.is_done(round.site))?
+        if let Some(mark) = &self.mark
+            && !round.world.escalate(mark.is_done(round.site))?
         {
-            self.unannounced.extend(blocks.iter().map(|block| [block.start, block.end]));
-            self.bytes_behind_device -= blocks.iter().map(Range::len).sum::<usize>();
-            self.behind_device.pop_front();
+            return Ok(());
+        }
+        self.mark = None;
+        for block in self.marked.drain(..) {
+            self.bytes_behind_device -= block.len();
+            self.unannounced.push([block.start, block.end]);
         }
         Ok(())
     }
@@ -116,7 +116,7 @@ impl Reclaimer {
         news: impl Iterator<Item = usize>,
     ) -> Result<Vec<Range<usize>>> {
         let Some(most @ 1..) = news.max() else { return Ok(Vec::new()) };
-        let mut mine = std::mem::take(&mut self.unannounced);
+        let mut mine = take(&mut self.unannounced);
         mine.resize(most, [0, 0]);
         let mut free = Vec::new();
         for [start, end] in round.gather(&mine)?.into_iter().filter(|&[_, end]| end > 0) {

@@ -168,26 +168,32 @@ fn nothing_that_was_dropped_holds_up_an_allocation_behind_a_wait(
     pe.free(freed)?;
     pe.split_2d(pe.world(), 2)?;
     pe.alloc_local::<u8>(BLOCK)?;
-    refused!(pe, pe.alloc::<u8>(1 << 60), Error::OutOfMemory { .. });
+    find_no_gap(pe);
     let grown = pe.alloc::<u8>(pe.heap_usage().reserved).map(drop);
     gated.drain(pe)?;
-    await_use(pe, before)?;
+    await_use(pe, before);
     match grown {
         Err(error @ Error::OutOfMemory { .. }) => pe.skip(error),
         grown => grown,
     }
 }
 
+/// Lent memory is asked after only for want of a gap.
+#[track_caller]
+fn find_no_gap(pe: &Tester<impl Shmem>) {
+    refused!(pe, pe.alloc::<u8>(1 << 60), Error::OutOfMemory { .. });
+}
+
 /// Checks that the bytes in use come down to `expected`. Even an idle device takes a moment to answer.
-fn await_use(pe: &Tester<impl Shmem>, expected: usize) -> Result<()> {
+fn await_use(pe: &Tester<impl Shmem>, expected: usize) {
     for _ in 0..1000 {
-        if pe.settled_use()? == expected {
+        find_no_gap(pe);
+        if pe.heap_usage().in_use == expected {
             break;
         }
         pe.dawdle();
     }
     pe.check_eq("bytes in use at the end", pe.heap_usage().in_use, expected);
-    Ok(())
 }
 
 fn lent_memory_is_reused_once_the_device_has_passed(pe: &Tester<impl Shmem>) -> Result<()> {
@@ -200,10 +206,12 @@ fn lent_memory_is_reused_once_the_device_has_passed(pe: &Tester<impl Shmem>) -> 
         gated.stream.copy(&unseen, &ones)?;
     }
     drop(lent);
+    find_no_gap(pe);
     let successor = pe.alloc::<u8>(BLOCK)?;
     gated.drain(pe)?;
     pe.check_each("a buffer allocated meanwhile", &pe.to_vec(&successor)?, |_| 0);
-    await_use(pe, before + BLOCK)
+    await_use(pe, before + BLOCK);
+    Ok(())
 }
 
 /// Every buffer gets a put of its own number, and each PE drops its handles when it likes.
