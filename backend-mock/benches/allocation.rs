@@ -1,5 +1,6 @@
 //! How the cost of allocations and streams grows with their number:
 //! `cargo bench -p shmem-backend-mock --bench allocation`. A ratio of 10 is linear.
+//! On a busy machine, pin it to one core: how long a PE spins for its peer is otherwise chance.
 
 use std::time::Duration;
 
@@ -70,7 +71,9 @@ fn measure(workload: Workload, count: usize) -> Result<Duration> {
     (0..3).try_fold(Duration::MAX, |best, _| {
         let times = shmem_api::run(Mock.start(&settings)?, &settings, |pe| {
             let start = cpu_time();
-            workload(pe, count).map(|()| cpu_time() - start)
+            pe.barrier(pe.world())?;
+            workload(pe, count)?;
+            pe.barrier(pe.world()).map(|()| cpu_time() - start)
         })?;
         Ok(best.min(times[0]))
     })
