@@ -94,11 +94,16 @@ impl<T: Transport> Engine<T> {
     /// over, and this returns true. Errors surface as those of queued work do.
     #[inline]
     pub unsafe fn begin_collective(&self, call: &Collective) -> bool {
-        let mut channel = self.channels[call.team].lock();
-        let Some(channel) = channel.as_mut().filter(|it| it.bases.is_some()) else { return false };
+        let mut channel = self.channels[call.team].try_lock();
+        let Some(Some(channel)) = channel.as_deref_mut() else { return false };
+        if channel.bases.is_none() || channel.arrival.is_some() {
+            return false;
+        }
         // SAFETY: the caller's promise is the same.
         let is_over = unsafe { self.arrive(channel, call) }.and_then(|payload| {
-            if payload.is_some() && channel.board.fills_at_once(self, &channel.members) {
+            if payload.is_some()
+                && channel.board.fills_at_once(self, &channel.members, &call.signature)
+            {
                 // SAFETY: the caller's promise is the same.
                 return unsafe { self.complete(channel, call, payload) }.map(|()| true);
             }
@@ -145,18 +150,18 @@ impl<T: Transport> Engine<T> {
             // SAFETY: the caller's promise is the same.
             None => unsafe { self.arrive(channel, call) }?,
         };
+        channel.board.await_members(self, &channel.members, &call.signature)?;
         // SAFETY: the caller's promise is the same.
         unsafe { self.complete(channel, call, payload) }
     }
 
-    /// All that follows this member's arrival.
+    /// All that follows the first meeting.
     unsafe fn complete(
         &self,
         channel: &mut Channel,
         call: &Collective,
         payload: Option<usize>,
     ) -> Result<()> {
-        channel.board.await_members(self, &channel.members, &call.signature)?;
         if payload.is_some() && call.piece() == 0 {
             return Ok(());
         }

@@ -162,7 +162,7 @@ impl<T: Transport> Queue<T> {
 
     /// # Safety
     /// As for [`Stream::submit`].
-    #[inline(never)]
+    #[inline(always)]
     unsafe fn run_or_enqueue(self: &Arc<Self>, op: &Op) -> Result<()> {
         if self.is_clear.load(Acquire) {
             // SAFETY: the caller keeps what the operation names allocated.
@@ -175,6 +175,14 @@ impl<T: Transport> Queue<T> {
             }
         }
         self.enqueue(Item::Op(*op))
+    }
+
+    /// # Safety
+    /// As for [`Stream::submit`].
+    #[inline(never)]
+    unsafe fn submit_out_of_line(self: &Arc<Self>, op: &Op) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.run_or_enqueue(op) }
     }
 
     #[inline(never)]
@@ -320,7 +328,7 @@ unsafe impl<T: Transport> Stream for HostStream<T> {
                 {
                     engine.transport.copy((put.pe, put.dst), (engine.rank, put.src), put.bytes)
                 }
-                _ => self.0.run_or_enqueue(op),
+                _ => self.0.submit_out_of_line(op),
             }
         }
     }

@@ -128,12 +128,22 @@ impl Board {
         wire.note(&LastCall::collective(call, self.on_stream, size, epoch))
     }
 
-    /// Whether the other members arrive too, in about the time that a cache line takes to cross.
+    /// Whether the other members arrive in the same call, in about the time that a cache line takes to
+    /// cross. If so, the meeting needs no second half.
     #[inline]
-    pub(crate) fn fills_at_once(&self, wire: &impl Wire, members: &[usize]) -> bool {
-        let has_arrived = |&pe: &usize| matches!(self.has_arrived(wire, pe), Ok(true));
+    pub(crate) fn fills_at_once(
+        &self,
+        wire: &impl Wire,
+        members: &[usize],
+        call: &Signature,
+    ) -> bool {
+        let agrees = |&pe: &usize| {
+            pe == wire.rank()
+                || matches!(self.has_arrived(wire, pe), Ok(true))
+                    && self.call_of(wire, pe).is_ok_and(|theirs| theirs == *call)
+        };
         !Self::is_large(members.len())
-            && wire.patience().0.holds_at_once(|| members.iter().all(has_arrived))
+            && wire.patience().0.holds_at_once(|| members.iter().all(agrees))
     }
 
     #[inline]
