@@ -10,7 +10,7 @@ fn reduces_in_rank_order(pe: &Pe<impl Shmem>) -> Result<()> {
     let value = |rank: usize, index: usize| 1.0 / (1 + (rank * 31 + index) % 97) as f32;
     let total = |index| (0..pe.n_pes()).map(|rank| value(rank, index)).sum::<f32>();
     let totals = Vec::from_iter((0..97).map(total));
-    for len in [1, 255, 481, 482, 2048, 2049, 3840, 3841, 7680, 10_001] {
+    for len in [1, 481, 482, 2048, 2049, 15_360, 15_361, 33_001] {
         let mut values = Vec::from_iter((0..len).map(|index| value(pe.rank(), index)));
         pe.all_reduce(pe.world(), &mut values, ReduceOp::Sum)?;
         assert!(values.iter().eq(totals.iter().cycle().take(len)), "{len} elements");

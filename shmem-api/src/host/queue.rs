@@ -27,6 +27,9 @@ const SHORT: usize = 64 << 10;
 /// for each operation, which would cost the host a system call.
 const LOOK_IN: Duration = Duration::from_millis(1);
 
+/// After this many looks at one operation, a system call is nothing beside it, and the worker sleeps.
+const MOST_LOOKS: u32 = 8;
+
 /// A full stream that finishes nothing for this long is taken to be waiting for its own host.
 const STUCK_AFTER: Duration = Duration::from_secs(5);
 
@@ -213,6 +216,7 @@ impl<T: Transport> Queue<T> {
     }
 
     fn work(&self) {
+        let mut looks = 0;
         loop {
             let mut state = self.state.lock();
             let ran = !state.running && !state.items.is_empty();
@@ -220,8 +224,10 @@ impl<T: Transport> Queue<T> {
                 state = self.drain(state);
             }
             let is_over = state.closed && state.is_idle();
+            let fresh = std::mem::take(&mut state.fresh);
+            looks = if fresh { 0 } else { looks + 1 };
             // Having had to run the work suggests that the host will not run the next either.
-            let watches = std::mem::take(&mut state.fresh) && !ran || !state.is_idle();
+            let watches = fresh && !ran || state.running && looks < MOST_LOOKS;
             state.is_watched = watches;
             release(state);
             if is_over {

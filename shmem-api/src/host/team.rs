@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::collectives::Channel;
-use super::engine::{Engine, HOST_BOARD, SLOT_BYTES, STAGING, STREAM_BOARD};
+use super::engine::{Engine, HOST_BOARD, HOST_CAPACITY, SLOT_BYTES, STAGING, STREAM_BOARD};
 use super::{Lock, Transport};
 use crate::backend::{Scope, Signature, Site};
 use crate::support::{Board, Neighbours, check_slot};
@@ -53,11 +53,13 @@ impl<T: Transport> HostTeam<T> {
             members.iter().position(|&pe| pe == engine.rank).expect("only members make a team");
         let mut channel = engine.channels[slot].lock();
         // SAFETY: both boards lie in the slot, which exists because its channel does.
-        let board = |at| unsafe { Board::new(&**engine, slots + slot * SLOT_BYTES + at) };
+        let board = |at, capacity| unsafe {
+            Board::with_capacity(&**engine, slots + slot * SLOT_BYTES + at, capacity)
+        };
         let members: Arc<[usize]> = members.into();
         *channel = Some(Channel::new(
             &engine.transport,
-            board(STREAM_BOARD)?.on_stream(),
+            board(STREAM_BOARD, Board::CAPACITY)?.on_stream(),
             members.clone(),
             rank,
         ));
@@ -66,7 +68,7 @@ impl<T: Transport> HostTeam<T> {
             members,
             slots,
             slot,
-            board: Lock::new(board(HOST_BOARD)?),
+            board: Lock::new(board(HOST_BOARD, HOST_CAPACITY)?),
         }))
     }
 }

@@ -18,9 +18,8 @@ const ROUNDS_PER_QUESTION: u32 = 16;
 /// Where a record's signature and payload begin. With its epoch, they share one cache line.
 const SIGNATURE: usize = 8;
 const PAYLOAD: usize = SIGNATURE + size_of::<Signature>();
-const RECORD: usize = Board::CAPACITY + 256;
-/// The last epoch that a large team's leader has seen everyone reach, in the first record's spare line.
-const RELEASED: usize = RECORD - 64;
+/// What a record takes beyond its capacity. The first record's last line is a large team's leader's.
+const OVERHEAD: usize = 256;
 
 /// Each member writes a record in its own heap, and reads everyone else's. In a [large](Self::is_large)
 /// team only the first member, its leader, reads them, and the others wait for its word.
@@ -30,6 +29,7 @@ const RELEASED: usize = RECORD - 64;
 #[derive(Debug)]
 pub struct Board {
     offset: usize,
+    capacity: usize,
     epoch: u64,
     /// How many of the program's collectives have begun here, and the epoch at which the last call did.
     collectives: u64,
@@ -38,10 +38,14 @@ pub struct Board {
 }
 
 impl Board {
-    /// The most payload that one meeting carries.
+    /// The most payload that one meeting carries, unless the board was made for more.
     pub const CAPACITY: usize = 16 << 10;
     /// The heap that a board takes.
-    pub const BYTES: usize = 2 * RECORD;
+    pub const BYTES: usize = Self::bytes(Self::CAPACITY);
+
+    pub(crate) const fn bytes(capacity: usize) -> usize {
+        2 * (capacity + OVERHEAD)
+    }
 
     /// How many members of a large team work on the data of all.
     pub(crate) const WORKERS: usize = 32;
@@ -62,11 +66,24 @@ impl Board {
     /// # Errors
     /// The wire's.
     pub unsafe fn new(wire: &impl Wire, offset: usize) -> Result<Self> {
-        for word in [0, RECORD, RELEASED] {
+        // SAFETY: the caller's promise is the same.
+        unsafe { Self::with_capacity(wire, offset, Self::CAPACITY) }
+    }
+
+    /// # Safety
+    /// As for [`new`](Self::new), with [`bytes`](Self::bytes) set aside. The capacity is no less.
+    pub(crate) unsafe fn with_capacity(
+        wire: &impl Wire,
+        offset: usize,
+        capacity: usize,
+    ) -> Result<Self> {
+        let board =
+            Self { offset, capacity, epoch: 0, collectives: 0, first_epoch: 0, on_stream: false };
+        for word in [board.record(0), board.record(1), board.released()] {
             // SAFETY: the word lies in the board.
-            unsafe { wire.publish(offset + word, 0) }?;
+            unsafe { wire.publish(word, 0) }?;
         }
-        Ok(Self { offset, epoch: 0, collectives: 0, first_epoch: 0, on_stream: false })
+        Ok(board)
     }
 
     /// Makes messages say that its meetings are those of streams.
@@ -76,7 +93,12 @@ impl Board {
     }
 
     fn record(&self, epoch: u64) -> usize {
-        self.offset + (epoch % 2) as usize * RECORD
+        self.offset + (epoch % 2) as usize * (self.capacity + OVERHEAD)
+    }
+
+    /// Where a large team's leader gives the last epoch that it has seen everyone reach.
+    fn released(&self) -> usize {
+        self.record(1) - 64
     }
 
     /// Where the payload of the next meeting goes. It can be read until the meeting after that.
@@ -187,7 +209,7 @@ impl Board {
         match (agreed, is_large) {
             (false, _) => Err(self.mismatch(wire, members, call)?),
             // SAFETY: the word lies in the board.
-            (true, true) => unsafe { wire.publish(self.offset + RELEASED, self.epoch) },
+            (true, true) => unsafe { wire.publish(self.released(), self.epoch) },
             (true, false) => Ok(()),
         }
     }
@@ -196,8 +218,7 @@ impl Board {
     #[inline(never)]
     fn await_leader(&self, wire: &impl Wire, members: &[usize], call: &Signature) -> Result<()> {
         // SAFETY: the word lies in the board, on a member.
-        let is_over =
-            || Ok(unsafe { wire.peek(members[0], self.offset + RELEASED) }? == self.epoch);
+        let is_over = || Ok(unsafe { wire.peek(members[0], self.released()) }? == self.epoch);
         self.wait(wire, members, call, || members[0], is_over)
     }
 

@@ -18,7 +18,7 @@ const WAITERS_PER_CORE: usize = 32;
 #[derive(Clone, Copy, Debug)]
 pub struct Poller {
     spins: u32,
-    /// By how much the longest sleep is stretched.
+    /// How many times [`WAITERS_PER_CORE`] there are.
     crowding: u32,
 }
 
@@ -28,7 +28,7 @@ impl Poller {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         // A PE that is pinned sees one core, but has it to itself.
         let spins = if waiters <= cores.max(2) { SPINS } else { 0 };
-        Self { spins, crowding: (waiters / cores / WAITERS_PER_CORE).max(1) as u32 }
+        Self { spins, crowding: (waiters / cores / WAITERS_PER_CORE) as u32 }
     }
 
     /// Tries `attempt` until it gives a value, or `limit` has passed. `status` is asked now and then.
@@ -56,7 +56,9 @@ impl Poller {
             let waited = start.elapsed();
             match limit.checked_sub(waited) {
                 Some(left) if waited > YIELD_FOR => {
-                    thread::sleep((waited / 16).min(LONGEST_SLEEP * self.crowding).min(left))
+                    let shortest = YIELD_FOR * self.crowding;
+                    let longest = LONGEST_SLEEP * self.crowding.max(1);
+                    thread::sleep((waited / 16).clamp(shortest, longest).min(left))
                 }
                 _ => thread::yield_now(),
             }
@@ -83,6 +85,6 @@ impl Poller {
 
     /// For attempts that call a driver, and so are too slow to repeat blindly.
     pub fn without_spinning() -> Self {
-        Self { spins: 0, crowding: 1 }
+        Self { spins: 0, crowding: 0 }
     }
 }

@@ -71,6 +71,8 @@ struct Cell {
     reads: Vec<Access>,
     /// Where each of those after the first few is.
     later_reads: BTreeMap<(u32, Mode), usize>,
+    /// The widths among `reads`, or-ed together. A plain one sets every bit.
+    read_widths: u8,
     /// Atomic writes, oldest first. Those of one actor need not be ordered, so there can be many.
     updates: Vec<Access>,
     /// The widths among `updates`, or-ed together.
@@ -86,7 +88,8 @@ impl Cell {
     }
 
     fn conflict(&self, access: &Access, order: &Order) -> Option<Access> {
-        let reads = if access.mode.writes() { &self.reads[..] } else { &[] };
+        let may_race = access.mode.writes() && access.mode.atomic_width() != Some(self.read_widths);
+        let reads = if may_race { &self.reads[..] } else { &[] };
         let updates = if self.updates.is_empty() || access.mode.atomic_width() == Some(self.widths)
         {
             &[]
@@ -105,20 +108,25 @@ impl Cell {
         self.write.iter().chain(&self.reads).chain(&self.updates).any(|held| held.serial == serial)
     }
 
+    fn add_read(&mut self, access: &Access) {
+        self.read_widths |= access.mode.atomic_width().unwrap_or(u8::MAX);
+        match self.own_read(access) {
+            Some(index) => self.reads[index] = *access,
+            // Most cells have one reader, and a first push would make room for four.
+            None if self.reads.is_empty() => self.reads = vec![*access],
+            None => {
+                if self.reads.len() >= FEW_READS {
+                    self.later_reads.insert(access.reader(), self.reads.len());
+                }
+                self.reads.push(*access);
+            }
+        }
+    }
+
     fn add(&mut self, access: &Access, order: &Order) {
         match access.mode {
             Mode::Write => *self = Self { end: self.end, write: Some(*access), ..Self::default() },
-            Mode::Read | Mode::AtomicRead(_) => match self.own_read(access) {
-                Some(index) => self.reads[index] = *access,
-                // Most cells have one reader, and a first push would make room for four.
-                None if self.reads.is_empty() => self.reads = vec![*access],
-                None => {
-                    if self.reads.len() >= FEW_READS {
-                        self.later_reads.insert(access.reader(), self.reads.len());
-                    }
-                    self.reads.push(*access);
-                }
-            },
+            Mode::Read | Mode::AtomicRead(_) => self.add_read(access),
             Mode::AtomicWrite(_) | Mode::DeviceAtomic(_) => {
                 if self.updates.len() >= self.prune_at {
                     // Whatever races with an update that precedes this one races with this one too.

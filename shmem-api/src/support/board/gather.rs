@@ -24,7 +24,7 @@ impl Board {
         if Self::is_large(members.len()) && mine.len() <= Self::CAPACITY / 2 {
             return self.exchange_in_groups(wire, members, call, mine, all);
         }
-        for (index, chunk) in mine.chunks(Self::CAPACITY).enumerate() {
+        for (index, chunk) in mine.chunks(self.capacity).enumerate() {
             let payload = self.next_payload();
             // SAFETY: a chunk fits in a record.
             unsafe { wire.post(payload, chunk) }?;
@@ -35,7 +35,7 @@ impl Board {
             for (&pe, theirs) in members.iter().zip(all.chunks_exact_mut(mine.len())) {
                 // SAFETY: a chunk fits in a record.
                 unsafe {
-                    wire.fetch(pe, payload, &mut theirs[index * Self::CAPACITY..][..chunk.len()])
+                    wire.fetch(pe, payload, &mut theirs[index * self.capacity..][..chunk.len()])
                 }?;
             }
         }

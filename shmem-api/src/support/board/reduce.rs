@@ -43,8 +43,8 @@ impl Board {
 
         // The first few members each reduce a share of a chunk. A record holds its member's next chunk
         // and its reduced share of the last, so that a chunk takes one meeting.
-        let owners = size.min(Self::CAPACITY / LEAST_SHARE - 1);
-        let share = Self::CAPACITY / (owners + 1) / 64 * 64;
+        let owners = size.min(Self::WORKERS).min(self.capacity / LEAST_SHARE - 1);
+        let share = self.capacity / (owners + 1) / 64 * 64;
         let (chunk, owned) =
             (owners * share, members[..owners].iter().position(|&pe| pe == wire.rank()));
         let mut unfinished: &mut [u8] = &mut [];
