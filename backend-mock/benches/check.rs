@@ -78,19 +78,16 @@ fn streams(pe: &Pe<CheckShmem>, operations: usize) -> Result<()> {
     })
 }
 
-/// All streams live at once. Each waits for its own count of one signal, and then puts.
+/// All streams live at once. Each waits for its own count of one signal, and then adds to its neighbour's.
 fn live_streams(pe: &Pe<CheckShmem>, operations: usize) -> Result<()> {
-    let (count, right) = (operations / 4, (pe.rank() + 1) % pe.n_pes());
+    let (count, right) = (operations / 3, (pe.rank() + 1) % pe.n_pes());
     let (inbox, outbox, gate) = (pe.alloc::<u64>(count)?, pe.alloc::<u64>(1)?, pe.signal()?);
     let streams: Vec<_> = (0..count).map(|_| pe.stream()).collect::<Result<_>>()?;
     for (at, stream) in streams.iter().enumerate() {
-        stream.wait_until(&gate, Cmp::Ge(at as u64 + 1))?;
-        stream.put(&inbox.slice(at..=at)?, &outbox, right)?;
+        stream.wait_until(&gate, Cmp::Ge(at as u64))?;
+        stream.put_signal(&inbox.slice(at..=at)?, &outbox, &gate, SignalOp::Add(1), right)?;
     }
-    streams.iter().try_for_each(|stream| {
-        pe.send_signal(&gate, SignalOp::Add(1), pe.rank())?;
-        stream.synchronize()
-    })
+    streams.iter().try_for_each(|stream| stream.synchronize())
 }
 
 fn large_put(pe: &Pe<CheckShmem>, bytes: usize) -> Result<()> {
@@ -111,7 +108,7 @@ fn cases() -> Vec<(&'static str, Workload, usize, usize)> {
         .into_iter()
         .flat_map(|(name, workload)| sizes.map(|(pes, size)| (name, workload, pes, size)));
     let eight_thousand_streams =
-        [3_200, 32_000].map(|size| ("live", live_streams as Workload, 4, size));
+        [2_400, 24_000].map(|size| ("live", live_streams as Workload, 4, size));
     sized
         .chain(eight_thousand_streams)
         .chain([("1 GiB put", large_put as Workload, 2, 1 << 30)])

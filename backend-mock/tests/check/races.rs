@@ -425,3 +425,24 @@ fn freeing_another_buffer_does_not_complete_a_put() {
         stream.synchronize()
     });
 }
+
+#[test]
+fn a_long_count_vouches_for_as_many_payloads_as_a_wait_asks_for() {
+    caught(2, Race, &["sender.put_signal(", "reader.copy("], |pe, fixed| {
+        let (inbox, outbox, arrived) = (pe.alloc::<u8>(50)?, pe.alloc::<u8>(1)?, pe.signal()?);
+        let (sender, used) = (pe.stream()?, pe.alloc::<u8>(2)?);
+        for at in 0..50 {
+            let slot = inbox.slice(at..=at)?;
+            sender.put_signal(&slot, &outbox, &arrived, SignalOp::Add(1), 1 - pe.rank())?;
+            sender.fence()?;
+        }
+        // The first reader learns of all 50, which must not help the second.
+        let readers = [pe.stream()?, pe.stream()?];
+        for (index, count) in [(0, 50), (1, if fixed { 41 } else { 40 })] {
+            let reader = &readers[index];
+            reader.wait_until(&arrived, Cmp::Ge(count))?;
+            reader.copy(&used.slice(index..=index)?, &inbox.slice(40..41)?)?;
+        }
+        readers.iter().chain([&sender]).try_for_each(|stream| stream.synchronize())
+    });
+}

@@ -70,8 +70,7 @@ impl Clock {
         epoch.time <= self.time(epoch.actor)
     }
 
-    /// Moves `actor` on by one.
-    pub fn tick(&mut self, actor: u32) -> Epoch {
+    pub(super) fn time_mut(&mut self, actor: u32) -> &mut u32 {
         while !self.reaches(actor) {
             self.raise();
         }
@@ -82,10 +81,7 @@ impl Clock {
                 _ => Arc::new(Node::Branch(Default::default())),
             };
             match Arc::make_mut(tree.get_or_insert_with(zeros)) {
-                Node::Leaf(times) => {
-                    times[index(actor, 0)] += 1;
-                    return Epoch { actor, time: times[index(actor, 0)] };
-                }
+                Node::Leaf(times) => return &mut times[index(actor, 0)],
                 Node::Branch(children) => tree = &mut children[index(actor, height)],
             }
             height -= 1;
@@ -155,7 +151,7 @@ mod tests {
                 if rng.bool() {
                     let which = rng.usize(..actors.len());
                     times[which] += 1;
-                    assert_eq!(clock.tick(actors[which]).time, times[which]);
+                    *clock.time_mut(actors[which]) += 1;
                 } else {
                     clock.join(&other);
                     times.iter_mut().zip(its_times).for_each(|(a, b)| *a = b.max(*a));

@@ -94,7 +94,14 @@ impl Order {
 
     /// Starts a moment that nobody else knows of.
     pub fn tick(&mut self, actor: u32) -> Epoch {
-        self.clocks[actor as usize].tick(actor)
+        let time = self.clocks[actor as usize].time_mut(actor);
+        *time += 1;
+        Epoch { actor, time: *time }
+    }
+
+    pub fn learn(&mut self, actor: u32, epoch: Epoch) {
+        let time = self.clocks[actor as usize].time_mut(epoch.actor);
+        *time = epoch.time.max(*time);
     }
 
     pub fn join(&mut self, actor: u32, known: &Clock) {

@@ -2,10 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use super::order::{Clock, Order, Point};
+use super::order::{Clock, Epoch, Order, Point};
 
 /// How many updates a wait may look back over. The bound keeps a long pipeline linear in time.
 const LOOKBACK: usize = 64;
+
+/// A reader learns of this many updates one by one, and of more through a [`Tally`].
+const FEW_UPDATES: usize = 16;
 
 struct Update {
     value: u64,
@@ -22,12 +25,21 @@ struct Reader {
     changes: u64,
 }
 
+/// An actor that witnesses the updates from `basis` on, one in each of its moments. Thousands of readers
+/// of one count then learn one moment each.
+#[derive(Clone, Copy)]
+struct Tally {
+    basis: usize,
+    actor: u32,
+}
+
 pub struct Word {
     pub width: usize,
     /// In the order of landing; never empty.
     updates: Vec<Update>,
     /// By actor.
     readers: BTreeMap<u32, Reader>,
+    tally: Option<Tally>,
     /// How many updates altered the value.
     changes: u64,
 }
@@ -35,7 +47,7 @@ pub struct Word {
 impl Word {
     pub fn new(width: usize, value: u64) -> Self {
         let first = Update { value, point: None, basis: 0, clock: Clock::default() };
-        Self { width, updates: vec![first], readers: BTreeMap::new(), changes: 0 }
+        Self { width, updates: vec![first], readers: BTreeMap::new(), tally: None, changes: 0 }
     }
 
     pub fn newest(&self) -> usize {
@@ -84,6 +96,19 @@ impl Word {
         index
     }
 
+    /// The moment at which a tally knew of update `index`, and of all that it is built on.
+    fn tally_up_to(&mut self, index: usize, order: &mut Order) -> Epoch {
+        let basis = self.updates[index].basis;
+        let tally = self.tally.filter(|tally| tally.basis == basis);
+        let Tally { actor, .. } =
+            *self.tally.insert(tally.unwrap_or_else(|| Tally { basis, actor: order.add_actor() }));
+        for update in self.updates[basis..=index].iter().skip(order.now(actor).time as usize) {
+            let now = order.tick(actor);
+            update.point.into_iter().for_each(|point| order.witness(point, now));
+        }
+        Epoch { actor, time: (index - basis + 1) as u32 }
+    }
+
     /// `actor` reads update `index`, and learns of every update that the value is built on. Gives
     /// whether the word is news to it.
     pub fn read(&mut self, index: usize, actor: u32, order: &mut Order) -> bool {
@@ -92,10 +117,13 @@ impl Word {
             order.join(actor, &self.updates[index].clock);
             let now = order.tick(actor);
             let learned = &self.updates[unread.max(self.updates[index].basis)..=index];
-            learned
-                .iter()
-                .filter_map(|update| update.point)
-                .for_each(|point| order.witness(point, now));
+            if learned.len() > FEW_UPDATES {
+                let tallied = self.tally_up_to(index, order);
+                order.learn(actor, tallied);
+            } else {
+                let points = learned.iter().filter_map(|update| update.point);
+                points.for_each(|point| order.witness(point, now));
+            }
         }
         let before = self.readers.insert(actor, Reader { index, changes: self.changes });
         before.is_none_or(|before| before.changes != self.changes)
