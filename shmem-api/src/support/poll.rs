@@ -14,7 +14,7 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(10);
 const WAITERS_PER_CORE: usize = 32;
 
 /// Spins briefly, then yields, then sleeps. Writers wake nobody, so they pay nothing; in return a
-/// long wait can end up to a sixteenth late.
+/// long wait can end up to a sixteenth late, and a short one on a crowded host a few milliseconds.
 #[derive(Clone, Copy, Debug)]
 pub struct Poller {
     spins: u32,
