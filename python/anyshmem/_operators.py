@@ -72,7 +72,6 @@ def _is_traceable(tensor: object) -> bool:
     """A compiled graph would hide what is wrong with any other argument."""
     return (
         isinstance(tensor, torch.Tensor)
-        and not hasattr(tensor, "__tensor_flatten__")
         and tensor.device == _order.device
         and tensor.is_contiguous()
         and not (tensor.requires_grad and torch.is_grad_enabled())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -98,7 +99,7 @@ def describe(
 
 def _describe_tensor(tensor: torch.Tensor, stream: torch.cuda.Stream | None) -> _Description:
     torch = sys.modules["torch"]
-    dtype, width, device = dtype_name(tensor.dtype), tensor.itemsize, str(tensor.device)
+    dtype, width, device = _names(tensor.dtype, tensor.device)
     if flaw := _flaw(tensor):
         return 0, (), dtype, width, device, flaw, None
 
@@ -110,11 +111,16 @@ def _describe_tensor(tensor: torch.Tensor, stream: torch.cuda.Stream | None) -> 
             "resize the storage back before the call"
         )
         return 0, (), dtype, width, device, flaw, None
-    if tensor.is_cuda and isinstance(stream, torch.cuda.Stream):
+    if stream is not None and tensor.is_cuda and isinstance(stream, torch.cuda.Stream):
         tensor.record_stream(stream)
     # PyTorch's allocator reuses GPU memory in stream order, and so needs no owner to hold it.
     owner = None if tensor.is_cuda else storage
     return storage.data_ptr() + start if size else 0, shape, dtype, width, device, None, owner
+
+
+@functools.cache
+def _names(dtype: torch.dtype, device: torch.device) -> tuple[str, int, str]:
+    return dtype_name(dtype), dtype.itemsize, str(device)
 
 
 def _flaw(tensor: torch.Tensor) -> str | None:
@@ -138,7 +144,11 @@ def _flaw(tensor: torch.Tensor) -> str | None:
     forward_ad = torch.autograd.forward_ad
     if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
         return "has a tangent, but this call has no gradient; use detach()"
-    if torch._C._is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
+    native = torch._C
+    if native._is_tracing() or (
+        native._len_torch_dispatch_stack()
+        and native._get_dispatch_mode(native._TorchDispatchModeKey.PROXY)
+    ):
         return "is being traced by jit.trace or make_fx, which would miss this call; use compile"
     return None
 

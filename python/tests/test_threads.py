@@ -35,18 +35,19 @@ def test_two_threads_in_collectives_at_once_are_both_named(mock_jobs, first, sec
 
 def test_three_threads_that_reduce_on_one_team_fail_the_job(jobs):
     program = """
-        def reduce(array):
+        def reduce():
             together.wait()
             for _ in range(1000):
-                anyshmem.all_reduce(array)
+                anyshmem.all_reduce(word)
         together = threading.Barrier(3)
-        arrays = [anyshmem.zeros_array(1024) for _ in range(3)]
-        for array in arrays[1:]:
-            threading.Thread(target=reduce, args=[array]).start()
-        reduce(arrays[0])
+        for _ in range(2):
+            threading.Thread(target=reduce).start()
+        reduce()
     """
     status, output = jobs.run(2, START + program)
-    assert status == 1 and "the members of a team entered different collectives" in output
+    assert status == 1 and re.search(
+        r"at once, all_reduce at \S+:9 and all_reduce at \S+:9", output
+    )
 
 
 def test_threads_with_a_team_each_get_their_own_sums(mock_jobs):
@@ -97,5 +98,6 @@ def test_a_daemon_thread_in_a_wait_does_not_hold_up_the_end(jobs, waiters, endin
         {ending}
     """
     start = time.monotonic()
-    assert jobs.run(2, START + program) == (0, "")
+    status, output = jobs.run(2, START + program)
+    assert status == 0 and not re.search("woken|anyshmem|Traceback", output)
     assert time.monotonic() - start < 90

@@ -64,6 +64,40 @@ def test_one_sided_calls_run_between_graphs(me, left, right):
     assert shift(anyshmem.zeros(3), anyshmem.zeros(3)).tolist() == [2 * left + 2] * 3
 
 
+def reduced(tensor):
+    anyshmem.all_reduce(tensor)
+    return tensor + 0
+
+
+def test_views_with_gaps_are_refused_as_in_eager_code(device):
+    with pytest.raises(ValueError, match="dst is not contiguous"):
+        torch.compile(reduced, backend="aot_eager")(torch.ones(2, 3, device=device).T)
+
+
+def test_the_compiler_unwraps_what_eager_code_refuses(me, n, device):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    compiled = torch.compile(reduced, backend="aot_eager")
+    pair = compiled(TwoTensor(torch.ones(2, device=device), torch.full((2,), 3.0, device=device)))
+    assert (pair.a.tolist(), pair.b.tolist()) == ([n] * 2, [3 * n] * 2)
+
+    def share_conjugate(x):
+        anyshmem.broadcast(x.conj(), root=1)
+        return x + 0
+
+    mine = torch.full((1,), me * 1j, device=device)
+    assert torch.compile(share_conjugate, backend="aot_eager")(mine).item() == 1j
+
+
+def test_a_compiled_call_is_an_in_place_operation(device):
+    compiled = torch.compile(reduced, fullgraph=True, backend="aot_eager")
+    for saved in torch.ones(2, device=device), anyshmem.zeros(2):
+        loss = (torch.ones_like(saved, requires_grad=True) * saved).sum()
+        compiled(saved)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
 def test_training_is_refused_and_not_silently_wrong():
     model = torch.compile(mlp.Mlp(is_sharded=True), backend="aot_eager")
     with pytest.raises(ValueError, match="requires grad"):

@@ -32,6 +32,21 @@ def test_the_compilers_own_graphs():
     assert get_manager(x.device.index).current_node.graph is not None
 
 
+@torch.no_grad()
+def test_the_compilers_own_graphs_around_a_symmetric_workspace(n, device):
+    @torch.compile(fullgraph=True, mode="reduce-overhead")
+    def step(workspace, x):
+        residual = x + 1
+        anyshmem.all_reduce(workspace[0].copy_(residual * 2))
+        anyshmem.all_reduce(workspace[1].copy_(workspace[0] + 1))
+        return workspace[1] + residual
+
+    workspace = anyshmem.zeros((2, 8))
+    for value in range(5):
+        found = step(workspace, torch.full((8,), float(value), device=device))
+        assert found.tolist() == [(2 * (value + 1) * n + 1) * n + value + 1] * 8
+
+
 def test_symmetric_and_one_sided_calls_are_captured(me, n, left, right):
     inbox, outbox, everyone = anyshmem.zeros(8), anyshmem.zeros(8).fill_(me), anyshmem.zeros((n, 8))
     doomed, graph = anyshmem.zeros(8), torch.cuda.CUDAGraph()
