@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from . import _world
 from ._collectives import run_now
@@ -25,33 +26,17 @@ _SCHEMA = "(Tensor(a!) dst, Tensor? src, Tensor(b!) order, int team, str op, int
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
 
 
-def _run(
-    name: str,
-    dst: torch.Tensor,
-    src: torch.Tensor | None,
-    order: torch.Tensor,
-    team: int,
-    op: str,
-    root: int,
-) -> None:
-    run_now(name, dst, src, team, op, root)
+def _run(name: str, dst: Tensor, src: Tensor | None, order: Tensor, *call: Any) -> None:
+    run_now(name, dst, src, *call)
 
 
-def _run_or_expand(
-    name: str,
-    dst: torch.Tensor,
-    src: torch.Tensor | None,
-    order: torch.Tensor,
-    team: int,
-    op: str,
-    root: int,
-) -> None:
+def _run_or_expand(name: str, dst: Tensor, src: Tensor | None, order: Tensor, *call: Any) -> None:
     """A compiler misplaces some views that a custom operator writes, but none that `copy_` does."""
-    if type(dst).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
-        run_now(name, dst, src, team, op, root)
+    if type(dst).__torch_dispatch__ is Tensor.__torch_dispatch__:
+        run_now(name, dst, src, *call)
     else:
         result, src = dst.new_empty(dst.shape), dst if src is None else src
-        getattr(torch.ops.anyshmem, f"{name}_into_new")(result, src, order, team, op, root)
+        getattr(torch.ops.anyshmem, f"{name}_into_new")(result, src, order, *call)
         dst.copy_(result)
 
 
@@ -71,7 +56,7 @@ for _name in ("broadcast", "all_gather", "all_to_all", "reduce_scatter", "all_re
 def _is_traceable(tensor: object) -> bool:
     """A compiled graph would hide what is wrong with any other argument."""
     return (
-        isinstance(tensor, torch.Tensor)
+        isinstance(tensor, Tensor)
         and tensor.device == _order.device
         and tensor.is_contiguous()
         and not (tensor.requires_grad and torch.is_grad_enabled())
