@@ -21,7 +21,7 @@ const PAYLOAD: usize = SIGNATURE + size_of::<Signature>();
 /// What a record takes beyond its capacity. The first record's last line is a large team's leader's.
 const OVERHEAD: usize = 256;
 
-/// Each member writes a record in its own heap, and reads everyone else's. In a [large](Self::is_large)
+/// Each member writes a record in its own heap, and reads everyone else's. In a large
 /// team only the first member, its leader, reads them, and the others wait for its word.
 ///
 /// Two records take turns. A member can overwrite one only after the next meeting, which every other
