@@ -59,7 +59,7 @@ fn stop_python() {
             thread::park();
         }
     };
-    let _ = thread::Builder::new().spawn(move || drop(Python::try_attach(keep)));
+    let _ = thread::Builder::new().spawn(move || Python::try_attach(keep).is_some());
     let _ = has_been_taken.recv_timeout(WATCH_EVERY);
 }
 

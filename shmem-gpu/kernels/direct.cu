@@ -1,11 +1,14 @@
 // Collectives over peer pointers. Small ones push tagged data (`small.cuh`). In bulk ones the members
 // work on each other's buffers, between two meetings.
 
-// `work` is as for `collective`, and gives the whole block one answer.
+// `work` does a block's share, and tells the whole block whether it could.
 template <class Work> INLINE void bulk_collective(const Call& call, bool writes_to_peers, Work work) {
   collective(
       call, [] {}, [&](u64 epoch) { announce(call, epoch), sweep(call, epoch, 0); },
-      [&](u64 epoch, u32 block) { return work(epoch, block) && leave(call, epoch, block, writes_to_peers); });
+      [&](u64 epoch, u32 block) {
+        if (work(epoch, block)) leave(call, epoch, block, writes_to_peers);
+        else if (threadIdx.x == 0) hold_stream(call.control());
+      });
 }
 
 // Also the barrier, as a collective of no data.

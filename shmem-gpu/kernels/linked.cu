@@ -27,6 +27,17 @@ KERNEL anyshmem_announce(AnnounceArgs a) {
   }
 }
 
+// A strided put or get: one launch, where the host would queue one for each row.
+struct TransferArgs { u64 dst, src, bytes, rows, dst_stride, src_stride, is_get, pe; };
+
+KERNEL anyshmem_transfer_rows(TransferArgs a) {
+  for (u64 row = blockIdx.x; row < a.rows; row += gridDim.x) {
+    void *dst = (void*)(a.dst + row * a.dst_stride), *src = (void*)(a.src + row * a.src_stride);
+    if (a.is_get) anyshmem_vendor_get(dst, src, a.bytes, true, a.pe);
+    else anyshmem_vendor_put(dst, src, a.bytes, a.pe);
+  }
+}
+
 // An all-to-all-v is three kernels. Each member lays out what it sends; after a meeting, it gets the place
 // of its own part from each other member, and then the parts themselves. Sizes are in elements.
 struct Plan { u64 send_start, send_count, their_start, count, own_start; };

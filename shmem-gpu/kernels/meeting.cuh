@@ -30,7 +30,9 @@ INLINE void store_flag(u64* at, u64 word) {
 
 // One per team, in symmetric memory. Epochs live here, not in arguments, so that a graph can replay.
 struct Channel {
+  // In whole launches: the blocks that have begun, and those that no longer mind if the next collective does.
   alignas(128) u64 tickets;
+  alignas(128) u64 retired;
   // By the epoch's parity: how many tiles the blocks have claimed.
   alignas(128) u64 tiles[2];
   // By the epoch's parity and the sender; each word has the epoch in its top 16 bits.
@@ -43,15 +45,18 @@ struct Channel {
 };
 static_assert(sizeof(Channel) <= CHANNEL_BYTES, "the slot has too little room");
 
-// Mirrors `CollectiveArgs` in `args.rs`. Memory is named by heap offset.
+// Mirrors `CollectiveArgs` in `args.rs`. Memory is named by heap offset. Each 64 bytes that a kernel reads
+// of this cost it a cache miss, so what few need comes last.
 struct Call {
-  u64 channel, inbox, inbox_lines, slot, rank, size;
-  u64 kind, op, root, dst, src, piece, in_place, is_shared_out, tile, keepers, linger;
-  u64 send_counts, recv_counts, width, src_capacity, dst_capacity;
-  u64 signature[SIGNATURE_WORDS];
-  Turn turn;
+  u64 channel, inbox, inbox_lines, rank, size, kind;
+  u64 op, root, dst, src, piece, in_place, is_shared_out, tile;
+  // If it is a whole turn outside a graph.
+  Turns* counted_in;
   u64 own_base;
+  u64 signature[SIGNATURE_WORDS];
   u64 bases[MAX_MEMBERS];
+  u64 slot, keepers, linger;
+  u64 send_counts, recv_counts, width, src_capacity, dst_capacity;
 
   INLINE Control* control() const { return (Control*)own_base; }
   INLINE Channel* own_channel() const { return (Channel*)(own_base + channel); }
@@ -60,9 +65,15 @@ struct Call {
   INLINE u32 after(u32 steps) const { return rank + steps < size ? rank + steps : rank + steps - size; }
 };
 
-INLINE void time_out(const Call& call, u64 epoch, u32 member) {
-  fail(call.control(), REPORT_TEAM_TIMEOUT, {{call.slot, epoch, member}}, call.own_channel()->headers[epoch & 1],
-       call.size * SIGNATURE_WORDS);
+// For a thread whose patience with a member is over.
+COLD void give_up_on(Control* control, Verdict verdict, Details slot_epoch_member, const u64* headers, u32 words) {
+  if (verdict == TIMED_OUT) fail(control, REPORT_TEAM_TIMEOUT, slot_epoch_member, headers, words);
+  hold_stream(control);
+}
+
+INLINE void give_up_on(const Call& call, const Patience& patience, u64 epoch, u32 member) {
+  const u64* headers = call.own_channel()->headers[epoch & 1];
+  give_up_on(call.control(), patience.verdict, {{call.slot, epoch, member}}, headers, call.size * SIGNATURE_WORDS);
 }
 
 INLINE void announce(const Call& call, u64 epoch) {
@@ -75,40 +86,35 @@ INLINE void announce(const Call& call, u64 epoch) {
   if (threadIdx.x == 0) call.own_channel()->tiles[~epoch & 1] = 0;
 }
 
+// Called once for each block's share, by a whole block.
+INLINE void retire(const Call& call, u32 block) {
+  if (threadIdx.x == 0) device_add(&call.own_channel()->retired, share_of(block));
+}
+
 enum Meeting { MET, MET_WITHOUT_FOLLOWERS, DISMISSED, FAILED };
 
-// Waits until every member has arrived with the same signature. The whole block gets one answer.
-INLINE Meeting await_members(const Call& call, u64 epoch, bool has_failed_here) {
-  Channel* channel = call.own_channel();
+// Goes on with a meeting that did not succeed at once. Each of the first `words` threads expects a word.
+COLD Meeting await_late_members(Control* control, Channel* channel, u64 epoch, u64 expected, u32 words, u32 slot, u32 keepers, u64 linger) {
   const u64* headers = channel->headers[epoch & 1];
-  const u32 words = call.size * SIGNATURE_WORDS;
-  const bool is_keeper = blockIdx.x < call.keepers;
-  Patience patience(call.control());
-  u64 since = 0;
-  auto has_lingered = [&] {
-    if (!is_keeper) return load_relaxed(&channel->leaves[blockIdx.x % (u32)call.keepers]) == epoch;
-    if (!since) since = now();
-    return now() - since > call.linger;
-  };
+  if (__syncthreads_or(load_relaxed(&channel->retired) / WHOLE_LAUNCH + 1 != epoch)) {
+    if (threadIdx.x == 0) report_overlap(control, slot);
+    return FAILED;
+  }
+  const bool is_keeper = blockIdx.x < keepers;
+  const u64 until = now() + linger;
+  auto has_lingered = [&] { return is_keeper ? now() > until : load_relaxed(&channel->leaves[blockIdx.x % keepers]) == epoch; };
+  Patience patience(control);
   for (bool lingers = true;; lingers = false) {
-    bool absent = false, differs = has_failed_here, is_restless = false;
-    for (u32 i = threadIdx.x; i < words && !absent; i += blockDim.x) {
-      const u64 expected = epoch << 48 | call.signature[i % SIGNATURE_WORDS];
-      u64 difference;
-      do {
-        difference = load_acquire(headers + i) ^ expected;
-        absent = difference >> 48;
-      } while (absent && !patience.is_over() && !(is_restless = lingers && patience.polls % 64 == 0 && has_lingered()));
-      differs |= difference != 0;
-      if (absent && !is_restless && patience.verdict == TIMED_OUT) time_out(call, epoch, i / SIGNATURE_WORDS);
+    u64 difference = 0;
+    bool is_restless = false;
+    while (threadIdx.x < words && (difference = load_acquire(headers + threadIdx.x) ^ expected) >> 48) {
+      if (patience.is_over() || (is_restless = lingers && patience.polls % 16 == 0 && has_lingered())) break;
     }
-    if (!__syncthreads_or(differs)) {
-      // Not sooner: the next kernel's blocks would crowd out other streams for as long as this one waits.
-      admit_next_kernel();
-      return is_keeper && !lingers ? MET_WITHOUT_FOLLOWERS : MET;
-    }
+    if (!__syncthreads_or(difference != 0)) return is_keeper && !lingers ? MET_WITHOUT_FOLLOWERS : MET;
+    const bool is_absent = difference >> 48;
     if (!__syncthreads_or(is_restless)) {
-      if (!__syncthreads_or(absent) && threadIdx.x == 0) fail(call.control(), REPORT_MISMATCH, {{call.slot}}, headers, words);
+      if (!__syncthreads_or(is_absent) && threadIdx.x == 0) fail(control, REPORT_MISMATCH, {{slot}}, headers, words);
+      if (is_absent) give_up_on(control, patience.verdict, {{slot, epoch, threadIdx.x / SIGNATURE_WORDS}}, headers, words);
       return FAILED;
     }
     u64* own_word = &channel->leaves[blockIdx.x];
@@ -117,46 +123,68 @@ INLINE Meeting await_members(const Call& call, u64 epoch, bool has_failed_here) 
   }
 }
 
+// Waits until every member has arrived with the same signature. The whole block gets one answer. It has a
+// thread for each word, and one more, which sees by the same load whether the last collective has retired.
+INLINE Meeting await_members(const Call& call, u64 epoch) {
+  static_assert(MAX_MEMBERS * SIGNATURE_WORDS < THREADS, "a block is too small");
+  constexpr u32 PROMPT_POLLS = 64;
+  Channel* channel = call.own_channel();
+  const u32 words = call.size * SIGNATURE_WORDS;
+  const bool reads_header = threadIdx.x < words;
+  const u64* at = reads_header ? &channel->headers[epoch & 1][threadIdx.x] : &channel->retired;
+  const u64 expected = reads_header ? epoch << 48 | call.signature[threadIdx.x % SIGNATURE_WORDS] : (epoch - 1) * WHOLE_LAUNCH;
+  u64 difference = 0;
+  if (threadIdx.x <= words) {
+    u32 polls = 0;
+    do difference = load_acquire(at) ^ expected;
+    while (difference >> 48 && ++polls < PROMPT_POLLS);
+  }
+  if (__builtin_expect(!__syncthreads_or(difference >= (reads_header ? 1 : WHOLE_LAUNCH)), 1)) return MET;
+  return await_late_members(call.control(), channel, epoch, expected, words, call.slot, call.keepers, call.linger);
+}
+
 // The next of a keeper's followers after `block` that has left, or a number beyond the grid. Those that it
 // passes over can no longer leave, so it never has to wait for one that has yet to start.
-INLINE u32 next_orphan(const Call& call, u64 epoch, u32 block) {
-  u64* leaves = call.own_channel()->leaves;
-  do block += call.keepers;
-  while (block < gridDim.x && !__syncthreads_or(threadIdx.x == 0 && atomicMax(leaves + block, 2 * epoch + 1) == 2 * epoch));
+COLD u32 next_orphan(Channel* channel, u64 epoch, u32 block, u32 keepers) {
+  do block += keepers;
+  while (block < gridDim.x && !__syncthreads_or(threadIdx.x == 0 && atomicMax(channel->leaves + block, 2 * epoch + 1) == 2 * epoch));
   return block;
 }
 
 // What every direct collective does. `first_loads` runs as early as it may, so that its trip to memory
 // overlaps the one for the ticket. `send(epoch)` runs before the meeting. `work(epoch, block)` does a
-// block's share after it, and says whether it could.
+// block's share after it, and retires that.
 template <class Loads, class Send, class Work> INLINE void collective(const Call& call, Loads first_loads, Send send, Work work) {
   __shared__ u64 shared_epoch;
   if (threadIdx.x == 0) {
-    // All blocks of one launch see the same number of whole launches.
-    u64 ticket = atomicAdd(&call.own_channel()->tickets, share_of(blockIdx.x));
-    shared_epoch = has_failed(call.control()) ? 0 : ticket / WHOLE_LAUNCH + 1;
+    // All blocks of one launch see the same number of whole launches, unless another's came between them.
+    const u64 share = share_of(blockIdx.x), ticket = device_fetch_add(&call.own_channel()->tickets, share);
+    const bool is_over = has_failed(call.control()), is_mixed = ticket % WHOLE_LAUNCH + share > WHOLE_LAUNCH;
+    shared_epoch = is_over || is_mixed ? 0 : ticket / WHOLE_LAUNCH + 1;
   }
-  // Of all threads, the last has the least to do before the meeting.
-  const bool opens = call.turn.opens && blockIdx.x == 0 && threadIdx.x + 1 == blockDim.x;
-  const u64 begun = opens ? call.turn.open() : 0;
   await_previous_kernel();
-  const u64 ended = opens ? load_relaxed(&call.turn.turns->ended) : 0;
   first_loads();
   __syncthreads();
 
   const u64 epoch = shared_epoch;
-  Meeting meeting = FAILED;
-  if (epoch) {
-    send(epoch);
-    if (begun != ended) call.turn.report_overlap(call.control());
-    meeting = await_members(call, epoch, begun != ended);
+  if (__builtin_expect(!epoch, 0)) {
+    if (threadIdx.x == 0) report_overlap(call.control(), call.slot), hold_stream(call.control());
+    return;
   }
-  if (meeting == DISMISSED) return;
-  for (u32 block = blockIdx.x; meeting != FAILED && !__syncthreads_or(!work(epoch, block));) {
-    if (threadIdx.x == 0) call.turn.close(block);
-    if (meeting == MET || (block = next_orphan(call, epoch, block)) >= gridDim.x) return;
+  send(epoch);
+  const Meeting meeting = await_members(call, epoch);
+  if (meeting == FAILED && threadIdx.x == 0) hold_stream(call.control());
+  if (meeting == FAILED || meeting == DISMISSED) return;
+  // Not sooner: the next kernel's blocks would crowd out other streams for as long as this one waits.
+  admit_next_kernel();
+  for (u32 block = blockIdx.x; block < gridDim.x; block = next_orphan(call.own_channel(), epoch, block, call.keepers)) {
+    work(epoch, block);
+    if (call.counted_in) {
+      __syncthreads();
+      if (threadIdx.x == 0) device_add_release(&call.counted_in->counted, share_of(block));
+    }
+    if (__builtin_expect(meeting == MET, 1)) return;
   }
-  if (threadIdx.x == 0) hold_stream(call.control());
 }
 
 // Calls `work` with a block's share of `count` tiles. Multiprocessors differ in how fast they reach
@@ -169,7 +197,7 @@ template <class Work> INLINE void for_tiles(const Call& call, u64 epoch, u32 blo
   }
   u32 turn = 0;
   for (u64 tile = block; tile < count; tile = claimed[turn], turn ^= 1) {
-    u64 next = threadIdx.x == 0 ? atomicAdd(&call.own_channel()->tiles[epoch & 1], 1ull) : 0;
+    u64 next = threadIdx.x == 0 ? device_fetch_add(&call.own_channel()->tiles[epoch & 1], 1) : 0;
     work(tile);
     if (threadIdx.x == 0) claimed[turn] = gridDim.x + next;
     __syncthreads();
@@ -178,21 +206,19 @@ template <class Work> INLINE void for_tiles(const Call& call, u64 epoch, u32 blo
 
 // Keeps the kernel from ending until no member touches this one's buffers any more. All members launch
 // the same grid. Only its last block stays, so the blocks need not all be resident at once.
-INLINE bool leave(const Call& call, u64 epoch, u32 block, bool has_written_to_peers) {
+INLINE void leave(const Call& call, u64 epoch, u32 block, bool has_written_to_peers) {
   __syncthreads();
   for (u32 member = threadIdx.x; member < call.size; member += blockDim.x) {
     u64* at = &call.channel_of(member)->done[call.rank * gridDim.x + block];
     if (has_written_to_peers) store_release(at, epoch);
     else store_flag(at, epoch);
   }
-  if (block + 1 != gridDim.x) return true;
+  retire(call, block);
+  if (block + 1 != gridDim.x) return;
   Patience patience(call.control());
   for (u32 i = threadIdx.x; i < call.size * gridDim.x; i += blockDim.x) {
     while (i / gridDim.x != call.rank && load_acquire(&call.own_channel()->done[i]) < epoch) {
-      if (!patience.is_over()) continue;
-      if (patience.verdict == TIMED_OUT) time_out(call, epoch, i / gridDim.x);
-      return false;
+      if (patience.is_over()) return give_up_on(call, patience, epoch, i / gridDim.x);
     }
   }
-  return true;
 }

@@ -42,6 +42,8 @@ INLINE void store_relaxed(Pair* at, Pair pair) {
   store_relaxed(&at->low, pair.low);
   store_relaxed(&at->high, pair.high);
 }
+INLINE u64 device_fetch_add(u64* at, u64 term) { return atomicAdd(at, term); }
+INLINE void device_add(u64* at, u64 term) { atomicAdd(at, term); }
 INLINE void device_add_release(u64* at, u64 term) {
   __hip_atomic_fetch_add(at, term, __ATOMIC_RELEASE, __HIP_MEMORY_SCOPE_AGENT);
 }
@@ -79,6 +81,15 @@ INLINE Pair load_relaxed(const Pair* at) {
 INLINE void store_relaxed(Pair* at, Pair pair) {
   asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(at), "l"(pair.low), "l"(pair.high)
                : "memory");
+}
+// Unlike `atomicAdd`, these do not stop to ask whether the address is in shared memory.
+INLINE u64 device_fetch_add(u64* at, u64 term) {
+  u64 old;
+  asm volatile("atom.relaxed.gpu.global.add.u64 %0, [%1], %2;" : "=l"(old) : "l"(at), "l"(term) : "memory");
+  return old;
+}
+INLINE void device_add(u64* at, u64 term) {
+  asm volatile("red.relaxed.gpu.global.add.u64 [%0], %1;" ::"l"(at), "l"(term) : "memory");
 }
 INLINE void device_add_release(u64* at, u64 term) {
   asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(at), "l"(term) : "memory");

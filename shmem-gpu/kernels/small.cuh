@@ -69,6 +69,8 @@ template <class Receive> INLINE void small_collective(const Call& call, Receive 
   };
 
   collective(call, load_first_word, push, [&](u64 epoch, u32 block) {
+    // The tags keep what follows apart from the next collective's data.
+    retire(call, block);
     Patience patience(call.control());
     const u64 tag = tag_of(epoch);
     const u32 from = broadcasts ? call.root : 0, to = broadcasts ? from + 1 : size;
@@ -91,9 +93,7 @@ template <class Receive> INLINE void small_collective(const Call& call, Receive 
             if (((pairs[i].low ^ tag) | (pairs[i].high ^ tag)) >> 32) awaited = batch + i;
           }
           if (awaited == to) break;
-          if (!patience.is_over()) continue;
-          if (patience.verdict == TIMED_OUT) time_out(call, epoch, awaited);
-          return false;
+          if (patience.is_over()) return give_up_on(call, patience, epoch, awaited);
         }
 #pragma unroll
         for (u32 i = 0; i < 4; i++) {
@@ -101,6 +101,5 @@ template <class Receive> INLINE void small_collective(const Call& call, Receive 
         }
       }
     }
-    return true;
   });
 }

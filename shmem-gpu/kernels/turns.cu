@@ -4,11 +4,11 @@
 struct TurnCopyArgs { Control* control; u64 dst, src, bytes; Turn turn; };
 
 KERNEL anyshmem_copy_in_turn(TurnCopyArgs a) {
-  if (grid_thread() == 0) a.turn.open_alone(a.control);
+  if (grid_thread() == 0) a.turn.open(a.control);
   copy_bytes(a.dst, a.src, a.bytes, grid_thread(), grid_threads());
   __syncthreads();
   if (threadIdx.x != 0) return;
-  a.turn.close(blockIdx.x);
+  a.turn.close();
   if (has_failed(a.control)) hold_stream(a.control);
 }
 

@@ -6,7 +6,7 @@ struct MeetArgs { Control* control; u64 *epoch, *rows; u64 slot, rank, size; u64
 // Writes this member's row, which is then put to the others.
 KERNEL anyshmem_sign(MeetArgs a) {
   if (threadIdx.x != 0) return;
-  a.turn.open_alone(a.control);
+  a.turn.open(a.control);
   if (a.turn.opens) store_relaxed(&a.control->report->progress, now());
   if (has_failed(a.control)) return;
   u64 epoch = ++*a.epoch;
@@ -38,36 +38,37 @@ KERNEL anyshmem_verify(MeetArgs a) {
   if (differs) hold_stream(a.control);
 }
 
-// Reduces `size` rows of `count` elements, `stride` bytes apart, in rank order. The types and operators are
-// those that a vendor is asked for; see below.
-struct FoldArgs { u64 dst, rows, stride, size, count, dtype, op; };
+// Reduces `count` elements of each of `size` members, in rank order. This member's are at `own`, and the
+// others' are `rows`, `stride` bytes apart.
+struct FoldArgs { u64 dst, own, rows, stride, rank, size, count, dtype, op; };
 
-template <class T, class Step> INLINE void fold_rows(const FoldArgs& a, Step step) {
+template <class T> INLINE void fold_rows(const FoldArgs& a) {
   for (u64 i = grid_thread(); i < a.count; i += grid_threads()) {
-    T total = ((const T*)a.rows)[i];
+    Totals<T, T> totals;
 #pragma unroll 1
-    for (u64 row = 1; row < a.size; row++) total = step(total, ((const T*)(a.rows + row * a.stride))[i]);
-    ((T*)a.dst)[i] = total;
+    for (u64 member = 0; member < a.size; member++) {
+      const u64 row = member == a.rank ? a.own : a.rows + (member - (member > a.rank)) * a.stride;
+      totals.fold(a.op, member == 0, ((const T*)row)[i]);
+    }
+    ((T*)a.dst)[i] = totals.result();
   }
 }
 
 KERNEL anyshmem_fold(FoldArgs a) {
-  auto floats = [&](auto x, auto y) { return a.op == OP_SUM ? x + y : x * y; };
-  auto integers = [&](i64 x, i64 y) -> i64 {
-    switch (a.op) {
-      case OP_SUM: return (u64)x + (u64)y;
-      case OP_PRODUCT: return (u64)x * (u64)y;
-      case OP_MIN: return x < y ? x : y;
-      case OP_MAX: return x < y ? y : x;
-      case OP_AND: return x & y;
-      case OP_OR: return x | y;
-      default: return x ^ y;
-    }
-  };
-  if (a.dtype == DTYPE_F32) fold_rows<f32>(a, floats);
-  else if (a.dtype == DTYPE_F64) fold_rows<f64>(a, floats);
-  else if (a.dtype == DTYPE_I32) fold_rows<i32>(a, integers);
-  else fold_rows<i64>(a, integers);
+  switch (a.dtype) {
+    case DTYPE_I8: return fold_rows<i8>(a);
+    case DTYPE_U8: return fold_rows<u8>(a);
+    case DTYPE_I16: return fold_rows<i16>(a);
+    case DTYPE_U16: return fold_rows<u16>(a);
+    case DTYPE_I32: return fold_rows<i32>(a);
+    case DTYPE_U32: return fold_rows<u32>(a);
+    case DTYPE_I64: return fold_rows<i64>(a);
+    case DTYPE_U64: return fold_rows<u64>(a);
+    case DTYPE_F16: return fold_rows<f16>(a);
+    case DTYPE_BF16: return fold_rows<bf16>(a);
+    case DTYPE_F32: return fold_rows<f32>(a);
+    case DTYPE_F64: return fold_rows<f64>(a);
+  }
 }
 
 // A vendor reduces only i32, i64, f32 and f64 for us. Narrower types are widened. For min and max,

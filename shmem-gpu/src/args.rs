@@ -86,20 +86,21 @@ arguments! {
     MeetArgs { control, epoch, rows, slot, rank, size; signature: Signature, turn: TurnArgs }
     AnnounceArgs { control, row, members, rank, size }
     AtomicArgs { control, word, width, op; operand: u64, expected: u64, result: usize, is_for_host: usize, pe: usize }
+    TransferArgs { dst, src, bytes, rows, dst_stride, src_stride, is_get, pe }
     UnevenArgs {
         control, plans, members, slot, rank, size, dst, src, width,
         send_counts, recv_counts, src_capacity, dst_capacity
     }
-    FoldArgs { dst, rows, stride, size, count, dtype, op }
+    FoldArgs { dst, own, rows, stride, rank, size, count, dtype, op }
     /// What a module of the program's knows of its PE.
     Context { control, rank, n_pes, has_atomics }
     ConvertArgs { elements, wide, count, dtype, op }
     /// `Call` in the kernels.
     CollectiveArgs {
-        channel, inbox, inbox_lines, slot, rank, size, kind, op, root, dst, src, piece, in_place,
-        is_shared_out, tile, keepers, linger,
-        send_counts, recv_counts, width, src_capacity, dst_capacity;
-        signature: Signature, turn: TurnArgs, own_base: usize, bases: [usize; MAX_MEMBERS]
+        channel, inbox, inbox_lines, rank, size, kind,
+        op, root, dst, src, piece, in_place, is_shared_out, tile, counted_in, own_base;
+        signature: Signature, bases: [usize; MAX_MEMBERS], slot: usize, keepers: usize, linger: u64,
+        send_counts: usize, recv_counts: usize, width: usize, src_capacity: usize, dst_capacity: usize
     }
     /// The start of `Control` in the kernels.
     ControlBlock { culprit, is_reported, holder, report; timeout: u64, longest_hold: u64, rank: usize, n_pes: usize }

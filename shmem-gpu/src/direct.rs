@@ -6,7 +6,7 @@ use bytemuck::Zeroable;
 use shmem_api::Result;
 use shmem_api::backend::{Collective, CollectiveKind};
 
-use crate::args::{CollectiveArgs, Kind, SIGNATURE_WORDS, THREADS, TurnArgs};
+use crate::args::{CollectiveArgs, Kind, SIGNATURE_WORDS, THREADS};
 use crate::gpu::Gpu;
 use crate::kernels::Direct;
 use crate::team::TeamState;
@@ -27,7 +27,7 @@ const LARGEST_MOVED_TILE: usize = 64 << 10;
 const LINE_BYTES: usize = 16;
 /// Beyond this many bytes, one block holds a meeting first, whose 2 µs no longer count. The grid then
 /// starts only when all members are there.
-const MEETS_FIRST_BEYOND: usize = 64 << 20;
+const MEETS_FIRST_BEYOND: usize = 128 << 20;
 /// One block in this many stays for a late member. That leaves room for the 32 queues that CUDA can have.
 const BLOCKS_PER_KEEPER: usize = 32;
 
@@ -63,6 +63,8 @@ impl Gpu {
         args
     }
 
+    /// `counted_in` is the address of the team's `Turns`, or zero.
+    ///
     /// # Safety
     /// As for [`Gpu::submit`]; `team` came from [`direct_args`](Self::direct_args).
     pub unsafe fn direct_collective(
@@ -70,7 +72,7 @@ impl Gpu {
         kernels: &Direct,
         team: &CollectiveArgs,
         call: &Collective,
-        turn: TurnArgs,
+        counted_in: usize,
         on: RawStream,
     ) -> Result<()> {
         let (size, piece) = (team.size, call.piece());
@@ -80,7 +82,7 @@ impl Gpu {
             piece,
             in_place: call.in_place.into(),
             signature: call.signature,
-            turn,
+            counted_in,
             ..*team
         };
         let (kind, by_size) = match (call.kind, call.dtype) {
@@ -142,9 +144,8 @@ impl Gpu {
         unsafe {
             if bytes > MEETS_FIRST_BEYOND {
                 let (kind, signature) = (Kind::Meet as usize, call.signature);
-                let mut meeting = CollectiveArgs { kind, signature, turn: turn.start(), ..*team };
+                let mut meeting = CollectiveArgs { kind, signature, ..*team };
                 self.start(kernels.moves.small, 1, 0, 0, &mut meeting, on)?;
-                args.turn = turn.end();
             }
             self.start(kernel, blocks, threads, bytes, &mut args, on)
         }
@@ -162,10 +163,10 @@ impl Gpu {
         on: RawStream,
     ) -> Result<()> {
         let blocks = blocks.clamp(1, self.routes().max_blocks);
-        args.linger = self.ticks(linger(bytes, blocks, args.keepers)) as usize;
+        args.linger = self.ticks(linger(bytes, blocks, args.keepers));
         let blocks = blocks as u32;
         let threads =
-            threads.max(args.size * SIGNATURE_WORDS).min(THREADS).next_multiple_of(64) as u32;
+            threads.max(args.size * SIGNATURE_WORDS + 1).min(THREADS).next_multiple_of(64) as u32;
         // SAFETY: the caller vouches for the argument, and these kernels wait for the one before them.
         unsafe {
             self.driver.launch_overlapping(kernel, blocks, threads, bytemuck::bytes_of(args), on)

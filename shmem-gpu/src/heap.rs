@@ -79,9 +79,9 @@ unsafe impl SymmetricAlloc for Heap {
         let gpu = &self.0;
         let spent = {
             let mut spent = gpu.spent.memory.lock();
-            let fitting =
-                spent.iter().position(|&(_, size)| size >= bytes && size / 2 <= bytes.max(256));
-            fitting.map(|index| spent.swap_remove(index))
+            let least = spent.range((bytes, 0)..).next().copied();
+            let fitting = least.filter(|&(size, _)| size / 2 <= bytes.max(256));
+            fitting.and_then(|block| spent.take(&block)).map(|(size, address)| (address, size))
         };
         let fresh = || {
             Ok::<_, Error>(
@@ -127,6 +127,7 @@ impl PrivateMemory for Private {
 
 impl Drop for Private {
     fn drop(&mut self) {
-        self.gpu.spent.memory.lock().push(self.block);
+        let (address, size) = self.block;
+        self.gpu.spent.memory.lock().insert((size, address));
     }
 }

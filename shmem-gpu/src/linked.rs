@@ -12,6 +12,7 @@ use crate::gpu::Gpu;
 pub(crate) struct Linked {
     pub atomic: RawKernel,
     pub announce: RawKernel,
+    pub transfer_rows: RawKernel,
     pub plan_sends: RawKernel,
     pub plan_receives: RawKernel,
     pub fetch_parts: RawKernel,
@@ -49,6 +50,7 @@ impl Linked {
         Ok(Self {
             atomic: kernel(c"anyshmem_atomic")?,
             announce: kernel(c"anyshmem_announce")?,
+            transfer_rows: kernel(c"anyshmem_transfer_rows")?,
             plan_sends: kernel(c"anyshmem_plan_sends")?,
             plan_receives: kernel(c"anyshmem_plan_receives")?,
             fetch_parts: kernel(c"anyshmem_fetch_parts")?,

@@ -11,7 +11,9 @@ use shmem_api::backend::{Atomic, Op, Place, SignalUpdate, Transfer, Wait};
 use shmem_api::{AtomicOp, Cmp, Operation, Result};
 
 use crate::RawStream;
-use crate::args::{AtomicArgs, AtomicCode, CopyArgs, FillArgs, THREADS, UpdateArgs, WaitArgs};
+use crate::args::{
+    AtomicArgs, AtomicCode, CopyArgs, FillArgs, THREADS, TransferArgs, UpdateArgs, WaitArgs,
+};
 use crate::gpu::Gpu;
 use crate::layout::SPARE;
 use crate::report::Report;
@@ -21,6 +23,8 @@ use crate::routes::NO_ATOMICS;
 pub(crate) const DRIVER_COPY_FROM: usize = 4 << 20;
 /// Up to here, one block copies a payload sooner than a second kernel would start.
 const FUSED_SIGNAL_UP_TO: usize = 32 << 10;
+/// A launch for each of many rows would fill the driver's queue, which blocks the host.
+const LAUNCHED_ROWS_UP_TO: usize = 8;
 
 /// The address to which an atomic's old value goes.
 #[derive(Clone, Copy)]
@@ -36,9 +40,9 @@ impl Gpu {
         // SAFETY: each arm touches only what `op` names.
         unsafe {
             match *op {
-                Op::Put(transfer, None) => self.put(&transfer, on),
+                Op::Put(transfer, None) => self.transfer(&transfer, false, on),
                 Op::Put(transfer, Some(signal)) => self.put_signal(&transfer, &signal, on),
-                Op::Get(transfer) => self.get(&transfer, on),
+                Op::Get(transfer) => self.transfer(&transfer, true, on),
                 Op::Signal(signal) => self.signal(&signal, on),
                 Op::Atomic(atomic, result) => {
                     let fetch = result.map_or(Fetch::Nothing, |_| Fetch::ForStream(own(result)));
@@ -119,31 +123,26 @@ impl Gpu {
         }
     }
 
-    unsafe fn put(&self, transfer: &Transfer, on: RawStream) -> Result<()> {
-        let (own, Transfer { pe, bytes, .. }) = (self.base, *transfer);
+    unsafe fn transfer(&self, transfer: &Transfer, is_get: bool, on: RawStream) -> Result<()> {
+        let (own, Transfer { pe, bytes, rows, dst_stride, src_stride, .. }) =
+            (self.base, *transfer);
         // SAFETY: every row is allocated on both sides.
         unsafe {
             if let Some(theirs) = self.bases[pe] {
-                return self.transfer_mapped(transfer, [theirs, own], on);
+                let bases = if is_get { [own, theirs] } else { [theirs, own] };
+                return self.transfer_mapped(transfer, bases, on);
+            }
+            if let Some(linked) = self.linked_if_any().filter(|_| rows > LAUNCHED_ROWS_UP_TO) {
+                let (dst, src, is_get) = (own + transfer.dst, own + transfer.src, is_get.into());
+                let args =
+                    TransferArgs { dst, src, bytes, rows, dst_stride, src_stride, is_get, pe };
+                return self.launch(linked.transfer_rows, rows.saturating_mul(THREADS), &args, on);
             }
             let library = self.library()?;
-            transfer
-                .runs()
-                .try_for_each(|(dst, src)| library.put(own + dst, own + src, bytes, pe, on))
-        }
-    }
-
-    unsafe fn get(&self, transfer: &Transfer, on: RawStream) -> Result<()> {
-        let (own, Transfer { pe, bytes, .. }) = (self.base, *transfer);
-        // SAFETY: every row is allocated on both sides.
-        unsafe {
-            if let Some(theirs) = self.bases[pe] {
-                return self.transfer_mapped(transfer, [own, theirs], on);
-            }
-            let library = self.library()?;
-            transfer
-                .runs()
-                .try_for_each(|(dst, src)| library.get(own + dst, own + src, bytes, pe, on))
+            transfer.runs().try_for_each(|(dst, src)| match is_get {
+                true => library.get(own + dst, own + src, bytes, pe, on),
+                false => library.put(own + dst, own + src, bytes, pe, on),
+            })
         }
     }
 
@@ -167,7 +166,9 @@ impl Gpu {
                     };
                     self.launch(self.basic.update, THREADS.min(bytes / 16), &args, on)
                 }
-                Some(_) => self.put(transfer, on).and_then(|()| self.signal(signal, on)),
+                Some(_) => {
+                    self.transfer(transfer, false, on).and_then(|()| self.signal(signal, on))
+                }
                 None => self.library()?.put_signal(
                     own + dst,
                     own + src,

@@ -20,6 +20,7 @@ pub fn basic() -> String {
         include_str!("../kernels/one_sided.cu"),
         include_str!("../kernels/turns.cuh"),
         include_str!("../kernels/turns.cu"),
+        include_str!("../kernels/reduce.cuh"),
         include_str!("../kernels/vendor_support.cu"),
     ]
     .concat()

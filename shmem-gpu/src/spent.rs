@@ -3,6 +3,7 @@
 //! A drop may run during a graph capture, where a driver call would ruin it, so objects wait here until
 //! a later call reuses or destroys them.
 
+use std::collections::BTreeSet;
 use std::mem::take;
 
 use parking_lot::Mutex;
@@ -17,8 +18,8 @@ pub(crate) struct Spent {
     pub graphs: Mutex<Vec<RawGraph>>,
     /// These are reused, and never destroyed.
     pub events: Mutex<Vec<RawEvent>>,
-    /// Addresses and sizes. Freeing waits for the whole device, so these are reused while there is room.
-    pub memory: Mutex<Vec<(usize, usize)>>,
+    /// Sizes and addresses. Freeing waits for the whole device, so these are reused while there is room.
+    pub memory: Mutex<BTreeSet<(usize, usize)>>,
     pub registered: Registered,
 }
 
@@ -38,6 +39,6 @@ impl Spent {
     pub fn free_memory(&self, driver: &dyn Driver) -> Result<()> {
         let memory = take(&mut *self.memory.lock());
         // SAFETY: each was put here once no stream needed it any more.
-        memory.into_iter().try_for_each(|(address, _)| unsafe { driver.free(address) })
+        memory.into_iter().try_for_each(|(_, address)| unsafe { driver.free(address) })
     }
 }

@@ -56,9 +56,19 @@ impl Gpu {
             }
             match (&team.direct, &self.direct) {
                 (Some(args), Ok(kernels)) if is_uneven || team.vendor.is_none() => {
-                    return self
-                        .direct_collective(kernels, args, call, turn, on)
-                        .or_else(|error| self.mark_turn(turn.start(), on).and(Err(error)));
+                    if turn.opens != 0 && turn.closes != 0 {
+                        return self
+                            .direct_collective(
+                                kernels,
+                                args,
+                                call,
+                                turn.turns * turn.is_counted,
+                                on,
+                            )
+                            .or_else(|error| self.mark_turn(turn.start(), on).and(Err(error)));
+                    }
+                    self.mark_turn(turn.start(), on)?;
+                    self.direct_collective(kernels, args, call, 0, on)?;
                 }
                 _ if is_uneven => {
                     self.mark_turn(turn.start(), on)?;

@@ -4,7 +4,7 @@
 //! barrier follows the data, so that nobody's buffers are touched after its stream has moved on.
 //!
 //! A vendor's collective that is queued behind a failed meeting spins until the process ends. Where that
-//! would do harm, or the vendor has no such team, puts and more meetings take its place.
+//! would do harm, or the vendor has no such team, puts, gets and more meetings take its place.
 //!
 //! # Safety
 //! For every unsafe function here: as for [`Gpu::submit`].
@@ -77,15 +77,16 @@ impl Calls<'_> {
     unsafe fn move_data(&self, call: &Collective) -> Result<()> {
         let Self { gpu, library, state, on, .. } = *self;
         let (dst, src, piece) = (gpu.base + call.dst, gpu.base + call.src, call.piece());
+        let (rank, size) = (state.rank, state.members.len());
         // Vendors promise nothing for overlapping buffers, so in-place moves are made of puts.
-        let (team, own_piece) = (self.team.filter(|_| !call.in_place), dst + state.rank * piece);
+        let (team, own_piece) = (self.team.filter(|_| !call.in_place), dst + rank * piece);
         // SAFETY: each call covers the pieces that the collective's kind has.
         unsafe {
             match (call.kind, call.dtype, team) {
                 (CollectiveKind::Broadcast(root), _, Some(team)) => {
                     library.broadcast(team, dst, src, piece, root, on)
                 }
-                (CollectiveKind::Broadcast(root), ..) if root == state.rank => {
+                (CollectiveKind::Broadcast(root), ..) if root == rank => {
                     self.put_to_all(dst, |_| (src, piece))
                 }
                 (CollectiveKind::Broadcast(_), ..) => Ok(()),
@@ -103,16 +104,24 @@ impl Calls<'_> {
                     self.put_to_all(own_piece, |member| (src + member * piece, piece))
                 }
                 (CollectiveKind::AllReduce(op), Some(dtype), _) => {
-                    match (stand_in(dtype, op), team) {
-                        ((wide, true), Some(team)) => {
+                    match (stand_in(dtype, op), self.team) {
+                        ((wide, true), Some(team)) if !call.in_place => {
                             library.all_reduce(team, dst, src, call.count, (wide, op), on)
                         }
-                        _ => self.reduce_in_chunks(call, (dtype, op), 1, 0),
+                        (_, Some(team)) => self.reduce_in_chunks(team, call, (dtype, op), 1, 0),
+                        (_, None) => {
+                            let share = piece.div_ceil(size).next_multiple_of(16);
+                            let start = piece.min(rank * share);
+                            let (dst, bytes) = (dst + start, share.min(piece - start));
+                            self.reduce_by_gets(dst, src + start, bytes, (dtype, op))?;
+                            self.put_to_all(dst, |_| (dst, bytes))
+                        }
                     }
                 }
-                (CollectiveKind::ReduceScatter(op), Some(dtype), _) => {
-                    self.reduce_in_chunks(call, (dtype, op), state.members.len(), state.rank)
-                }
+                (CollectiveKind::ReduceScatter(op), Some(dtype), _) => match self.team {
+                    Some(team) => self.reduce_in_chunks(team, call, (dtype, op), size, rank),
+                    None => self.reduce_by_gets(dst, src + rank * piece, piece, (dtype, op)),
+                },
                 _ => Err(gpu.unsupported(call.kind.operation(), "this version does not know it")),
             }
         }
@@ -141,47 +150,32 @@ impl Calls<'_> {
         }
     }
 
-    /// Reduces `count` elements at `input` into `output`, for all members. `spare` has room for `count`
-    /// elements, and one more for each member.
-    unsafe fn reduce_chunk(
+    /// Reduces the `bytes` that all members have at `src` into this one's `dst`. No other member touches
+    /// those, so it needs no meeting of its own.
+    unsafe fn reduce_by_gets(
         &self,
-        [output, input, spare]: [usize; 3],
-        count: usize,
-        (wide, op): (DType, ReduceOp),
+        dst: usize,
+        src: usize,
+        bytes: usize,
+        (dtype, op): (DType, ReduceOp),
     ) -> Result<()> {
         let Self { gpu, library, state, on, .. } = *self;
-        if let Some(team) = self.team {
-            // SAFETY: the caller names both chunks. The barriers keep the members on one chunk.
-            return unsafe {
-                self.barrier()?;
-                library.all_reduce(team, output, input, count, (wide, op), on)?;
-                self.barrier()
-            };
+        let (rank, size, work) = (state.rank, state.members.len(), &state.scratch.work);
+        let (rows, stride) = (gpu.base + work.start, work.len() / (size - 1).max(1) / 16 * 16);
+        for done in (0..bytes).step_by(stride) {
+            let (dst, own, bytes) = (dst + done, src + done, stride.min(bytes - done));
+            let (count, dtype, op) = (bytes / dtype.size(), dtype as usize, op as usize);
+            let fold = FoldArgs { dst, own, rows, stride, rank, size, count, dtype, op };
+            // SAFETY: the caller names both sides, and each other member's row fits the work area.
+            unsafe {
+                for member in state.others() {
+                    let row = rows + (member - usize::from(member > rank)) * stride;
+                    library.get(row, own, bytes, state.members[member], on)?;
+                }
+                gpu.launch(gpu.basic.fold, count, &fold, on)?;
+            }
         }
-        // Each member collects its share of every input, folds them in rank order, and hands that round.
-        let (size, width) = (state.members.len(), wide.size());
-        let stride = count.div_ceil(size) * width;
-        let bytes_of = |member: usize| (count * width).saturating_sub(member * stride).min(stride);
-        let (own, bytes) = (state.rank * stride, bytes_of(state.rank));
-        let (dtype, op) = (wide as usize, op as usize);
-        let fold = FoldArgs {
-            dst: output + own,
-            rows: spare,
-            stride,
-            size,
-            count: bytes / width,
-            dtype,
-            op,
-        };
-        // SAFETY: the shares lie within the chunks. A member is past its use of each area by the meeting
-        // that precedes the next puts into it.
-        unsafe {
-            self.put_to_all(spare + own, |member| (input + member * stride, bytes_of(member)))?;
-            self.barrier()?;
-            gpu.launch(gpu.basic.fold, fold.count, &fold, on)?;
-            self.put_to_all(fold.dst, |_| (fold.dst, bytes))?;
-            self.barrier()
-        }
+        Ok(())
     }
 
     unsafe fn all_to_all_in_place(&self, buffer: usize, piece: usize) -> Result<()> {
@@ -208,19 +202,19 @@ impl Calls<'_> {
         Ok(())
     }
 
-    /// Reduces a source of `pieces` pieces through the work area, and keeps piece `kept`.
+    /// Has the vendor reduce a source of `pieces` pieces in the work area, and keeps piece `kept`.
     unsafe fn reduce_in_chunks(
         &self,
+        team: RawTeam,
         call: &Collective,
         (dtype, op): (DType, ReduceOp),
         pieces: usize,
         kept: usize,
     ) -> Result<()> {
-        let Self { gpu, state, on, .. } = *self;
+        let Self { gpu, library, state, on, .. } = *self;
         let (wide, work) = (stand_in(dtype, op).0, &state.scratch.work);
-        let (areas, slack) = if self.team.is_some() { (2, 0) } else { (3, state.members.len()) };
-        let area = work.len() / areas / 256 * 256;
-        let (input, most) = (gpu.base + work.start, area / wide.size() - slack);
+        let area = work.len() / 2;
+        let (input, most) = (gpu.base + work.start, area / wide.size());
         let (total, kept) = (pieces * call.count, kept * call.count..(kept + 1) * call.count);
         let convert = |kernel: RawKernel, elements, wide, count| {
             let args = ConvertArgs {
@@ -236,10 +230,12 @@ impl Calls<'_> {
         for first in (0..total).step_by(most) {
             let end = total.min(first + most);
             convert(gpu.basic.to_wide, call.src + first * call.width, input, end - first)?;
-            // SAFETY: a chunk fits each area.
+            // SAFETY: a chunk fits each area. The barriers keep the members on one chunk.
             unsafe {
-                self.reduce_chunk([input + area, input, input + 2 * area], end - first, (wide, op))
-            }?;
+                library.barrier(team, on)?;
+                library.all_reduce(team, input + area, input, end - first, (wide, op), on)?;
+                library.barrier(team, on)?;
+            }
             let ours = first.max(kept.start)..end.min(kept.end);
             if !ours.is_empty() {
                 let result = input + area + (ours.start - first) * wide.size();

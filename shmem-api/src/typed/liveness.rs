@@ -127,20 +127,6 @@ impl Liveness {
         Ok(Some(Self { ring, to_thread: Mutex::new(Some(to_thread)) }))
     }
 
-    /// A GPU faults on a dead peer's memory before any thread has looked, so this looks at all PEs.
-    /// A failure that the backend's `status` already has is this PE's own, and why the others left.
-    pub fn explain(&self, error: Error, status: impl FnOnce() -> Result<()>) -> Error {
-        if !matches!(error, Error::Vendor { .. }) || matches!(status(), Err(Error::Vendor { .. })) {
-            return error;
-        }
-        match self.ring.news(usize::MAX) {
-            None | Some(FINISHED) => error,
-            Some(pe) => {
-                Error::PeerFailed { pe: pe as usize, message: format!("{LEFT}; then {error}") }
-            }
-        }
-    }
-
     /// Ends this PE's thread, because it has finished or else because of `culprit`.
     pub fn leave(&self, culprit: Option<usize>) {
         let is_fork = self.ring.members.last().is_some_and(|me| me.process != process::id().into());
@@ -149,6 +135,15 @@ impl Liveness {
             self.to_thread.lock().take();
         }
     }
+}
+
+/// What to report for a driver's `fault`. A failure that the backend's `status` already has came first.
+/// A GPU faults on a dead peer's memory before any thread has looked, so this looks at all PEs.
+pub(super) fn cause_of(fault: Error, status: Result<()>, liveness: Option<&Liveness>) -> Error {
+    status.err().unwrap_or_else(|| match liveness.and_then(|it| it.ring.news(usize::MAX)) {
+        None | Some(FINISHED) => fault,
+        Some(pe) => Error::PeerFailed { pe: pe as usize, message: format!("{LEFT}; then {fault}") },
+    })
 }
 
 /// Gives the thread's id, and the way to hand it its ring.
@@ -195,7 +190,7 @@ mod tests {
     #[test]
     fn a_fault_that_follows_a_peers_death_names_that_peer() {
         let [first, ..] = bereaved();
-        let message = first.explain(fault(), || Ok(())).to_string();
+        let message = cause_of(fault(), Ok(()), Some(&first)).to_string();
         assert!(message.starts_with("PE 2 failed") && message.ends_with("address"), "{message}");
     }
 
@@ -204,12 +199,13 @@ mod tests {
         let [first, second, third] = bereaved();
         third.leave(None);
         assert_eq!(second.ring.news(1), Some(FINISHED));
-        assert_eq!(first.explain(fault(), || Ok(())), fault());
+        assert_eq!(cause_of(fault(), Ok(()), Some(&first)), fault());
     }
 
     #[test]
     fn a_pes_own_failure_is_not_blamed_on_the_peers_that_it_sent_away() {
         let [first, ..] = bereaved();
-        assert_eq!(first.explain(fault(), || Err(fault())), fault());
+        let own = Error::Mismatch { calls: "a barrier and a sum".into() };
+        assert_eq!(cause_of(fault(), Err(own.clone()), Some(&first)), own);
     }
 }

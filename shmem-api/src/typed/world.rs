@@ -10,7 +10,7 @@ use tracing::span::EnteredSpan;
 
 use super::dropped::DropList;
 use super::export::Exports;
-use super::liveness::Liveness;
+use super::liveness::{Liveness, cause_of};
 use super::timelines::Timelines;
 use crate::backend::{Signature, Site};
 use crate::error::who_did_what;
@@ -97,8 +97,8 @@ impl World {
 
     #[cold]
     pub fn raise(&self, mut error: Error) -> Error {
-        if let Some(liveness) = self.liveness.get() {
-            error = liveness.explain(error, || self.backend.status());
+        if let Error::Vendor { .. } = error {
+            error = cause_of(error, self.backend.status(), self.liveness.get());
         }
         if error.is_fatal() {
             self.backend.fail(&error);
