@@ -5,7 +5,8 @@ use std::os::unix::fs::symlink;
 use crate::machine::*;
 
 /// rocSHMEM's heap is fixed, and HIP does not tell a kernel's parameters.
-const SKIPS: [&str; 2] = [
+const SKIPS: [&str; 3] = [
+    "drops::nothing_that_was_dropped_holds_up_an_allocation_behind_a_wait",
     "streams::the_heap_grows_while_a_stream_waits",
     "kernels::arguments_that_do_not_fit_are_refused",
 ];
