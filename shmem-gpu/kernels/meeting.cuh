@@ -91,6 +91,9 @@ INLINE void retire(const Call& call, u32 block) {
   if (threadIdx.x == 0) device_add(&call.own_channel()->retired, share_of(block));
 }
 
+// One thread calls this for each block's share, after a barrier that follows the work.
+INLINE void count_turn(const Call& call, u32 block) { device_add_release(&call.counted_in->counted, share_of(block)); }
+
 enum Meeting { MET, MET_WITHOUT_FOLLOWERS, DISMISSED, FAILED };
 
 // Goes on with a meeting that did not succeed at once. Each of the first `words` threads expects a word.
@@ -134,12 +137,10 @@ INLINE Meeting await_members(const Call& call, u64 epoch) {
   const u64* at = reads_header ? &channel->headers[epoch & 1][threadIdx.x] : &channel->retired;
   const u64 expected = reads_header ? epoch << 48 | call.signature[threadIdx.x % SIGNATURE_WORDS] : (epoch - 1) * WHOLE_LAUNCH;
   u64 difference = 0;
-  if (threadIdx.x <= words) {
-    u32 polls = 0;
-    do difference = load_acquire(at) ^ expected;
-    while (difference >> 48 && ++polls < PROMPT_POLLS);
-  }
-  if (__builtin_expect(!__syncthreads_or(difference >= (reads_header ? 1 : WHOLE_LAUNCH)), 1)) return MET;
+  auto has_word = [&] { return threadIdx.x > words || !((difference = load_acquire(at) ^ expected) >> 48); };
+  for (u32 polls = 1; !has_word() && polls < PROMPT_POLLS;) polls++;
+  // Not sooner: the next kernel's blocks would crowd out other streams for as long as this one waits.
+  if (__builtin_expect(!__syncthreads_or(difference >= (reads_header ? 1 : WHOLE_LAUNCH)), 1)) return admit_next_kernel(), MET;
   return await_late_members(call.control(), channel, epoch, expected, words, call.slot, call.keepers, call.linger);
 }
 
@@ -153,7 +154,7 @@ COLD u32 next_orphan(Channel* channel, u64 epoch, u32 block, u32 keepers) {
 
 // What every direct collective does. `first_loads` runs as early as it may, so that its trip to memory
 // overlaps the one for the ticket. `send(epoch)` runs before the meeting. `work(epoch, block)` does a
-// block's share after it, and retires that.
+// block's share after it, and retires and counts that.
 template <class Loads, class Send, class Work> INLINE void collective(const Call& call, Loads first_loads, Send send, Work work) {
   __shared__ u64 shared_epoch;
   if (threadIdx.x == 0) {
@@ -175,14 +176,9 @@ template <class Loads, class Send, class Work> INLINE void collective(const Call
   const Meeting meeting = await_members(call, epoch);
   if (meeting == FAILED && threadIdx.x == 0) hold_stream(call.control());
   if (meeting == FAILED || meeting == DISMISSED) return;
-  // Not sooner: the next kernel's blocks would crowd out other streams for as long as this one waits.
   admit_next_kernel();
   for (u32 block = blockIdx.x; block < gridDim.x; block = next_orphan(call.own_channel(), epoch, block, call.keepers)) {
     work(epoch, block);
-    if (call.counted_in) {
-      __syncthreads();
-      if (threadIdx.x == 0) device_add_release(&call.counted_in->counted, share_of(block));
-    }
     if (__builtin_expect(meeting == MET, 1)) return;
   }
 }
@@ -214,6 +210,11 @@ INLINE void leave(const Call& call, u64 epoch, u32 block, bool has_written_to_pe
     else store_flag(at, epoch);
   }
   retire(call, block);
+  // Counting only after the wait below would add a trip to memory, so whoever follows repeats that wait.
+  if (call.counted_in && threadIdx.x + 1 == blockDim.x) {
+    if (block == 0) call.counted_in->last_flags = {call.own_channel()->done, call.size * gridDim.x, epoch};
+    count_turn(call, block);
+  }
   if (block + 1 != gridDim.x) return;
   Patience patience(call.control());
   for (u32 i = threadIdx.x; i < call.size * gridDim.x; i += blockDim.x) {

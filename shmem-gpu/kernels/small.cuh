@@ -101,5 +101,8 @@ template <class Receive> INLINE void small_collective(const Call& call, Receive 
         }
       }
     }
+    if (!call.counted_in) return;
+    __syncthreads();
+    if (threadIdx.x == 0) count_turn(call, block);
   });
 }

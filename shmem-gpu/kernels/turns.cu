@@ -17,8 +17,15 @@ struct AwaitTurnsArgs { Control* control; Turns* turns; u64 count; };
 // Like a wait for an event, it has no deadline: work of any length may come before the turns that it
 // waits for. Those have deadlines of their own, and any failure ends this wait too.
 KERNEL anyshmem_await_turns(AwaitTurnsArgs a) {
-  if (threadIdx.x != 0) return;
-  for (u32 polls = 1; (i64)(load_acquire(&a.turns->counted) - a.count * WHOLE_LAUNCH) < 0; polls++) {
-    if (polls % 256 == 0 && (has_failed(a.control) || load_relaxed(&a.control->report->abort))) return hold_stream(a.control);
+  auto reaches = [&](const u64* word, u64 least) {
+    for (u32 polls = 1; (i64)(load_acquire(word) - least) < 0; polls++) {
+      if (polls % 256 == 0 && (has_failed(a.control) || load_relaxed(&a.control->report->abort))) return false;
+    }
+    return true;
+  };
+  if (!reaches(&a.turns->counted, a.count * WHOLE_LAUNCH)) return hold_stream(a.control);
+  const auto last = a.turns->last_flags;
+  for (u64 i = threadIdx.x; i < last.count; i += blockDim.x) {
+    if (!reaches(last.flags + i, last.epoch)) return hold_stream(a.control);
   }
 }

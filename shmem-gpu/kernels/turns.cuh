@@ -7,7 +7,11 @@ INLINE u64 share_of(u32 block) { return block == 0 ? WHOLE_LAUNCH - (gridDim.x -
 
 // One per team, in whole launches. The first two leave out turns that are one direct collective, which
 // watches for an overlap by itself. `counted` leaves out graphs, whose replays the host may not see.
-struct Turns { u64 begun, ended, counted; };
+struct Turns {
+  u64 begun, ended, counted;
+  // The last counted turn is over only once all of these have reached that epoch.
+  struct { const u64* flags; u64 count, epoch; } last_flags;
+};
 
 // A turn that failed never ends, which is no news.
 COLD void report_overlap(Control* control, u64 slot) {

@@ -78,7 +78,7 @@ impl Layout {
                     epoch: take(8).start,
                     rows: take(n_pes * size_of::<Signature>()).start,
                 }),
-                turns: take(24).start,
+                turns: take(48).start,
                 members: take(8 * n_pes).start,
                 staging: take(staging),
             }
