@@ -71,7 +71,7 @@ def _refuse_allocation(world: World) -> None:
 
 @host_collective
 def free(tensor: torch.Tensor | Array) -> None:
-    """Gives an allocation back now, after waiting for the device. Collective.
+    """Gives an allocation back, now unless the device stays busy for a second. Collective.
 
     If any PE still has a view, a peer's tensor or an imported array of the allocation, every PE gets
     a `ShmemError`, and the memory stays until those are dropped. Either way the argument is emptied,

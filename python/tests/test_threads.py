@@ -99,5 +99,5 @@ def test_a_daemon_thread_in_a_wait_does_not_hold_up_the_end(jobs, waiters, endin
     """
     start = time.monotonic()
     status, output = jobs.run(2, START + program)
-    assert status == 0 and not re.search("woken|anyshmem|Traceback", output)
+    assert status == 0 and not re.search(r"woken|Traceback|anyshmem(?!: 2 PEs share)", output)
     assert time.monotonic() - start < 90

@@ -139,8 +139,8 @@ impl<B: Shmem> Pe<B> {
     ///
     /// Collective. It first waits for this PE's streams that have a use of the allocation since their last
     /// `synchronize`, and may wait for all that is queued on them. So do not call it behind a queued wait
-    /// that only a later call would end; drop the handle there. It waits for no other stream, even if
-    /// the allocation was exported.
+    /// that only a later call would end; drop the handle there. If it was exported, the rest of the
+    /// device gets a second to let go of it, and after that a later `alloc` takes it back.
     ///
     /// # Errors
     /// [`Error::StillHeld`] if any PE has another handle to it, and [`Error::Disagreement`] if the PEs

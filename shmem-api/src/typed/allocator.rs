@@ -342,6 +342,7 @@ impl Allocator {
         let held = last_handle.is_none();
         if let Some(lease) = last_handle.filter(|_| block.is_some()) {
             self.reclaimer.note_retired(lease.drain(round.site)?);
+            self.reclaimer.await_exports(round)?;
         }
         round.agree_to_release("buffer", block.as_ref().map(|block| block.start), held)?;
         if let Some(block) = block {

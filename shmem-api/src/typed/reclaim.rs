@@ -12,6 +12,7 @@ use super::dropped::{Patience, retire};
 use super::lease::Resource;
 use crate::Result;
 use crate::backend::Event;
+use crate::support::Poller;
 
 /// How long the device gets to let go of exported blocks before the heap grows instead, for each time
 /// that they cover the growth. A host that ran ahead of a busy device unchecked would fill its memory.
@@ -35,8 +36,9 @@ pub(super) enum Wait {
 pub(super) struct Reclaimer {
     /// Exported blocks, which any work that was on the device at their drop may use.
     marked: Vec<Range<usize>>,
-    /// Done once that work is. It can cost a thread, so there is one at a time, for want of a gap.
-    mark: Option<Arc<dyn Event>>,
+    /// Done once that work is. It can cost a thread, so there is one at a time, for want of a gap
+    /// or for a `free`.
+    mark: Option<(Arc<dyn Event>, Instant)>,
     /// Exported blocks that were dropped after the mark.
     unmarked: Vec<Range<usize>>,
     /// The size of the marked and the unmarked.
@@ -70,6 +72,16 @@ impl Reclaimer {
         Ok(since.elapsed() < GRACE.mul_f64(graces.min(MOST_GRACES)))
     }
 
+    /// Retires the exported blocks, unless the device stays busy for longer than it is waited for.
+    pub fn await_exports(&mut self, round: Round) -> Result<()> {
+        let is_over = || {
+            self.follow_device(round, false)?;
+            let is_late = |(_, since): &(_, Instant)| since.elapsed() > GRACE.mul_f64(MOST_GRACES);
+            Ok(self.mark.as_ref().is_none_or(is_late).then_some(()))
+        };
+        Poller::without_spinning().until(Duration::MAX, || Ok(()), is_over).map(drop)
+    }
+
     pub fn note_retired(&mut self, resources: impl IntoIterator<Item = Resource>) {
         let blocks = resources.into_iter().filter_map(|resource| resource.block());
         self.unannounced.extend(blocks.map(|block| [block.start, block.end]));
@@ -82,20 +94,21 @@ impl Reclaimer {
         self.bytes_behind_device += dropped.iter().map(Range::len).sum::<usize>();
         self.unmarked.extend(dropped);
         loop {
-            if let Some(mark) = self.mark.as_ref().filter(|_| is_patient) {
+            if let Some((mark, _)) = self.mark.as_ref().filter(|_| is_patient) {
                 round.world.escalate(mark.synchronize(round.site))?;
             }
             self.poll_device(round)?;
             if self.mark.is_some() || self.unmarked.is_empty() {
                 return Ok(());
             }
-            self.mark = round.world.escalate(round.world.backend.heap().begin_await_device())?;
+            let mark = round.world.escalate(round.world.backend.heap().begin_await_device())?;
+            self.mark = mark.map(|mark| (mark, Instant::now()));
             self.marked = take(&mut self.unmarked);
         }
     }
 
     fn poll_device(&mut self, round: Round) -> Result<()> {
-        if let Some(mark) = &self.mark
+        if let Some((mark, _)) = &self.mark
             && !round.world.escalate(mark.is_done(round.site))?
         {
             return Ok(());
