@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicUsize;
 use parking_lot::Mutex;
 use shmem_api::backend::{Collective, CollectiveKind, Scope, Signature, Site};
 use shmem_api::support::{Board, Wire, check_slot};
-use shmem_api::{Result, Team};
+use shmem_api::{DType, ReduceOp, Result, Team};
 
 use crate::args::{CollectiveArgs, TurnArgs};
 use crate::gpu::Gpu;
@@ -178,6 +178,17 @@ unsafe impl Team for GpuTeam {
         _: Site,
     ) -> Result<()> {
         self.gather(call, mine, all)
+    }
+
+    unsafe fn all_reduce(
+        &self,
+        call: &Signature,
+        values: &mut [u8],
+        dtype: DType,
+        op: ReduceOp,
+        _: Site,
+    ) -> Result<()> {
+        self.board.lock().all_reduce(&*self.gpu, &self.state.members, call, values, dtype, op)
     }
 
     unsafe fn split(
