@@ -9,6 +9,7 @@ use crate::job::{Ended, run};
 pub fn trials() -> Vec<Trial> {
     Vec::from(crate::trials! {
         a_trainer_that_gives_no_local_size_starts,
+        the_variables_of_each_sites_launcher_make_one_world,
         variables_that_a_shell_was_started_with_are_named_at_once,
         a_rank_that_waits_alone_names_the_variables_that_make_it_wait,
         a_pe_that_leaves_is_named_promptly_by_waiting_hosts_and_streams,
@@ -29,6 +30,20 @@ fn a_trainer_that_gives_no_local_size_starts() {
         &format!("LOCAL_RANK=$r {master} SHMEM_RENDEZVOUS=$TMPDIR"),
     ] {
         run(&format!("for r in 0 1 2; do RANK=$r WORLD_SIZE=3 {variables} $PE sum & done; wait"))
+            .succeeded("with 3 PEs, 3 here", 3);
+    }
+}
+
+fn the_variables_of_each_sites_launcher_make_one_world() {
+    for variables in [
+        "RANK=$r WORLD_SIZE=3 LOCAL_RANK=$r LOCAL_SIZE=3 CROSS_SIZE=1 MASTER_PORT=29500",
+        "FLUX_TASK_RANK=$r FLUX_JOB_SIZE=3 FLUX_TASK_LOCAL_ID=$r FLUX_JOB_NNODES=1 FLUX_JOB_ID=f2 \
+         PMI_RANK=$r PMI_SIZE=3",
+        "PALS_RANKID=$r PALS_LOCAL_RANKID=$r PALS_LOCAL_SIZE=3 PALS_APID=a WORLD_SIZE=3",
+        "JSM_NAMESPACE_RANK=$r JSM_NAMESPACE_SIZE=3 JSM_NAMESPACE_LOCAL_RANK=$r \
+         JSM_NAMESPACE_LOCAL_SIZE=3",
+    ] {
+        run(&format!("for r in 0 1 2; do {variables} $PE sum & done; wait"))
             .succeeded("with 3 PEs, 3 here", 3);
     }
 }

@@ -8,6 +8,8 @@ use crate::job::{Ended, run};
 
 const MPIRUN: &str = "mpirun.openmpi --oversubscribe --bind-to none";
 const OSHRUN: &str = "oshrun --oversubscribe --bind-to none -x SHMEM_BACKEND=openshmem";
+/// Two of Open MPI's `mpirun` that start at once can fail to make the folder that they would share.
+const OWN_FOLDER: &str = "OMPI_MCA_orte_tmpdir_base=$(mktemp -d $TMPDIR/ompi.XXXXXX)";
 
 pub fn trials() -> Vec<Trial> {
     Vec::from(crate::trials! {
@@ -18,6 +20,8 @@ pub fn trials() -> Vec<Trial> {
         random_programs_give_the_models_results_on_the_mock_and_on_open_mpi,
         the_innermost_of_nested_launchers_counts,
         jobs_at_once_keep_apart,
+        torchruns_agents_meet_through_its_store,
+        a_launcher_that_gives_no_size_is_refused,
         a_pe_that_exits_with_0_under_mpirun_is_named_promptly,
         two_hosts_with_two_pes_each_reduce,
         a_pe_that_makes_no_call_still_serves_another_host,
@@ -103,18 +107,43 @@ fn the_innermost_of_nested_launchers_counts() {
         (MPIRUN, "anyshmem run -n 3 --"),
         ("mpirun.mpich", "anyshmem run -n 3 --"),
         ("anyshmem run", "mpirun.mpich -n 3"),
-        ("anyshmem run", &format!("{MPIRUN} -n 3")),
+        ("anyshmem run", &format!("sh -c '{OWN_FOLDER} exec $*' sh {MPIRUN} -n 3")),
     ] {
         on_one_host(&format!("{outer} -n 2 {inner} $PE sum")).succeeded("with 3 PEs", 6);
     }
 }
 
 fn jobs_at_once_keep_apart() {
-    let jobs =
-        format!("for n in 2 3; do {MPIRUN} -n $n $PE sum & mpirun.mpich -n $n $PE sum & done");
+    let jobs = format!(
+        "for n in 2 3; do {OWN_FOLDER} {MPIRUN} -n $n $PE sum & mpirun.mpich -n $n $PE sum & done"
+    );
     let ended = on_one_host(&format!("sh -c '{jobs}; wait'"));
     ended.succeeded("with 2 PEs", 4);
     ended.succeeded("with 3 PEs", 6);
+}
+
+/// Each agent stands for a host.
+fn torchruns_agents_meet_through_its_store() {
+    for options in [
+        "--master-addr $host --node-rank $node",
+        "--rdzv-backend c10d --rdzv-endpoint $host:29400 --local-addr 127.0.0.1 \
+             --rdzv-conf is_host=$((1 - node))",
+    ] {
+        let agent =
+            format!("torchrun --nnodes 2 --nproc-per-node 2 {options} --no-python $PE meet");
+        let agents = format!(
+            "node=0 host=127.0.0.1; {agent} & node=1 host=localhost; {agent} && wait $! && \
+             rm -rf $TMPDIR/torchelastic_* $TMPDIR/torchinductor_*"
+        );
+        on_one_host(&format!("sh -c '{agents}'")).succeeded("met 4 PEs, 2 here", 4);
+    }
+}
+
+fn a_launcher_that_gives_no_size_is_refused() {
+    let job = |program| on_one_host(&format!("mpirun.mpich -pmi-port -n 2 {program}"));
+    job("$PE sum").failed(&["PMI_ID=", "RANK=$PMI_ID"]);
+    job("sh -c 'RANK=$PMI_ID WORLD_SIZE=2 LOCAL_RANK=$PMI_ID SHMEM_JOB_ID=1 $PE sum'")
+        .succeeded("with 2 PEs", 2);
 }
 
 fn a_pe_that_exits_with_0_under_mpirun_is_named_promptly() {

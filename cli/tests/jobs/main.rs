@@ -1,6 +1,6 @@
 //! Whole jobs, with this program as the PEs. It has its own `main` so that a PE starts with one thread.
 //!
-//! The ignored tests need root, Open MPI and MPICH; `.ci/clusters` runs them.
+//! The ignored tests need root, Open MPI, MPICH and torchrun; `.ci/clusters` runs them.
 
 mod by_hand;
 mod clusters;

@@ -17,6 +17,7 @@ pub fn main(words: &[&str]) -> ExitCode {
     let is = |victim: &str| victim == rank.to_string();
     let ended = match *words {
         ["sum"] => anyshmem::run(sum),
+        ["meet"] => meet(),
         ["fail", how, victim] => anyshmem::run(|pe| fail(pe, how, is(victim))),
         ["exit-first", victim] if is(victim) => exit(0),
         ["sleep-first", victim] if is(victim) => {
@@ -65,6 +66,18 @@ fn sum(pe: &Pe) -> Result<()> {
     assert_eq!(pe.to_vec(&values)?, [n * (n + 1) / 2; 1000]);
     println!("summed on {} with {n} PEs, {} here", pe.backend_name(), pe.node().size());
     pe.barrier(pe.world())
+}
+
+/// Only the rendezvous, which needs no backend that spans hosts.
+fn meet() -> Result<()> {
+    let launch = Launch::detect()?.unwrap();
+    for round in 0..3 {
+        let id =
+            launch.rendezvous(Duration::from_secs(60), || Ok(vec![round, launch.rank() as u8]))?;
+        assert_eq!(id, [round, 0]);
+    }
+    let line = format!("met {} PEs, {} here\n", launch.n_pes(), launch.local().unwrap().1);
+    Ok(std::io::stdout().write_all(line.as_bytes())?)
 }
 
 fn keep_busy(pe: &Pe) -> Result<()> {

@@ -1,12 +1,33 @@
-//! Names the folder in which one job, and no other, meets.
+//! Names the place in which one job, and no other, meets.
 
 use std::fs;
 use std::path::PathBuf;
 
 use shmem_api::Result;
 
+use super::environment::Environment;
 use super::launchers::MPICH;
 use super::{Launch, launch_error};
+
+/// The store that torchrun's agent offers its workers.
+#[derive(Clone, Debug)]
+pub(super) struct AgentStore {
+    pub host: String,
+    pub port: u16,
+    /// It leaves the address out, which each host may spell in its own way.
+    pub job: String,
+}
+
+impl AgentStore {
+    pub fn offered(env: Environment) -> Option<Self> {
+        env.text("TORCHELASTIC_USE_AGENT_STORE").filter(|value| value == "True")?;
+        Some(Self {
+            host: env.text("MASTER_ADDR")?,
+            port: env.text("MASTER_PORT")?.parse().ok()?,
+            job: env.show(&["TORCHELASTIC_RUN_ID", "SHMEM_JOB_ID"]),
+        })
+    }
+}
 
 pub(super) fn meeting_folder(launch: &Launch) -> Result<PathBuf> {
     if let Some(folder) = &launch.job_folder {

@@ -6,7 +6,9 @@ use std::path::PathBuf;
 
 use shmem_api::Error;
 
-use super::launchers::{self, ANYSHMEM, Environment};
+use super::environment::Environment;
+use super::launchers::{self, ANYSHMEM};
+use super::nesting;
 
 const CULPRIT: &str = "culprit";
 const ENDING: &str = "ending";
@@ -30,12 +32,12 @@ impl JobFolder {
 
     /// The variables that give a child of this process its place in the job.
     pub fn variables(&self, rank: usize, n_pes: usize) -> [(&'static str, OsString); 4] {
-        let outer = launchers::fingerprint(Environment(&|name| std::env::var_os(name)));
+        let outer = nesting::fingerprint(Environment(&|name| std::env::var_os(name)));
         [
             (ANYSHMEM.world[0], rank.to_string().into()),
             (ANYSHMEM.world[1], n_pes.to_string().into()),
             (launchers::JOB_FOLDER, self.0.clone().into()),
-            (launchers::OUTER, outer.into()),
+            (nesting::OUTER, outer.into()),
         ]
     }
 

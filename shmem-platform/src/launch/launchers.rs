@@ -1,66 +1,16 @@
-//! Each launcher's variables, and which launcher counts when there are several.
+//! Each launcher's variables.
 
-use std::ffi::OsString;
 use std::path::PathBuf;
 
 use shmem_api::Result;
-use shmem_api::support::variables::unquoted;
 
+use super::environment::Environment;
 use super::launch_error;
 
 pub(super) const JOB_FOLDER: &str = "ANYSHMEM_JOB_FOLDER";
-/// Lists the launchers around `anyshmem run`, so that they can be told from one inside it.
-pub(super) const OUTER: &str = "ANYSHMEM_OUTER";
 
 /// Slurm numbers its batch, interactive and external steps from here up.
 const FIRST_SPECIAL_STEP: u64 = 0xffff_fff0;
-
-#[derive(Clone, Copy)]
-pub(super) struct Environment<'a>(pub &'a dyn Fn(&str) -> Option<OsString>);
-
-impl Environment<'_> {
-    /// The unquoted value, unless it is blank.
-    pub fn text(self, name: &str) -> Option<String> {
-        Some(unquoted(&self.0(name)?.to_string_lossy()).to_owned()).filter(|text| !text.is_empty())
-    }
-
-    pub fn path(self, name: &str) -> Option<PathBuf> {
-        self.text(name).and(self.0(name)).map(PathBuf::from)
-    }
-
-    pub fn has(self, name: &str) -> bool {
-        self.text(name).is_some()
-    }
-
-    pub fn number(self, name: &str) -> Result<Option<usize>> {
-        let refuse = |text| launch_error(format!("{name}={text:?} is not a whole number"));
-        self.text(name).map(|text| text.parse().map_err(|_| refuse(text))).transpose()
-    }
-
-    /// `A=1, B=2`, for those of `names` that are set.
-    fn show(self, names: &[&str]) -> String {
-        let set = names.iter().filter_map(|name| Some(format!("{name}={}", self.text(name)?)));
-        set.collect::<Vec<_>>().join(", ")
-    }
-
-    /// A rank and the size that it must lie below. Both are set, or neither.
-    fn pair(self, [rank, size]: [&str; 2]) -> Result<Option<(usize, usize)>> {
-        let shown = self.show(&[rank, size]);
-        match (self.number(rank)?, self.number(size)?) {
-            (None, None) => Ok(None),
-            (Some(rank), Some(size)) if rank < size => Ok(Some((rank, size))),
-            (Some(_), Some(_)) => {
-                Err(launch_error(format!("{shown}: {rank} must be below {size}")))
-            }
-            (found, _) => {
-                let absent = if found.is_some() { size } else { rank };
-                Err(launch_error(format!(
-                    "{shown} is set but {absent} is not; set both or neither"
-                )))
-            }
-        }
-    }
-}
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Place {
@@ -79,7 +29,7 @@ pub(super) struct Launcher {
     /// Variables that are equal on all ranks and together differ between running jobs. The first
     /// is required.
     job: &'static [&'static str],
-    /// What the process is called that starts a host's ranks.
+    /// What the process is called that starts a host's ranks, where one is known to start them all.
     pub programs: &'static [&'static str],
 }
 
@@ -99,7 +49,15 @@ pub(super) static TORCHRUN: Launcher = Launcher {
     programs: &["torchrun", "pt_elastic", "torch.distributed.run", "torch.distributed.launch"],
 };
 
-static OPEN_MPI: Launcher = Launcher {
+pub(super) static DEEPSPEED: Launcher = Launcher {
+    name: "DeepSpeed",
+    world: TORCHRUN.world,
+    local: ["LOCAL_RANK", "LOCAL_SIZE"],
+    job: &["MASTER_PORT", "MASTER_ADDR"],
+    programs: &["deepspeed.launcher.launch"],
+};
+
+pub(super) static OPEN_MPI: Launcher = Launcher {
     name: "Open MPI",
     world: ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
     local: ["OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"],
@@ -125,8 +83,32 @@ pub(super) static SRUN: Launcher = Launcher {
     programs: &["slurmstepd"],
 };
 
-/// Other launchers, innermost first.
-static OTHERS: [&Launcher; 4] = [&TORCHRUN, &OPEN_MPI, &MPICH, &SRUN];
+pub(super) static FLUX: Launcher = Launcher {
+    name: "Flux",
+    world: ["FLUX_TASK_RANK", "FLUX_JOB_SIZE"],
+    // It has no variable for the local size, which its users often work out for PyTorch.
+    local: ["FLUX_TASK_LOCAL_ID", "LOCAL_WORLD_SIZE"],
+    // An id is unique only within its instance of Flux.
+    job: &["FLUX_JOB_ID", "FLUX_JOB_ID_PATH"],
+    programs: &["flux-shell"],
+};
+
+pub(super) static JSRUN: Launcher = Launcher {
+    name: "jsrun",
+    world: ["JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE"],
+    local: ["JSM_NAMESPACE_LOCAL_RANK", "JSM_NAMESPACE_LOCAL_SIZE"],
+    job: &["PMIX_NAMESPACE", "LSB_JOBID"],
+    programs: &[],
+};
+
+pub(super) static PALS: Launcher = Launcher {
+    name: "PALS",
+    // It has no size of its own, and sets this one for Cray's PMI but not for PMIx.
+    world: ["PALS_RANKID", "PMI_SIZE"],
+    local: ["PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"],
+    job: &["PALS_APID"],
+    programs: &[],
+};
 
 impl Launcher {
     pub fn job_name(&self, env: Environment) -> Option<String> {
@@ -145,9 +127,16 @@ impl Launcher {
         })
     }
 
-    fn is_seen(&self, env: Environment) -> bool {
+    pub fn is_seen(&self, env: Environment) -> bool {
+        if self == &TORCHRUN || self == &DEEPSPEED {
+            let is_deepspeed =
+                env.has("CROSS_SIZE") && env.has("LOCAL_SIZE") && !env.has(TORCHRUN.local[1]);
+            if is_deepspeed != (self == &DEEPSPEED) {
+                return false;
+            }
+        }
         if self != &SRUN {
-            return self.world.iter().any(|name| env.has(name));
+            return env.has(self.world[0]) || self != &PALS && env.has(self.world[1]);
         }
         // A batch script has SLURM_PROCID=0 and the allocation's size, but no ordinary step.
         match env.text("SLURM_STEP_ID").map(|step| step.parse::<i64>()) {
@@ -161,10 +150,10 @@ impl Launcher {
     }
 
     fn world_names(&self, env: Environment) -> [&'static str; 2] {
-        if self == &SRUN && !env.has(self.world[1]) && env.has("SLURM_NTASKS") {
-            return [self.world[0], "SLURM_NTASKS"];
-        }
-        self.world
+        let [rank, size] = self.world;
+        let spares = [(&SRUN, "SLURM_NTASKS"), (&PALS, "WORLD_SIZE")];
+        let spare = spares.into_iter().find(|&(owner, name)| owner == self && env.has(name));
+        [rank, spare.filter(|_| !env.has(size)).map_or(size, |(_, name)| name)]
     }
 
     pub fn show(&self, env: Environment) -> String {
@@ -172,20 +161,31 @@ impl Launcher {
     }
 
     /// Whether each of this launcher's rank and size that is set equals `other`'s.
-    fn repeats(&self, other: &Self, env: Environment) -> bool {
+    pub fn repeats(&self, other: &Self, env: Environment) -> bool {
         let mut names = self.world_names(env).into_iter().zip(other.world_names(env));
         names.all(|(ours, theirs)| !env.has(ours) || env.text(ours) == env.text(theirs))
     }
 
-    fn place(&self, env: Environment) -> Result<Place> {
+    pub fn place(&self, env: Environment) -> Result<Place> {
         let names = self.world_names(env);
+        if self == &PALS && !env.has(names[1]) {
+            return Err(launch_error(format!(
+                "PALS started this process ({}) but does not say how many others; give it the \
+                 number, as in `mpiexec -n 8 --env WORLD_SIZE=8`",
+                self.show(env)
+            )));
+        }
         let (rank, n_pes) = env.pair(names)?.ok_or_else(|| {
             launch_error(format!("{} is set but {} is not", env.show(self.job), names[0]))
         })?;
         let local = if self == &SRUN {
             slurm_local(env)?
-        } else if self == &TORCHRUN && !env.has(self.local[1]) {
-            // Trainers that start their own workers, as on Ray, leave the local size out.
+        } else if self == &FLUX && env.number("FLUX_JOB_NNODES")? == Some(1) {
+            Some((rank, n_pes))
+        } else if self == &FLUX && env.number("FLUX_JOB_NNODES")? == Some(n_pes) {
+            Some((0, 1))
+        } else if !env.has(self.local[1]) && [&TORCHRUN, &FLUX, &JSRUN, &PALS].contains(&self) {
+            // These may give a local rank alone, as do trainers that start their own workers on Ray.
             None
         } else if !env.has(self.local[0]) && env.number(self.local[1])? == Some(n_pes) {
             Some((rank, n_pes))
@@ -229,51 +229,4 @@ fn tasks_on_node(list: &str, mut node: usize) -> Option<usize> {
         }
     }
     None
-}
-
-/// The value of [`OUTER`] for a job that starts in `env`.
-pub(super) fn fingerprint(env: Environment) -> String {
-    let seen = OTHERS.iter().filter(|launcher| launcher.is_seen(env));
-    seen.map(|launcher| launcher.show(env)).collect::<Vec<_>>().join(";")
-}
-
-/// The launcher that started this very process, and the place that it gave.
-pub(super) fn innermost(env: Environment) -> Result<Option<(&'static Launcher, Place)>> {
-    let outer = env.text(OUTER).unwrap_or_default();
-    let is_outer = |launcher: &Launcher| outer.split(';').any(|entry| entry == launcher.show(env));
-    let mut seen: Vec<_> = OTHERS.into_iter().filter(|l| l.is_seen(env)).collect();
-    if ANYSHMEM.is_seen(env) {
-        seen.retain(|launcher| !is_outer(launcher));
-        seen.push(&ANYSHMEM);
-    }
-
-    // `srun --mpi=pmi2` sets PMI's variables as well as its own.
-    if SRUN.is_seen(env) && MPICH.repeats(&SRUN, env) && !env.has(MPICH.local[0]) {
-        seen.retain(|launcher| *launcher != &MPICH);
-    }
-    let conflict = |a: &Launcher, b: &Launcher| {
-        Err(launch_error(format!(
-            "the variables of {} ({}) and of {} ({}) disagree; unset those that are left over",
-            a.name,
-            a.show(env),
-            b.name,
-            b.show(env)
-        )))
-    };
-    // Scripts set RANK and WORLD_SIZE by hand, usually as a copy of the real launcher's.
-    if let [first, second, ..] = seen[..]
-        && first == &TORCHRUN
-        && !env.has("TORCHELASTIC_RUN_ID")
-    {
-        if first.repeats(second, env) {
-            seen.remove(0);
-        } else if second != &SRUN || !first.world.iter().all(|name| env.has(name)) {
-            return conflict(first, second);
-        }
-    }
-    // Either MPI can be started from the other, and nothing tells which was.
-    if seen.starts_with(&[&OPEN_MPI, &MPICH]) && !MPICH.repeats(&OPEN_MPI, env) {
-        return conflict(&OPEN_MPI, &MPICH);
-    }
-    seen.first().map(|&launcher| Ok((launcher, launcher.place(env)?))).transpose()
 }

@@ -1,13 +1,10 @@
-//! One file per waiting rank, whose name carries its state.
+//! One mailbox per waiting rank, and what a place must offer to hold them.
 //!
-//! Every step is a rename, which is atomic on shared file systems too and which only one process
-//! can win. Names hold a random number, so an answer reaches only the call that it was meant for.
+//! Only one process can win each step of a mailbox's state. Names hold a random number, so an answer
+//! reaches only the call that it was meant for.
 
-use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::hash::{BuildHasher, RandomState};
-use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::{fmt, io};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
@@ -23,7 +20,14 @@ pub(super) enum State {
     Answered,
 }
 
-use State::{Alive, Answered, Asked, Claimed, New};
+impl State {
+    pub const ALL: [Self; 5] = [Self::New, Self::Asked, Self::Alive, Self::Claimed, Self::Answered];
+
+    /// Reads what `Debug` writes.
+    pub fn parse(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|state| format!("{state:?}") == name)
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Mailbox {
@@ -32,133 +36,52 @@ pub(super) struct Mailbox {
     nonce: u64,
 }
 
-/// The folder of mailboxes, as one rank holds it. The last rank to leave removes it.
-pub(super) struct Office {
-    folder: PathBuf,
-    pub own: Mailbox,
+impl Mailbox {
+    pub fn new(rank: usize, n_pes: usize) -> Self {
+        Self { rank, n_pes, nonce: RandomState::new().hash_one(std::process::id()) }
+    }
+
+    /// Reads what `Display` writes.
+    pub fn parse(name: &str) -> Option<Self> {
+        let [rank, n_pes, nonce] = name.split('.').collect::<Vec<_>>()[..] else { return None };
+        Some(Self {
+            rank: rank.parse().ok()?,
+            n_pes: n_pes.parse().ok()?,
+            nonce: nonce.parse().ok()?,
+        })
+    }
 }
 
-impl Office {
-    /// The mailbox holds `greeting` until it is answered.
-    pub fn enter(folder: PathBuf, rank: usize, n_pes: usize, greeting: &str) -> io::Result<Self> {
-        let nonce = RandomState::new().hash_one(std::process::id());
-        let office = Self { folder, own: Mailbox { rank, n_pes, nonce } };
-        loop {
-            match DirBuilder::new().mode(0o700).create(&office.folder) {
-                Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
-                _ => {}
-            }
-            let mut options = OpenOptions::new();
-            options.write(true).create_new(true).mode(0o600);
-            // The last rank of an earlier meeting may remove the folder until our file is in it,
-            // so only the second check is final.
-            let made = check_private(&office.folder)
-                .and_then(|()| options.open(office.path(office.own, New)))
-                .and_then(|mut file| file.write_all(greeting.as_bytes()))
-                .and_then(|()| check_private(&office.folder));
-            if unless_gone(made)?.is_some() {
-                return Ok(office);
-            }
-        }
+impl fmt::Display for Mailbox {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}.{}", self.rank, self.n_pes, self.nonce)
     }
+}
 
-    pub fn list(&self) -> io::Result<Vec<(Mailbox, State)>> {
-        let mut found = Vec::new();
-        for entry in fs::read_dir(&self.folder)? {
-            found.extend(entry?.file_name().to_str().and_then(parse));
-        }
-        Ok(found)
-    }
+/// A job's mailboxes, as one rank holds them. Its own holds a greeting until it is answered, and is
+/// removed when this is dropped.
+pub(super) trait Office {
+    fn own(&self) -> Mailbox;
+
+    fn list(&self) -> io::Result<Vec<(Mailbox, State)>>;
 
     /// Whether this call made the change.
-    pub fn advance(&self, mailbox: Mailbox, from: State, to: State) -> io::Result<bool> {
-        Ok(unless_gone(fs::rename(self.path(mailbox, from), self.path(mailbox, to)))?.is_some())
-    }
+    fn advance(&self, mailbox: Mailbox, from: State, to: State) -> io::Result<bool>;
+
+    fn answer(&self, claimed: Mailbox, answer: &[u8]) -> io::Result<()>;
+
+    /// What the mailbox holds, if it is in this state.
+    fn read(&self, mailbox: Mailbox, state: State) -> io::Result<Option<Vec<u8>>>;
+
+    fn discard(&self, mailbox: Mailbox);
 
     /// Takes the sole right to answer, unless somebody else has it or the owner has left.
-    pub fn claim(&self, mailbox: Mailbox) -> io::Result<bool> {
-        for state in [New, Asked, Alive] {
-            if self.advance(mailbox, state, Claimed)? {
+    fn claim(&self, mailbox: Mailbox) -> io::Result<bool> {
+        for state in [State::New, State::Asked, State::Alive] {
+            if self.advance(mailbox, state, State::Claimed)? {
                 return Ok(true);
             }
         }
         Ok(false)
-    }
-
-    pub fn answer(&self, claimed: Mailbox, answer: &[u8]) -> io::Result<()> {
-        let file = OpenOptions::new().write(true).truncate(true).open(self.path(claimed, Claimed));
-        unless_gone(file.and_then(|mut file| file.write_all(answer)))?;
-        self.advance(claimed, Claimed, Answered).map(drop)
-    }
-
-    /// What the owner has written, unless it has been claimed since it was found alive.
-    pub fn greeting(&self, mailbox: Mailbox) -> io::Result<Option<String>> {
-        let greeting = unless_gone(fs::read(self.path(mailbox, Alive)))?;
-        Ok(greeting.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
-    }
-
-    pub fn own_answer(&self) -> io::Result<Option<Vec<u8>>> {
-        // Opening the folder makes an NFS client forget which names it has found absent.
-        File::open(&self.folder)?;
-        unless_gone(fs::read(self.path(self.own, Answered)))
-    }
-
-    pub fn discard(&self, mailbox: Mailbox) {
-        for state in [New, Asked, Alive, Claimed, Answered] {
-            let _ = fs::remove_file(self.path(mailbox, state));
-        }
-    }
-
-    fn path(&self, Mailbox { rank, n_pes, nonce }: Mailbox, state: State) -> PathBuf {
-        self.folder.join(format!("{rank}.{n_pes}.{nonce}.{state:?}"))
-    }
-}
-
-impl Drop for Office {
-    fn drop(&mut self) {
-        if check_private(&self.folder).is_ok() {
-            self.discard(self.own);
-            let _ = fs::remove_dir(&self.folder);
-        }
-    }
-}
-
-fn parse(name: &str) -> Option<(Mailbox, State)> {
-    let [rank, n_pes, nonce, state] = name.split('.').collect::<Vec<_>>()[..] else { return None };
-    let mailbox = Mailbox {
-        rank: rank.parse().ok()?,
-        n_pes: n_pes.parse().ok()?,
-        nonce: nonce.parse().ok()?,
-    };
-    let state = match state {
-        "New" => New,
-        "Asked" => Asked,
-        "Alive" => Alive,
-        "Claimed" => Claimed,
-        "Answered" => Answered,
-        _ => return None,
-    };
-    Some((mailbox, state))
-}
-
-fn check_private(folder: &Path) -> io::Result<()> {
-    let found = fs::symlink_metadata(folder)?;
-    let user = rustix::process::geteuid().as_raw();
-    if found.is_dir() && found.uid() == user && found.mode() & 0o077 == 0 {
-        return Ok(());
-    }
-    Err(io::Error::other(format!(
-        "it must be a folder of user {user} with mode 700, but has owner {} and mode {:o}",
-        found.uid(),
-        found.mode() & 0o777
-    )))
-}
-
-fn unless_gone<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(e) if matches!(e.kind(), ErrorKind::NotFound | ErrorKind::StaleNetworkFileHandle) => {
-            Ok(None)
-        }
-        other => other.map(Some),
     }
 }

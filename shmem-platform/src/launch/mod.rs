@@ -3,11 +3,16 @@
 mod absence;
 mod ancestry;
 mod blame;
+mod environment;
+mod folder_office;
 mod identity;
 mod job_folder;
 mod launchers;
 mod mailbox;
+mod nesting;
 mod rendezvous;
+mod store;
+mod store_office;
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
@@ -16,8 +21,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use ancestry::Origin;
+use environment::Environment;
+use identity::AgentStore;
 pub use job_folder::{JobFolder, Membership};
-use launchers::{Environment, Launcher, Place, SRUN, TORCHRUN};
+use launchers::{Launcher, Place, SRUN, TORCHRUN};
 use shmem_api::support::variables::expanded;
 use shmem_api::{Error, Result};
 
@@ -38,7 +45,7 @@ pub struct Launch {
     /// The variables that gave the rank and the size, as `A=1, B=2`.
     variables: String,
     origin: Origin,
-    /// `LOCAL_RANK`, if it came with no local size. Trainers take it for a GPU's number.
+    /// The local rank, if it came with no local size. Trainers take it for a GPU's number.
     gpu: Option<usize>,
     /// Whether the job is taken to be on one host, though no variable says so.
     is_host_presumed: bool,
@@ -46,17 +53,20 @@ pub struct Launch {
     job_name: Option<String>,
     /// Present under `anyshmem run`.
     job_folder: Option<JobFolder>,
+    /// Where a job on several hosts meets, if it can.
+    store: Option<AgentStore>,
     shared_folder: Option<PathBuf>,
     temp_folder: PathBuf,
 }
 
 impl Launch {
-    /// Reads the variables of `anyshmem run`, torchrun, Open MPI, MPICH and `srun`. When launchers
-    /// are nested it describes the innermost. `None` means that the program was started plainly.
+    /// Reads the variables of `anyshmem run`, torchrun, DeepSpeed, Open MPI, MPICH, Flux, jsrun, `srun`
+    /// and PALS. When launchers are nested it describes the innermost. `None` means that the program
+    /// was started plainly.
     ///
     /// # Errors
     /// [`Error::Launch`] names variables that are malformed, incomplete or in conflict, or that
-    /// belong to an interactive shell.
+    /// belong to an interactive shell or to another launcher.
     pub fn detect() -> Result<Option<Self>> {
         Self::detect_with(|name| std::env::var_os(name))
     }
@@ -68,22 +78,25 @@ impl Launch {
     #[doc(hidden)]
     pub fn detect_with(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Option<Self>> {
         let env = Environment(&lookup);
-        let Some((launcher, place)) = launchers::innermost(env)? else { return Ok(None) };
-        let lacks_local_size = launcher == &TORCHRUN && place.local.is_none();
+        let Some((launcher, place)) = nesting::innermost(env)? else { return Ok(None) };
         let mut launch = Self {
             launcher,
             place,
             variables: launcher.show(env),
             origin: Origin::find(launcher, place.rank),
-            gpu: if lacks_local_size { env.number(TORCHRUN.local[0])? } else { None },
+            gpu: if place.local.is_none() { env.number(launcher.local[0])? } else { None },
             is_host_presumed: false,
             job_name: env.text("SHMEM_JOB_ID").or_else(|| launcher.job_name(env)),
             job_folder: launcher.job_folder(env)?.map(JobFolder::new),
+            store: None,
             shared_folder: env.path("SHMEM_RENDEZVOUS").as_deref().map(expanded),
             temp_folder: env.path("TMPDIR").unwrap_or_else(|| "/tmp".into()),
         };
+        if launcher == &TORCHRUN && place.local.is_some() && !launch.is_one_host() {
+            launch.store = AgentStore::offered(env);
+        }
         // A meeting in this host's own folder proves it, since no PE of another host can attend.
-        if lacks_local_size && launch.may_be_on_one_host(env) {
+        if launcher == &TORCHRUN && place.local.is_none() && launch.may_be_on_one_host(env) {
             (launch.place.local, launch.is_host_presumed) = (Some((place.rank, place.n_pes)), true);
         }
         if launcher == &SRUN && env.has("SLURM_PTY_PORT") {
@@ -124,10 +137,16 @@ impl Launch {
 
     /// What a rendezvous waits for and, unless a launcher is known to be at work, why.
     fn describe_start(&self) -> String {
+        // The address tells apart the jobs that share a folder, and so cannot be left out of the name.
+        let is_addressed = self.job_name.as_ref().is_some_and(|name| name.contains("MASTER_ADDR="));
+        let spelling = match is_addressed && self.shared_folder.is_some() && !self.is_one_host() {
+            true => "; hosts that spell MASTER_ADDR differently need one SHMEM_JOB_ID",
+            false => "",
+        };
         if self.is_started_by_launcher() {
-            return format!("the start of the job under {}", self.launcher());
+            return format!("the start of the job under {}{spelling}", self.launcher());
         }
-        let mut advice = String::from("unset them to run alone");
+        let mut advice = format!("unset them to run alone{spelling}");
         if self.is_host_presumed {
             advice += "; PEs on several hosts need SHMEM_RENDEZVOUS";
         }
@@ -137,7 +156,8 @@ impl Launch {
         format!("the start of the job that {} describe ({advice})", self.variables)
     }
 
-    /// The launcher's name: `anyshmem run`, `torchrun`, `Open MPI`, `MPICH` or `srun`.
+    /// The launcher's name: `anyshmem run`, `torchrun`, `DeepSpeed`, `Open MPI`, `MPICH`, `Flux`,
+    /// `jsrun`, `srun` or `PALS`.
     pub fn launcher(&self) -> &'static str {
         self.launcher.name
     }
@@ -184,23 +204,24 @@ impl Launch {
         }
     }
 
-    /// Whether there is a folder for a [`rendezvous`](Self::rendezvous) that all ranks can reach.
+    /// Whether there is a place for a [`rendezvous`](Self::rendezvous) that all ranks can reach.
     #[doc(hidden)]
     pub fn can_meet(&self) -> bool {
-        self.is_one_host() || self.shared_folder.is_some()
+        self.is_one_host() || self.store.is_some() || self.shared_folder.is_some()
     }
 
     /// Gives every rank the bytes that `make_id` makes on rank 0. Collective: it returns only once
     /// all ranks have checked in, and may be called any number of times.
     ///
     /// The bytes travel through a private folder that is named for the job and removed afterwards.
-    /// A job on several hosts needs `SHMEM_RENDEZVOUS` to name a folder that they share.
+    /// A job on several hosts uses torchrun's store, or else needs `SHMEM_RENDEZVOUS` to name a folder
+    /// that they share.
     ///
     /// # Errors
     /// - [`Error::Timeout`] names the ranks that did not arrive.
     /// - If `make_id` fails, rank 0 gets its error and the others get its message in
     ///   [`Error::PeerFailed`]. So do all when `anyshmem run` sees a PE exit without joining.
-    /// - [`Error::Launch`] if there is no usable folder, or the ranks contradict each other.
+    /// - [`Error::Launch`] if there is no usable place, or the ranks contradict each other.
     #[doc(hidden)]
     pub fn rendezvous(
         &self,
@@ -224,7 +245,7 @@ impl Launch {
         if self.n_pes() == 1 {
             return make_id();
         }
-        rendezvous::meet(self, identity::meeting_folder(self)?, software, timeout, make_id)
+        rendezvous::meet(self, software, timeout, make_id)
     }
 
     /// Tells `anyshmem run` which PE failed first, so that it names that PE and exits with its

@@ -6,13 +6,16 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::io;
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use shmem_api::{Error, Result};
 
 use super::absence::Lookout;
+use super::folder_office::FolderOffice;
+use super::identity::{AgentStore, meeting_folder};
 use super::mailbox::{Mailbox, Office, State};
+use super::store::Store;
+use super::store_office::StoreOffice;
 use super::{Launch, launch_error};
 
 /// How long a rank 0 that has no id stays, to tell late ranks why.
@@ -24,20 +27,43 @@ const MOST_ABSENTEES: usize = 1 << 16;
 
 pub(super) fn meet(
     launch: &Launch,
-    folder: PathBuf,
     software: &str,
     timeout: Duration,
     make_id: impl FnOnce() -> Result<Vec<u8>>,
 ) -> Result<Vec<u8>> {
-    let unusable = |error: io::Error| {
-        launch_error(format!(
-            "the PEs cannot meet in {}: {error}; \
-             set SHMEM_RENDEZVOUS to an existing folder that all of them can write",
-            folder.display()
-        ))
-    };
-    let office =
-        Office::enter(folder.clone(), launch.rank(), launch.n_pes(), software).map_err(unusable)?;
+    let own = Mailbox::new(launch.rank(), launch.n_pes());
+    if let Some(AgentStore { host, port, job }) = &launch.store {
+        let unusable = |error| unusable(&format!("torchrun's store at {host}:{port}"), &error);
+        let store = Store::connect((&**host, *port), timeout.max(ANSWER_WAIT));
+        match store.and_then(|store| StoreOffice::enter(store, job, own, software)) {
+            Ok(office) => {
+                return hold(launch, &office, software, timeout, make_id).map_err(unusable)?;
+            }
+            Err(error) if launch.shared_folder.is_none() => return Err(unusable(error)),
+            Err(_) => {}
+        }
+    }
+    let folder = meeting_folder(launch)?;
+    FolderOffice::enter(folder.clone(), own, software)
+        .and_then(|office| hold(launch, &office, software, timeout, make_id))
+        .map_err(|error| unusable(&folder.display().to_string(), &error))?
+}
+
+fn unusable(place: &str, error: &io::Error) -> Error {
+    launch_error(format!(
+        "the PEs cannot meet in {place}: {error}; \
+         set SHMEM_RENDEZVOUS to an existing folder that all of them can write"
+    ))
+}
+
+/// The outer error is trouble with the office.
+fn hold(
+    launch: &Launch,
+    office: &dyn Office,
+    software: &str,
+    timeout: Duration,
+    make_id: impl FnOnce() -> Result<Vec<u8>>,
+) -> io::Result<Result<Vec<u8>>> {
     let id = (launch.rank() == 0).then(make_id);
     let mut meeting = Meeting {
         launch,
@@ -50,19 +76,19 @@ pub(super) fn meet(
         heard_from_rank_0: launch.rank() == 0,
     };
     match id.transpose() {
-        Ok(id) => meeting.attend(id.as_deref()).map_err(unusable)?,
+        Ok(id) => meeting.attend(id.as_deref()),
         Err(error) => {
             launch.report_failure(0);
-            // Trouble with the folder must not hide the first error.
+            // Trouble with the office must not hide the first error.
             let _ = meeting.spread_bad_news(&error);
-            Err(error)
+            Ok(Err(error))
         }
     }
 }
 
 struct Meeting<'a> {
     launch: &'a Launch,
-    office: Office,
+    office: &'a dyn Office,
     software: &'a str,
     lookout: Lookout<'a>,
     timeout: Duration,
@@ -75,7 +101,7 @@ struct Meeting<'a> {
 impl Meeting<'_> {
     /// Waits for this rank's answer. Rank 0 brings the `id`.
     fn attend(&mut self, mut id: Option<&[u8]>) -> io::Result<Result<Vec<u8>>> {
-        let own = self.office.own;
+        let own = self.office.own();
         loop {
             self.heard_from_rank_0 |= self.office.advance(own, State::Asked, State::Alive)?;
             if let Some(bytes) = id
@@ -83,7 +109,7 @@ impl Meeting<'_> {
             {
                 id = None;
             }
-            if let Some(answer) = self.office.own_answer()? {
+            if let Some(answer) = self.office.read(own, State::Answered)? {
                 return Ok(self.read(&answer));
             }
             if let Err(error) = self.look_out()
@@ -107,7 +133,7 @@ impl Meeting<'_> {
         // A listing can show a file twice if it is renamed meanwhile.
         let mut alive = HashSet::new();
         for (mailbox, state) in self.office.list()? {
-            if mailbox == self.office.own || !wanted(mailbox.rank) || state == State::Answered {
+            if mailbox == self.office.own() || !wanted(mailbox.rank) || state == State::Answered {
                 continue;
             }
             if !self.asked.contains(&mailbox) {
@@ -122,7 +148,7 @@ impl Meeting<'_> {
     }
 
     fn answer_if_complete(&mut self, id: &[u8]) -> io::Result<bool> {
-        let own = self.office.own;
+        let own = self.office.own();
         let mut alive = self.roll_call(|_| true)?;
         alive.push(own);
         if let Some(reason) = contradiction(&alive, own.n_pes) {
@@ -151,7 +177,9 @@ impl Meeting<'_> {
     fn difference(&self, alive: &[Mailbox]) -> io::Result<Option<String>> {
         let (ours, mut others) = (self.software, Vec::new());
         for &mailbox in alive.iter().filter(|mailbox| mailbox.rank != 0) {
-            let theirs = self.office.greeting(mailbox)?.filter(|theirs| theirs != ours);
+            let greeting = self.office.read(mailbox, State::Alive)?;
+            let theirs = greeting.map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+            let theirs = theirs.filter(|theirs| theirs != ours);
             others.extend(theirs.map(|theirs| (mailbox.rank, theirs)));
         }
         Ok(others.into_iter().min().map(|(rank, theirs)| {
@@ -163,7 +191,7 @@ impl Meeting<'_> {
     }
 
     fn give_up(&self) -> io::Result<bool> {
-        let own = self.office.own;
+        let own = self.office.own();
         let mut listed = self.office.list()?;
         // A live rank 0 has asked every mailbox, and those that stay asked are a dead job's.
         let is_present = |mailbox: Mailbox, state| match self.heard_from_rank_0 {
@@ -186,11 +214,11 @@ impl Meeting<'_> {
 
     /// Answers this rank and `others`, unless another rank is already answering this one.
     fn answer_all(&self, others: &[Mailbox], answer: &[u8]) -> io::Result<bool> {
-        if !self.office.claim(self.office.own)? {
+        if !self.office.claim(self.office.own())? {
             return Ok(false);
         }
         // All are claimed before any can leave, so that nobody takes a leaver for an absentee.
-        let mut claimed = vec![self.office.own];
+        let mut claimed = vec![self.office.own()];
         for &mailbox in others {
             if self.office.claim(mailbox)? {
                 claimed.push(mailbox);

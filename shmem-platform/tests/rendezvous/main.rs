@@ -1,5 +1,7 @@
 //! Ranks meeting through a folder. Threads stand in for the processes.
 
+mod store;
+
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
