@@ -252,6 +252,14 @@ impl Driver for Gpu {
         within!(self, cuStreamWaitEvent(stream.0 as _, event.0 as _, 0))
     }
 
+    unsafe fn hold_until(&self, address: usize, value: u64, stream: RawStream) -> Result<()> {
+        if !self.has_stream_writes()? {
+            return Ok(());
+        }
+        let at_least = CU_STREAM_WAIT_VALUE_GEQ;
+        within!(self, cuStreamWaitValue64_v2(stream.0 as _, address as _, value, at_least))
+    }
+
     unsafe fn elapsed(&self, start: RawEvent, end: RawEvent) -> Result<Duration> {
         let mut millis = 0.0;
         within!(self, cuEventElapsedTime(&mut millis, start.0 as _, end.0 as _))?;

@@ -49,13 +49,13 @@ def test_computation_may_outlast_the_timeout(gpu_jobs, collectives):
     source = """
         tensor = anyshmem.zeros(4).fill_(1)
         start = time.monotonic()
-        torch.cuda._sleep(14_000_000_000)
+        torch.cuda._sleep(26_000_000_000)
         anyshmem.all_reduce(tensor)
         anyshmem.synchronize()
-        assert time.monotonic() - start > 6.5 and tensor.tolist() == [2] * 4
+        assert time.monotonic() - start > 11.5 and tensor.tolist() == [2] * 4
     """
     variables = {"SHMEM_PEER_ACCESS": "off", "SHMEM_COLLECTIVES": collectives}
-    assert gpu_jobs.run(2, program(source), SHMEM_TIMEOUT="5", **variables)[0] == 0
+    assert gpu_jobs.run(2, program(source), SHMEM_TIMEOUT="10", **variables)[0] == 0
 
 
 def test_graphs_that_overlap_on_a_team_are_an_error(gpu_jobs):
@@ -95,7 +95,7 @@ def test_the_output_of_failed_work_never_reaches_the_program(gpu_jobs, failure):
             print("got", tensor[0].item())
         time.sleep(100)
     """
-    status, output = gpu_jobs.run(2, program(source), SHMEM_TIMEOUT="5")
+    status, output = gpu_jobs.run(2, program(source), SHMEM_TIMEOUT="10")
     assert status == 1 and "the watchdog ends PE 0" in output and "got 0" not in output
 
 

@@ -7,7 +7,7 @@ template <class Work> INLINE void bulk_collective(const Call& call, bool writes_
       call, [] {}, [&](u64 epoch) { announce(call, epoch), sweep(call, epoch, 0); },
       [&](u64 epoch, u32 block) {
         if (work(epoch, block)) leave(call, epoch, block, writes_to_peers);
-        else if (threadIdx.x == 0) hold_stream(call.control());
+        else abandon_turn(call);
       });
 }
 

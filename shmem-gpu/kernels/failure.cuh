@@ -48,6 +48,13 @@ INLINE bool has_failed(Control* control) {
   return culprit != 0;
 }
 
+// Whether the host has released the spins. That fails this PE, so that its later work sees it too.
+INLINE bool is_aborted(Control* control) {
+  if (!load_relaxed(&control->report->abort)) return false;
+  store_relaxed(&control->culprit, control->rank + 1);
+  return true;
+}
+
 // Whoever leaves work undone because of a failure calls this. A program that holds the vendor's handle of
 // a stream can wait for it without us, and would take what it then finds for a result. So the stream stays
 // here until the program has been given the error. If it never asks, the driver gets to give it one.
@@ -81,7 +88,7 @@ struct Patience {
     if (has_failed(control)) {
       __threadfence_system();
       verdict = GIVE_UP;
-    } else if (load_relaxed(&control->report->abort)) {
+    } else if (is_aborted(control)) {
       verdict = GIVE_UP;
     } else if (now() > deadline) {
       verdict = TIMED_OUT;

@@ -94,6 +94,13 @@ INLINE void retire(const Call& call, u32 block) {
 // One thread calls this for each block's share, after a barrier that follows the work.
 INLINE void count_turn(const Call& call, u32 block) { device_add_release(&call.counted_in->counted, share_of(block)); }
 
+// For a block that will not do its share. Whoever waits for the count must not wait for ever.
+INLINE void abandon_turn(const Call& call) {
+  if (threadIdx.x != 0) return;
+  if (call.counted_in) atomicMax(&call.counted_in->counted, 1ull << 62);
+  hold_stream(call.control());
+}
+
 enum Meeting { MET, MET_WITHOUT_FOLLOWERS, DISMISSED, FAILED };
 
 // Goes on with a meeting that did not succeed at once. Each of the first `words` threads expects a word.
@@ -169,13 +176,13 @@ template <class Loads, class Send, class Work> INLINE void collective(const Call
 
   const u64 epoch = shared_epoch;
   if (__builtin_expect(!epoch, 0)) {
-    if (threadIdx.x == 0) report_overlap(call.control(), call.slot), hold_stream(call.control());
-    return;
+    if (threadIdx.x == 0) report_overlap(call.control(), call.slot);
+    return abandon_turn(call);
   }
   send(epoch);
   const Meeting meeting = await_members(call, epoch);
-  if (meeting == FAILED && threadIdx.x == 0) hold_stream(call.control());
-  if (meeting == FAILED || meeting == DISMISSED) return;
+  if (meeting == FAILED) return abandon_turn(call);
+  if (meeting == DISMISSED) return;
   admit_next_kernel();
   for (u32 block = blockIdx.x; block < gridDim.x; block = next_orphan(call.own_channel(), epoch, block, call.keepers)) {
     work(epoch, block);

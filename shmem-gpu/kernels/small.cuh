@@ -68,9 +68,7 @@ template <class Receive> INLINE void small_collective(const Call& call, Receive 
     sweep(call, epoch, lines);
   };
 
-  collective(call, load_first_word, push, [&](u64 epoch, u32 block) {
-    // The tags keep what follows apart from the next collective's data.
-    retire(call, block);
+  auto collect = [&](u64 epoch, u32 block) {
     Patience patience(call.control());
     const u64 tag = tag_of(epoch);
     const u32 from = broadcasts ? call.root : 0, to = broadcasts ? from + 1 : size;
@@ -101,6 +99,12 @@ template <class Receive> INLINE void small_collective(const Call& call, Receive 
         }
       }
     }
+  };
+
+  collective(call, load_first_word, push, [&](u64 epoch, u32 block) {
+    // The tags keep what follows apart from the next collective's data.
+    retire(call, block);
+    collect(epoch, block);
     if (!call.counted_in) return;
     __syncthreads();
     if (threadIdx.x == 0) count_turn(call, block);

@@ -19,11 +19,11 @@ struct AwaitTurnsArgs { Control* control; Turns* turns; u64 count; };
 KERNEL anyshmem_await_turns(AwaitTurnsArgs a) {
   auto reaches = [&](const u64* word, u64 least) {
     for (u32 polls = 1; (i64)(load_acquire(word) - least) < 0; polls++) {
-      if (polls % 256 == 0 && (has_failed(a.control) || load_relaxed(&a.control->report->abort))) return false;
+      if (polls % 256 == 0 && (has_failed(a.control) || is_aborted(a.control))) return false;
     }
     return true;
   };
-  if (!reaches(&a.turns->counted, a.count * WHOLE_LAUNCH)) return hold_stream(a.control);
+  if (!reaches(&a.turns->counted, a.count)) return hold_stream(a.control);
   const auto last = a.turns->last_flags;
   for (u64 i = threadIdx.x; i < last.count; i += blockDim.x) {
     if (!reaches(last.flags + i, last.epoch)) return hold_stream(a.control);

@@ -1,14 +1,13 @@
 // Counting a team's turns, so that the next can wait for the last from another stream, and so that two
 // which the host could not order do not overlap unnoticed.
 
-// The blocks of one launch add up to exactly this, in any order.
-constexpr u64 WHOLE_LAUNCH = 1 << 16;
+// The blocks of one launch add up to exactly WHOLE_LAUNCH, in any order.
 INLINE u64 share_of(u32 block) { return block == 0 ? WHOLE_LAUNCH - (gridDim.x - 1) : 1; }
 
-// One per team, in whole launches. The first two leave out turns that are one direct collective, which
+// One per team, in whole launches. `begun` and `ended` leave out turns that are one direct collective, which
 // watches for an overlap by itself. `counted` leaves out graphs, whose replays the host may not see.
 struct Turns {
-  u64 begun, ended, counted;
+  u64 counted, begun, ended;
   // The last counted turn is over only once all of these have reached that epoch.
   struct { const u64* flags; u64 count, epoch; } last_flags;
 };

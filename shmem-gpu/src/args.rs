@@ -10,6 +10,8 @@ pub(crate) const THREADS: usize = 512;
 pub(crate) const MAX_MEMBERS: usize = 72;
 /// The largest grid.
 pub(crate) const MAX_BLOCKS: usize = 320;
+/// What the blocks of one launch add to a counter between them.
+pub(crate) const WHOLE_LAUNCH: usize = 1 << 16;
 /// What one block gets at a time in an all-to-all-v by gets.
 pub(crate) const FETCH_BYTES: usize = 64 << 10;
 pub(crate) const SIGNATURE_WORDS: usize = size_of::<Signature>() / 8;

@@ -120,6 +120,13 @@ pub trait Driver: Send + Sync + 'static {
     /// Makes the stream wait for the event.
     unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()>;
 
+    /// Keeps the stream off the multiprocessors until the word at `address` is at least `value`, if
+    /// the driver can.
+    unsafe fn hold_until(&self, address: usize, value: u64, stream: RawStream) -> Result<()> {
+        let _ = (address, value, stream);
+        Ok(())
+    }
+
     /// The time between two events that have been passed, or zero if it is negative.
     unsafe fn elapsed(&self, start: RawEvent, end: RawEvent) -> Result<Duration>;
 

@@ -102,6 +102,7 @@ fn prelude() -> String {
             .expect("a string can be written");
     };
     define("THREADS", THREADS);
+    define("WHOLE_LAUNCH", crate::args::WHOLE_LAUNCH);
     define("MAX_MEMBERS", MAX_MEMBERS);
     define("MAX_BLOCKS", crate::args::MAX_BLOCKS);
     define("SIGNATURE_WORDS", SIGNATURE_WORDS);

@@ -178,9 +178,12 @@ unsafe impl Stream for GpuStream {
         }
     }
 
-    fn raw(&self) -> Option<*mut c_void> {
+    fn note_shared(&self) {
         self.is_shared.store(true, Relaxed);
         self.gpu.report.hold_failed_streams();
+    }
+
+    fn raw(&self) -> Option<*mut c_void> {
         Some(std::ptr::with_exposed_provenance_mut(self.raw.0))
     }
 }

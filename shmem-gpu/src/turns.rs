@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use shmem_api::Result;
 use shmem_api::backend::{Op, Turn};
 
-use crate::args::{AwaitTurnsArgs, TurnArgs, TurnCopyArgs};
+use crate::args::{AwaitTurnsArgs, TurnArgs, TurnCopyArgs, WHOLE_LAUNCH};
 use crate::gpu::Gpu;
 use crate::one_sided::DRIVER_COPY_FROM;
 use crate::team::TeamState;
@@ -110,10 +110,15 @@ impl Gpu {
     }
 
     pub unsafe fn await_turns(&self, team: &TeamState, on: RawStream) -> Result<()> {
-        let (turns, count) = (self.base + team.scratch.turns, team.turns.load(Relaxed));
+        let (turns, count) =
+            (self.base + team.scratch.turns, team.turns.load(Relaxed) * WHOLE_LAUNCH);
         let args = AwaitTurnsArgs { control: self.base, turns, count };
-        // SAFETY: the team is live.
-        unsafe { self.launch(self.basic.await_turns, 1, &args, on) }
+        // SAFETY: the team is live, and its `Turns` starts with the count.
+        unsafe {
+            // A kernel that spun meanwhile could keep a cooperative one before those turns from starting.
+            self.driver.hold_until(turns, count as u64, on)?;
+            self.launch(self.basic.await_turns, 1, &args, on)
+        }
     }
 
     unsafe fn follow_in_capture(&self, team: usize, on: RawStream) -> Result<()> {

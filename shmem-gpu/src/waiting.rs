@@ -56,8 +56,8 @@ impl Gpu {
         let is_in_collective = teams.filter(|team| team.vendor.is_some()).any(|team| {
             let mut begun_and_ended = [0_u64; 2];
             let words = bytemuck::bytes_of_mut(&mut begun_and_ended);
-            // SAFETY: `Turns` starts with these words.
-            let read = unsafe { self.fetch(self.rank, team.scratch.turns, words) };
+            // SAFETY: `Turns` has these words after its first.
+            let read = unsafe { self.fetch(self.rank, team.scratch.turns + 8, words) };
             read.is_err() || begun_and_ended[0] != begun_and_ended[1]
         });
         // SAFETY: every heap starts with its control block.

@@ -64,6 +64,9 @@ pub use self::CUstream_flags_enum as CUstream_flags;
 pub const CU_EVENT_DEFAULT: CUevent_flags_enum = 0;
 pub type CUevent_flags_enum = ::core::ffi::c_uint;
 pub use self::CUevent_flags_enum as CUevent_flags;
+pub const CU_STREAM_WAIT_VALUE_GEQ: CUstreamWaitValue_flags_enum = 0;
+pub type CUstreamWaitValue_flags_enum = ::core::ffi::c_uint;
+pub use self::CUstreamWaitValue_flags_enum as CUstreamWaitValue_flags;
 pub const CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: CUdevice_attribute_enum = 16;
 pub const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: CUdevice_attribute_enum = 75;
 pub const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: CUdevice_attribute_enum = 76;
@@ -571,6 +574,12 @@ pub struct Cuda {
         hStart: CUevent,
         hEnd: CUevent,
     ) -> CUresult,
+    pub cuStreamWaitValue64_v2: unsafe extern "C" fn(
+        stream: CUstream,
+        addr: CUdeviceptr,
+        value: cuuint64_t,
+        flags: ::core::ffi::c_uint,
+    ) -> CUresult,
     pub cuFuncGetAttribute: unsafe extern "C" fn(
         pi: *mut ::core::ffi::c_int,
         attrib: CUfunction_attribute,
@@ -730,6 +739,10 @@ impl Cuda {
         let cuEventQuery = unsafe { __library.get(b"cuEventQuery\0") }.map(|sym| *sym)?;
         let cuEventElapsedTime = unsafe { __library.get(b"cuEventElapsedTime\0") }
             .map(|sym| *sym)?;
+        let cuStreamWaitValue64_v2 = unsafe {
+            __library.get(b"cuStreamWaitValue64_v2\0")
+        }
+            .map(|sym| *sym)?;
         let cuFuncGetAttribute = unsafe { __library.get(b"cuFuncGetAttribute\0") }
             .map(|sym| *sym)?;
         let cuFuncSetAttribute = unsafe { __library.get(b"cuFuncSetAttribute\0") }
@@ -802,6 +815,7 @@ impl Cuda {
             cuEventRecord,
             cuEventQuery,
             cuEventElapsedTime,
+            cuStreamWaitValue64_v2,
             cuFuncGetAttribute,
             cuFuncSetAttribute,
             cuLaunchKernel,

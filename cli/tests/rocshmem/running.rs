@@ -4,7 +4,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyshmem::platform::Launch;
-use anyshmem::{Cmp, Device, Error, Pe, ReduceOp, Settings, SignalOp, TeamRank};
+use anyshmem::{Cmp, Device, Error, Pe, ReduceOp, Settings, Shmem, SignalOp, TeamRank};
+use shmem_api::support::backend_of;
 
 use crate::machine::*;
 
@@ -213,6 +214,32 @@ fn an_absent_pe_ends_in_a_timeout_and_the_process_can_exit() {
             let error = anyshmem::join(&id, 0, 2, &settings).unwrap_err();
             assert!(matches!(error, Error::Timeout { pe: 0, .. }), "{error}");
             assert_mentions(anyshmem::unique_id(&settings).unwrap_err(), &["one PE per process"]);
+        },
+        |_| {},
+    );
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn a_wait_that_was_abandoned_lets_no_later_signal_out() {
+    on_pes(
+        2,
+        || Machine::with("usual"),
+        || {
+            let ended = anyshmem::run(|pe| {
+                let (never, vouching, stream) = (pe.signal()?, pe.signal()?, pe.stream()?);
+                if pe.rank() == 1 {
+                    let woken = pe.wait_until(&vouching, Cmp::Eq(1), Duration::from_secs(60));
+                    assert!(matches!(woken, Err(Error::PeerFailed { .. })), "{woken:?}");
+                    return woken.map(drop);
+                }
+                stream.wait_until(&never, Cmp::Eq(1))?;
+                stream.send_signal(&vouching, SignalOp::Set(1), 1)?;
+                backend_of(pe).abandon(&Error::other("the launcher is ending the job"));
+                thread::sleep(Duration::from_secs(1));
+                stream.synchronize()
+            });
+            assert!(!matches!(ended, Ok(()) | Err(Error::Panicked { .. })), "{ended:?}");
         },
         |_| {},
     );

@@ -528,6 +528,9 @@ pub unsafe trait Stream: Send + Sync {
     /// synchronized may destroy it from now on. It must not call a driver.
     fn disown(&self) {}
 
+    /// Notes that the program is being given the [`raw`](Self::raw) handle.
+    fn note_shared(&self) {}
+
     /// The vendor's handle, if there is one.
     fn raw(&self) -> Option<*mut c_void> {
         None

@@ -341,8 +341,10 @@ impl Allocator {
     ) -> Result<()> {
         let held = last_handle.is_none();
         if let Some(lease) = last_handle.filter(|_| block.is_some()) {
-            self.reclaimer.note_retired(lease.drain(round.site)?);
-            self.reclaimer.await_exports(round)?;
+            match lease.drain(round.site)? {
+                None => self.reclaimer.await_exports(round)?,
+                retired => self.reclaimer.note_retired(retired),
+            }
         }
         round.agree_to_release("buffer", block.as_ref().map(|block| block.start), held)?;
         if let Some(block) = block {

@@ -126,6 +126,7 @@ impl PeStream {
     /// The `cudaStream_t` or `hipStream_t`, for queueing kernels of your own; `None` with no GPU.
     /// It is valid while this handle lives.
     pub fn as_raw(&self) -> Option<*mut c_void> {
+        self.stream.note_shared();
         self.stream.raw()
     }
 }

@@ -19,7 +19,7 @@ pub const DRIVER: Table = Table {
         cuMemHostRegister_v2 cuMemHostUnregister cuMemcpyAsync cuMemsetD8Async
         cuStreamCreateWithPriority cuStreamDestroy_v2 cuStreamQuery cuStreamSynchronize
         cuStreamWaitEvent cuStreamGetCaptureInfo_v2 cuStreamBeginCapture_v2 cuStreamEndCapture
-        cuEventCreate cuEventRecord cuEventQuery cuEventElapsedTime
+        cuStreamWaitValue64_v2 cuEventCreate cuEventRecord cuEventQuery cuEventElapsedTime
         cuGraphInstantiateWithFlags cuGraphDestroy cuGraphLaunch cuGraphExecDestroy
         cuModuleLoadData cuModuleGetFunction cuFuncGetAttribute cuLaunchKernelEx cuLaunchKernel
         cuModuleGetGlobal_v2 cuFuncSetAttribute cuOccupancyMaxActiveBlocksPerMultiprocessor
@@ -29,7 +29,7 @@ pub const DRIVER: Table = Table {
         CUDA_ERROR_INVALID_CONTEXT CUDA_ERROR_NOT_READY CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
         CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
-        CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS
+        CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS CU_STREAM_WAIT_VALUE_GEQ
         CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED CU_EXEC_AFFINITY_TYPE_SM_COUNT
         CU_MEMHOSTALLOC_PORTABLE CU_MEMHOSTALLOC_DEVICEMAP CU_STREAM_NON_BLOCKING
         CU_STREAM_CAPTURE_STATUS_NONE CU_STREAM_CAPTURE_MODE_RELAXED CU_EVENT_DEFAULT
@@ -39,7 +39,7 @@ pub const DRIVER: Table = Table {
         CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
         CUDA_ERROR_INVALID_VALUE CUDA_ERROR_NOT_FOUND CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES
         CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE",
-    enums: "CUstream_flags CUevent_flags",
+    enums: "CUstream_flags CUstreamWaitValue_flags CUevent_flags",
     optional: false,
 };
 
