@@ -125,7 +125,7 @@ def _submit(
         if not isinstance(op, str):
             raise TypeError(f'{name}: op must be a name such as "sum" or "max", not {op!r}')
         call = (name, op, as_int64("root", root))
-        described = describe_all((dst,) if src is None else (dst, src), stream)
+        described = describe_all((dst,) if src is None else (dst, src), stream, raw)
     except Exception:
         take_part(_native.refuse, world, raw, team, name)
         raise

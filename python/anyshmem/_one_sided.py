@@ -80,7 +80,8 @@ def _submit(
 ) -> None:
     """Makes a native call that takes the world, a stream, tensors and more, in that order."""
     world = _world.running()
-    call(world, raw_stream(stream, world.device), *describe_all(tensors, stream), *more)
+    raw = raw_stream(stream, world.device)
+    call(world, raw, *describe_all(tensors, stream, raw), *more)
 
 
 def _write(written: tuple[Tensor, ...], pe: int, *call: Any) -> None:

@@ -18,6 +18,10 @@ _Result = TypeVar("_Result")
 
 _NOT_CONTIGUOUS = "is not contiguous; use whole rows, or a contiguous copy"
 
+# How DLPack spells the default stream on its device types for CUDA and ROCm, and no stream at all.
+_DEFAULT_STREAMS = {2: 1, 10: 0}
+_NO_WAIT = -1
+
 
 class Tensor(Protocol):
     """A `torch.Tensor`, an `anyshmem.Array`, or anything else that DLPack can export."""
@@ -36,6 +40,15 @@ def require_torch() -> None:
 def is_compiling() -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and bool(torch.compiler.is_compiling())
+
+
+def is_capturing() -> bool:
+    torch = sys.modules.get("torch")
+    return (
+        torch is not None
+        and torch.cuda.is_initialized()
+        and bool(torch.cuda.is_current_stream_capturing())
+    )
 
 
 def untraced(call: Callable[..., _Result], *arguments: object) -> _Result:
@@ -59,10 +72,10 @@ def note_written(tensor: Tensor) -> None:
 
 
 def describe_all(
-    tensors: tuple[Tensor, ...], stream: torch.cuda.Stream | None
+    tensors: tuple[Tensor, ...], stream: torch.cuda.Stream | None, raw: int
 ) -> list[_Description]:
-    """The second tensor of a call is its source, which may be read-only."""
-    return [describe(tensor, stream, is_source=index == 1) for index, tensor in enumerate(tensors)]
+    """The call goes on stream `raw`. Its second tensor is its source, which may be read-only."""
+    return [describe(tensor, stream, raw, index == 1) for index, tensor in enumerate(tensors)]
 
 
 def raw_stream(stream: torch.cuda.Stream | None, device: str) -> int:
@@ -84,11 +97,11 @@ def raw_stream(stream: torch.cuda.Stream | None, device: str) -> int:
 
 
 def describe(
-    tensor: Any, stream: torch.cuda.Stream | None = None, is_source: bool = False
+    tensor: Any, stream: torch.cuda.Stream | None = None, raw: int = 0, is_source: bool = False
 ) -> _Description:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(tensor, torch.Tensor):
-        return _describe_array(tensor, is_source)
+        return _describe_array(tensor, raw, is_source)
 
     if type(tensor) is torch.Tensor:
         return _describe_tensor(tensor, stream)
@@ -166,13 +179,23 @@ def storage_address(tensor: torch.Tensor) -> int | None:
     return address if address or not storage.nbytes() else None
 
 
-def _describe_array(array: Any, is_source: bool) -> _Description:
-    if not hasattr(array, "__dlpack__"):
+def _consumer(array: Tensor, raw: int) -> dict[str, int]:
+    """The argument that makes a DLPack producer order its unfinished work before stream `raw`."""
+    default = _DEFAULT_STREAMS.get(array.__dlpack_device__()[0])
+    if default is None:
+        return {}
+    # A captured stream cannot wait for work outside its graph, and trying would ruin the capture.
+    return {"stream": _NO_WAIT if is_capturing() else raw or default}
+
+
+def _describe_array(array: Any, raw: int, is_source: bool) -> _Description:
+    if not (hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__")):
         raise TypeError(f"expected a tensor or a DLPack array, not {type(array).__name__}")
+    consumer = _consumer(array, raw)
     try:
-        capsule = array.__dlpack__(max_version=(1, 0))
+        capsule = array.__dlpack__(**consumer, max_version=(1, 0))
     except TypeError:  # a producer from before DLPack 1.0
-        capsule = array.__dlpack__()
+        capsule = array.__dlpack__(**consumer)
     address, shape, dtype, width, device, is_contiguous, is_read_only = _native.describe(capsule)
     flaw = None if is_contiguous else _NOT_CONTIGUOUS
     if is_read_only and not is_source:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-import sys
 
 from ._native import ShmemError, World
+from ._tensors import is_capturing
 
 current: World | None = None
 
@@ -36,12 +36,7 @@ def running() -> World:
 
 def outside_capture(call: str) -> World:
     """The world, for a call that waits for the device. That would ruin PyTorch's graph capture."""
-    torch = sys.modules.get("torch")
-    if (
-        torch is not None
-        and torch.cuda.is_initialized()
-        and torch.cuda.is_current_stream_capturing()
-    ):
+    if is_capturing():
         raise ShmemError(f"{call} cannot run while a stream is being captured; do it before")
     return running()
 

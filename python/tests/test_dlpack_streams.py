@@ -1,0 +1,59 @@
+"""What a call tells a DLPack producer about the stream that will use its array."""
+
+import anyshmem
+import numpy
+import pytest
+from anyshmem import _collectives, _one_sided, _tensors
+
+CPU, CUDA, ROCM = 1, 2, 10
+
+
+class Producer:
+    """Claims any device, but exports the mock's memory."""
+
+    def __init__(self, device_type):
+        self.device_type, self.streams = device_type, []
+        self.array = numpy.from_dlpack(anyshmem.zeros_array(4))
+
+    def __dlpack_device__(self):
+        return self.device_type, 0
+
+    def __dlpack__(self, *, stream=None, max_version=None):
+        self.streams.append(stream)
+        return self.array.__dlpack__(max_version=max_version)
+
+
+class OldProducer(Producer):
+    def __dlpack__(self, *, stream=None):
+        return super().__dlpack__(stream=stream)
+
+
+@pytest.fixture(autouse=True)
+def world(monkeypatch):
+    monkeypatch.setenv("SHMEM_BACKEND", "mock")
+    anyshmem.init(watchdog=False)
+    yield
+    monkeypatch.undo()
+    anyshmem.finalize()
+
+
+@pytest.mark.parametrize("kind", [Producer, OldProducer])
+@pytest.mark.parametrize(
+    "device_type, raw, is_capturing, named",
+    [
+        (CUDA, 0x7000, False, 0x7000),
+        (CUDA, 0, False, 1),
+        (CUDA, 0x7000, True, -1),
+        (ROCM, 0x7000, False, 0x7000),
+        (ROCM, 0, False, 0),
+        (CPU, 0x7000, False, None),
+    ],
+)
+def test_the_producer_hears_of_the_stream(monkeypatch, kind, device_type, raw, is_capturing, named):
+    dst, src = kind(device_type), kind(device_type)
+    for module in (_collectives, _one_sided):
+        monkeypatch.setattr(module, "raw_stream", lambda stream, device: raw)
+    monkeypatch.setattr(_tensors, "is_capturing", lambda: is_capturing)
+    anyshmem.put(dst, src, 0)
+    anyshmem.all_reduce(dst, src)
+    assert dst.streams == src.streams == [named, named]
