@@ -8,7 +8,7 @@ import socket
 import sys
 from typing import TYPE_CHECKING, Any
 
-from . import _compiler_hook, _native, _teams, _threads, _world
+from . import _compiler_hook, _hip, _native, _teams, _threads, _world
 from ._native import ShmemError
 
 if TYPE_CHECKING:
@@ -38,13 +38,13 @@ def init(
     if group is None:
         raise ValueError("group is None; call torch.distributed.init_process_group before init")
     if group is not _NO_GROUP and (unique_id, rank, n_pes) == (None, None, None):
-        world = _native.join(*_meet(group), watchdog)
+        world = _hip.start(_native.join, *_meet(group), watchdog)
     elif group is _NO_GROUP and unique_id is not None and rank is not None and n_pes is not None:
-        _set_vendor_variables(is_one_host=False)
-        world = _native.join(unique_id, rank, n_pes, watchdog)
+        _prepare_vendor(is_one_host=False)
+        world = _hip.start(_native.join, unique_id, rank, n_pes, watchdog)
     elif group is _NO_GROUP and (unique_id, rank, n_pes) == (None, None, None):
-        _set_vendor_variables(is_one_host=None)
-        world = _native.launch(watchdog)
+        _prepare_vendor(is_one_host=None)
+        world = _hip.start(_native.launch, watchdog)
     else:
         raise ValueError(
             "init takes a group, or all of unique_id, rank and n_pes, or none of these"
@@ -61,7 +61,7 @@ def init(
 
 def unique_id() -> bytes:
     """Names a new world, for `init`. Make it on rank 0's host, and live until all have joined."""
-    _set_vendor_variables(is_one_host=False)
+    _prepare_vendor(is_one_host=False)
     return _native.unique_id()
 
 
@@ -77,9 +77,11 @@ def finalize() -> None:
     world.finish(daemons)
 
 
-def _set_vendor_variables(is_one_host: bool | None) -> None:
+def _prepare_vendor(is_one_host: bool | None) -> None:
     for name, value in _native.vendor_variables(is_one_host):
         os.environ.setdefault(name, value)
+    # Last, because HIP may read its variables as soon as it is loaded.
+    _hip.load_pytorchs()
 
 
 def _meet(group: ProcessGroup) -> tuple[bytes, int, int]:
@@ -94,7 +96,7 @@ def _meet(group: ProcessGroup) -> tuple[bytes, int, int]:
         dist.all_gather_object(everyone, mine, group=group)
         return everyone
 
-    _set_vendor_variables(is_one_host=len(set(gather(socket.gethostname()))) == 1)
+    _prepare_vendor(is_one_host=len(set(gather(socket.gethostname()))) == 1)
     try:
         made: bytes | str = _native.unique_id() if rank == 0 else b""
     except (ShmemError, ValueError) as error:
