@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
-import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from . import _mapped
 from ._native import ShmemError, World
 
 
@@ -36,8 +36,7 @@ def start(begin: Callable[..., World], *arguments: object) -> World:
 
 
 def _conflict() -> str | None:
-    mapped = Path("/proc/self/maps").read_text(errors="replace")
-    copies = sorted(set(re.findall(r" (/.*/libamdhip64[^/\n]*)$", mapped, re.MULTILINE)))
+    copies = _mapped.copies_of("libamdhip64")
     if len(copies) < 2:
         return None
     return (

@@ -8,7 +8,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyshmem::platform::Launch;
-use anyshmem::{AnyShmem, Device, Error, Pe, PeStream, Result, Shmem};
+use anyshmem::{AnyShmem, Device, Error, Operation, Pe, PeStream, Result, Shmem, Support};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use pyo3::prelude::*;
 use shmem_api::support::{backend_of, finish_or_abandon, second_handle};
@@ -253,6 +253,11 @@ impl World {
     #[getter]
     fn device(&self) -> &str {
         &self.0.device
+    }
+
+    #[getter]
+    fn has_atomics(&self) -> bool {
+        self.0.backend.supports(Operation::Atomic) != Support::Missing
     }
 
     #[getter]

@@ -1,6 +1,7 @@
 """Starts jobs of real processes. `anyshmem run` must be on PATH.
 
-The tests in `in_job` run inside every PE of such a job.
+The tests in `in_job` run inside every PE of such a job. Those in `other_releases` each need certain
+releases of Triton and NVSHMEM, which `.ci/python` gives them.
 """
 
 import os
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-collect_ignore = ["in_job"]
+collect_ignore = ["in_job", "other_releases"]
 
 
 class Jobs:
@@ -85,3 +86,10 @@ def mock_jobs(tmp_path):
 @pytest.fixture
 def gpu_jobs(tmp_path):
     return Jobs("nvshmem", tmp_path)
+
+
+@pytest.fixture(scope="session")
+def fresh_triton_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
+        yield

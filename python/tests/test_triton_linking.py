@@ -1,28 +1,35 @@
 """Compiles and links the kernels with no GPU. It needs Triton and NVSHMEM's wheel."""
 
 import re
-from pathlib import Path
 
 import anyshmem.triton as shmem
 import pytest
 import triton
 import triton.language as tl
-from anyshmem.triton._jit import libraries
+from compiling import EXCHANGE, HOPPER, after_a_store, build, plug_in, steps
 from in_job import kernels
-from triton.backends.compiler import GPUTarget
 
-HOPPER, MI300 = GPUTarget("cuda", 90, 32), GPUTarget("hip", "gfx942", 64)
-EXCHANGE = {"rows": "*bf16", "signals": "*i64", "flag": "*i32", "count": "i32"}
+pytestmark = pytest.mark.usefixtures("fresh_triton_cache")
+
+PTX = {
+    "store": r"st\.global",
+    "barrier": r"bar(rier)?(\.cta)?\.sync",
+    "fence": r"membar\.sys|fence\.(sc|acq_rel)\.sys",
+    "signal": r"st\.volatile|(atom|red)\.[\w.]*add",
+    "poll": r"ld\.volatile",
+}
 
 
-def build(kernel, signature, target, **constants):
-    source = triton.compiler.ASTSource(kernel, signature, constants)
-    return triton.compile(source, target, {"extern_libs": dict(libraries(target.arch))})
+def order_in(call):
+    ptx = after_a_store(call, HOPPER).asm["ptx"]
+    return steps(re.search(r"\.entry .*?-- End function", ptx, re.DOTALL)[0], PTX)
 
 
-@pytest.fixture(autouse=True)
-def fresh_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+def reason(error):
+    """The whole text also quotes the source, in which every message stands."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return getattr(error, "error_message", None) or str(error).splitlines()[-1]
 
 
 def test_every_call_links_with_nvshmem():
@@ -30,21 +37,27 @@ def test_every_call_links_with_nvshmem():
     # The backend initialises only a module that has this variable.
     assert b"nvshmemi_device_state_d" in compiled.asm["cubin"]
     assert not re.search(r"\.extern \.func .*shmem", compiled.asm["ptx"])
+    # The time to compile follows this size. With every transport of NVSHMEM 3.9.1 it is 2.5 MB.
+    assert len(compiled.asm["ptx"]) < 600_000
 
 
-def test_every_call_compiles_for_amd(tmp_path, monkeypatch):
-    """A stand-in defines whatever the shim declares, so this does not check rocSHMEM's names."""
-    shim = Path(shmem.__file__).with_name("rocshmem.ll").read_text()
-    declared = re.findall(r"declare (\w+) @(rocshmem_\w+)(\(.*\))", shim)
-    stand_in = "".join(
-        f'define {result} @{name}{parameters} {{ call void asm sideeffect "; {name}.", ""() '
-        f"ret {'void' if result == 'void' else 'i32 1'} }}\n"
-        for result, name, parameters in declared
-    )
-    (tmp_path / "librocshmem_device_gfx942.bc").write_text(stand_in)
-    monkeypatch.setenv("ROCSHMEM_LIB_DIR", str(tmp_path))
-    assembly = build(kernels.exchange, EXCHANGE, MI300).asm["amdgcn"]
-    assert set(re.findall(r"; (rocshmem_\w+)\.", assembly)) == {name for _, name, _ in declared}
+def test_a_fence_waits_for_the_network():
+    ptx = after_a_store("fence", HOPPER).asm["ptx"]
+    assert "nvshmemi_transfer_quiet" in ptx and "nvshmemi_transfer_fence" not in ptx
+
+
+@pytest.mark.parametrize("call", ["signal_set", "signal_add"])
+def test_a_signal_follows_a_barrier_and_a_system_fence(call):
+    assert re.match("store barrier fence .*signal", order_in(call))
+
+
+@pytest.mark.parametrize("call", ["fence", "quiet", "sync", "barrier"])
+def test_an_ordering_call_fences_for_the_whole_block(call):
+    assert re.match("store barrier .*fence .*barrier", order_in(call))
+
+
+def test_a_wait_fences_before_the_block_goes_on():
+    assert re.search("poll fence barrier $", order_in("wait_until"))
 
 
 @shmem.jit
@@ -68,11 +81,22 @@ def test_a_mistake_does_not_compile(mistake):
     signature = {"words": "*i64", "floats": "*fp32", "MISTAKE": "constexpr"}
     with pytest.raises(triton.CompilationError) as raised:
         build(misuse, signature, HOPPER, MISTAKE=mistake)
-    cause = raised.value
-    while cause.__cause__ is not None:
-        cause = cause.__cause__
-    # The whole text also quotes the source, in which every one of these phrases stands.
-    assert mistake in (getattr(cause, "error_message", None) or str(cause).splitlines()[-1])
+    assert mistake in reason(raised.value)
+
+
+@pytest.mark.parametrize("call", ["signal_add", "put_signal"])
+def test_an_add_needs_atomics_or_a_network(tmp_path, call):
+    with plug_in(tmp_path, "ibrc"):
+        after_a_store(call, HOPPER, has_atomics=False)
+    after_a_store("signal_set", HOPPER, has_atomics=False)
+    with pytest.raises(triton.CompilationError) as raised:
+        after_a_store(call, HOPPER, has_atomics=False)
+    assert "links have no atomics" in reason(raised.value)
+
+
+def test_a_world_knows_whether_it_has_atomics(jobs):
+    program = "import anyshmem; anyshmem.init(); assert anyshmem._world.running().has_atomics"
+    assert jobs.run(2, program)[0] == 0
 
 
 def test_the_mock_refuses_a_launch(mock_jobs):

@@ -1,8 +1,13 @@
 """The device functions. `nvshmem.ll` and `rocshmem.ll` turn them into each vendor's calls."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from triton.language import core
+
+from .._native import ShmemError
+from ._library import WITHOUT_ADDS
 
 
 @core.builtin
@@ -12,6 +17,16 @@ def _extern(name: tl.constexpr, *arguments: tl.tensor, _semantic: object = None)
         raise TypeError("SHMEM calls take scalars: one pointer and a count, not a block of them")
     symbols = {(tl.int64,) * len(arguments): (f"anyshmem_device_{name.value}", tl.int64)}
     return core.extern_elementwise("", "", list(arguments), symbols, False, _semantic=_semantic)
+
+
+@core.builtin
+def _require_adds(_semantic: Any = None) -> None:
+    if any(path.endswith(WITHOUT_ADDS) for _, path in _semantic.builder.options.extern_libs):
+        raise ShmemError(
+            "a signal add could be lost: some GPUs' links have no atomics, as over PCIe, and no "
+            "network transport runs in their place; set the signal, or use GPUs that NVLink joins, "
+            "or an RDMA adapter with NVSHMEM_REMOTE_TRANSPORT=ibrc"
+        )
 
 
 @triton.jit
@@ -35,6 +50,13 @@ def _signal(signal: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _gather_stores() -> None:
+    """A barrier after which one thread's call covers the earlier stores of all."""
+    _extern("release")
+    tl.debug_barrier()
+
+
+@triton.jit
 def my_pe() -> tl.tensor:
     """This PE's rank in the world."""
     return _extern("my_pe").to(tl.int32)
@@ -49,7 +71,7 @@ def n_pes() -> tl.tensor:
 @triton.jit
 def put(dst: tl.tensor, src: tl.tensor, count: tl.tensor, pe: tl.tensor) -> None:
     """Copies elements to `pe`. They have landed after this program's `quiet` or `barrier`."""
-    tl.debug_barrier()
+    _gather_stores()
     _extern("put", _word(dst), _word(src), _bytes(dst, src, count), _word(pe))
     tl.debug_barrier()
 
@@ -57,7 +79,7 @@ def put(dst: tl.tensor, src: tl.tensor, count: tl.tensor, pe: tl.tensor) -> None
 @triton.jit
 def get(dst: tl.tensor, src: tl.tensor, count: tl.tensor, pe: tl.tensor) -> None:
     """Copies elements from `pe`."""
-    tl.debug_barrier()
+    _gather_stores()
     _extern("get", _word(dst), _word(src), _bytes(dst, src, count), _word(pe))
     tl.debug_barrier()
 
@@ -65,7 +87,7 @@ def get(dst: tl.tensor, src: tl.tensor, count: tl.tensor, pe: tl.tensor) -> None
 @triton.jit
 def get_nbi(dst: tl.tensor, src: tl.tensor, count: tl.tensor, pe: tl.tensor) -> None:
     """Starts a `get`, which this program's `quiet` or `barrier` must complete."""
-    tl.debug_barrier()
+    _gather_stores()
     _extern("get_nbi", _word(dst), _word(src), _bytes(dst, src, count), _word(pe))
 
 
@@ -81,8 +103,10 @@ def put_signal(
 ) -> None:
     """A `put` that then updates `pe`'s signal by "set" or "add". Whoever sees that has the data."""
     tl.static_assert(op == "set" or op == "add", 'op must be "set" or "add"')
+    if op == "add":
+        _require_adds()
     size, adds = _bytes(dst, src, count), _word(1 if op == "add" else 0)
-    tl.debug_barrier()
+    _gather_stores()
     _extern(
         "put_signal", _word(dst), _word(src), size, _signal(signal), adds, _word(value), _word(pe)
     )
@@ -92,14 +116,15 @@ def put_signal(
 @triton.jit
 def signal_set(signal: tl.tensor, value: tl.tensor, pe: tl.tensor) -> None:
     """Sets `pe`'s signal. It vouches for earlier stores, and after a `fence` for earlier puts."""
-    tl.debug_barrier()
+    _gather_stores()
     _extern("signal", _signal(signal), _word(0), _word(value), _word(pe))
 
 
 @triton.jit
 def signal_add(signal: tl.tensor, value: tl.tensor, pe: tl.tensor) -> None:
     """Like `signal_set`, but adds `value`, once for the program."""
-    tl.debug_barrier()
+    _require_adds()
+    _gather_stores()
     _extern("signal", _signal(signal), _word(1), _word(value), _word(pe))
 
 
@@ -128,7 +153,7 @@ def wait_until(word: tl.tensor, cmp: tl.constexpr, value: tl.tensor) -> None:
 @triton.jit
 def fence() -> None:
     """This program's earlier puts and signals to a PE land before its later ones to that PE."""
-    tl.debug_barrier()
+    _gather_stores()
     _extern("fence")
     tl.debug_barrier()
 
@@ -136,7 +161,7 @@ def fence() -> None:
 @triton.jit
 def quiet() -> None:
     """Waits until this program's earlier puts, signals and non-blocking gets have landed."""
-    tl.debug_barrier()
+    _gather_stores()
     _extern("quiet")
     tl.debug_barrier()
 
@@ -144,7 +169,7 @@ def quiet() -> None:
 @triton.jit
 def sync() -> None:
     """Meets one program of every PE. It completes no put."""
-    tl.debug_barrier()
+    _gather_stores()
     _extern("sync")
     tl.debug_barrier()
 
@@ -152,6 +177,6 @@ def sync() -> None:
 @triton.jit
 def barrier() -> None:
     """A `quiet`, then a `sync`."""
-    tl.debug_barrier()
+    _gather_stores()
     _extern("barrier")
     tl.debug_barrier()

@@ -12,31 +12,22 @@ import triton
 
 from .. import _native, _world
 from .._native import ShmemError
-
-# Triton for AMD links only the libraries whose names occur in a symbol that the kernel calls.
-_SHIM, _VENDOR = "anyshmem", "anyshmem_device"
+from ._library import NAME, library
 
 _uninitialised: list[int] = []
 
 
 @functools.cache
-def libraries(arch: int | str) -> tuple[tuple[str, str], ...]:
-    """Triton's `extern_libs` for one of its architectures, such as 90 or "gfx942"."""
-    shim, name = ("nvshmem.ll", f"sm_{arch}") if isinstance(arch, int) else ("rocshmem.ll", arch)
-    bitcode = _native.device_bitcode(name)
-    return (_SHIM, str(Path(__file__).with_name(shim))), (_VENDOR, str(bitcode))
-
-
-@functools.cache
-def _libraries_of(backend: str, device: str) -> tuple[tuple[str, str], ...]:
+def _library_of(backend: str, device: str) -> str:
     if device == "cpu":
         raise ShmemError(f"Triton kernels need a GPU, but this job runs on the {backend} backend")
-    return libraries(triton.runtime.driver.active.get_current_target().arch)
+    world, arch = _world.running(), triton.runtime.driver.active.get_current_target().arch
+    return library(arch, world.has_atomics, all(_native.heap_bases(world)))
 
 
 def _on_load(module: int, function: int, name: str, files: Mapping[str, str], digest: str) -> None:
     metadata = next(path for file, path in files.items() if file.endswith(".json"))
-    if _SHIM in dict(json.loads(Path(metadata).read_text()).get("extern_libs") or ()):
+    if NAME in dict(json.loads(Path(metadata).read_text()).get("extern_libs") or ()):
         _uninitialised.append(module)
         _initialise()
 
@@ -54,12 +45,12 @@ triton.knobs.runtime.kernel_load_end_hook.add(_on_load)
 class _Kernel(triton.JITFunction):
     def run(self, *args: Any, **kwargs: Any) -> Any:
         device = _world.device()
-        ours = _libraries_of(_world.backend_name(), device)
+        ours = NAME, _library_of(_world.backend_name(), device)
         current = f"cuda:{triton.runtime.driver.active.get_current_device()}"
         if current != device:
             fix = "call torch.cuda.set_device(anyshmem.device())"
             raise ValueError(f"the current device is {current}, but this PE is on {device}; {fix}")
-        kwargs["extern_libs"] = (*dict(kwargs.get("extern_libs") or ()).items(), *ours)
+        kwargs["extern_libs"] = (*dict(kwargs.get("extern_libs") or ()).items(), ours)
         _initialise()
         compiled = super().run(*args, **kwargs)
         _world.kept.add(compiled)

@@ -1,5 +1,6 @@
 ; The calls of _calls.py on NVSHMEM. Triton can neither call a function that returns nothing nor
 ; pick one thread of a block, so this does both. Comparisons arrive as 0 to 5 for == != > >= < <=.
+; Memory ordering is argued in shmem-gpu/kernels/ordering.cuh.
 
 declare i32 @llvm.nvvm.read.ptx.sreg.tid.x()
 declare void @llvm.nvvm.membar.sys()
@@ -12,7 +13,6 @@ declare void @nvshmemx_putmem_signal_block(ptr, ptr, i64, ptr, i64, i32, i32) co
 declare void @nvshmemx_signal_op(ptr, i64, i32, i32)
 declare void @nvshmem_uint_wait_until(ptr, i32, i32)
 declare void @nvshmem_uint64_wait_until(ptr, i32, i64)
-declare void @nvshmem_fence()
 declare void @nvshmem_quiet()
 declare void @nvshmemx_sync_all_block() convergent
 declare void @nvshmemx_barrier_all_block() convergent
@@ -38,6 +38,10 @@ define internal i32 @anyshmem_signal_op(i64 %adds) alwaysinline {
   %step = trunc i64 %adds to i32
   %op = add i32 %step, 9
   ret i32 %op
+}
+
+define i64 @anyshmem_device_release() #0 {
+  ret i64 0
 }
 
 define i64 @anyshmem_device_my_pe() #0 {
@@ -130,12 +134,7 @@ done:
 }
 
 define i64 @anyshmem_device_fence() #0 {
-  %first = call i1 @anyshmem_is_first()
-  br i1 %first, label %once, label %done
-once:
-  call void @nvshmem_fence()
-  br label %done
-done:
+  %landed = call i64 @anyshmem_device_quiet()
   ret i64 0
 }
 

@@ -1,5 +1,6 @@
 ; The calls of _calls.py on rocSHMEM. Triton can neither call a function that returns nothing nor
 ; pick one thread of a block, so this does both. Comparisons arrive as 0 to 5 for == != > >= < <=.
+; Memory ordering is argued in shmem-gpu/kernels/ordering.cuh.
 
 declare i32 @llvm.amdgcn.workitem.id.x()
 declare void @llvm.amdgcn.s.barrier() convergent
@@ -21,6 +22,12 @@ define internal i1 @anyshmem_is_first() alwaysinline {
   %thread = call i32 @llvm.amdgcn.workitem.id.x()
   %first = icmp eq i32 %thread, 0
   ret i1 %first
+}
+
+; A fence, because a bare wait is spelled differently for each generation of GPU.
+define i64 @anyshmem_device_release() #0 {
+  fence release
+  ret i64 0
 }
 
 define i64 @anyshmem_device_my_pe() #0 {
@@ -62,7 +69,7 @@ define i64 @anyshmem_device_get_nbi(i64 %dst, i64 %src, i64 %bytes, i64 %pe) #0 
 ; rocSHMEM's own put-with-signal sends no signal with 0 bytes, and over GDA it loses data within a host.
 define i64 @anyshmem_device_put_signal(i64 %dst, i64 %src, i64 %bytes, i64 %signal, i64 %adds, i64 %value, i64 %pe) #0 {
   %put = call i64 @anyshmem_device_put(i64 %dst, i64 %src, i64 %bytes, i64 %pe)
-  fence seq_cst
+  %released = call i64 @anyshmem_device_release()
   call void @llvm.amdgcn.s.barrier()
   %fenced = call i64 @anyshmem_device_fence()
   %sent = call i64 @anyshmem_device_signal(i64 %signal, i64 %adds, i64 %value, i64 %pe)
@@ -137,7 +144,6 @@ done:
 }
 
 define i64 @anyshmem_device_sync() #0 {
-  fence seq_cst
   call void @rocshmem_sync_all_wg()
   fence seq_cst
   ret i64 0

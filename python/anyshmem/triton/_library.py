@@ -1,0 +1,121 @@
+"""Makes the library that kernels link: a shim, and the part of the vendor's bitcode that it reaches.
+
+Triton reads all of a library for each kernel, and NVSHMEM's takes many seconds. The excerpt is made
+once, by Triton's own LLVM, and kept in Triton's cache.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import tempfile
+from pathlib import Path
+
+import triton
+from triton._C.libtriton import ir, llvm
+from triton.runtime.cache import get_cache_manager
+
+from .. import _mapped, _native
+from .._native import ShmemError
+
+# Triton for AMD links only the libraries whose names occur in a symbol that the kernel calls.
+NAME = "anyshmem"
+
+# The file's name in a job where NVSHMEM would add to a signal over a link that has no atomics.
+WITHOUT_ADDS = "nvshmem_without_adds.ll"
+
+_RELEASE = tuple(map(int, triton.__version__.split(".")[:2]))
+
+# The transports of NVSHMEM in which a GPU drives the network card itself.
+_GPU_TRANSPORTS = ("ibgda", "gpunetio")
+
+_WORKING_PAIRS = {
+    "nvshmem": "Triton 3.9 works with NVSHMEM 3.4.5 and 3.9.1, and Triton 3.6 with NVSHMEM 3.4.5",
+    "rocshmem": "Triton 3.8 reads that of LLVM 23, which ROCm 7.14 and 10.0 use",
+}
+
+
+def library(arch: int | str, has_atomics: bool = True, is_all_mapped: bool = True) -> str:
+    """The path for one of Triton's architectures, such as 90 or "gfx942", in the running job."""
+    if isinstance(arch, int):
+        return _for_nvshmem(_excerpt("nvshmem", f"sm_{arch}"), has_atomics, is_all_mapped)
+    if _RELEASE < (3, 8):
+        raise ShmemError(
+            f"kernels for {arch} need Triton 3.8 or later: {triton.__version__} cannot read the "
+            "bitcode of ROCm 7.14, and lets a signal overtake its data; upgrade Triton"
+        )
+    return _store(_excerpt("rocshmem", arch), "rocshmem.ll")
+
+
+def _for_nvshmem(text: str, has_atomics: bool, is_all_mapped: bool) -> str:
+    plug_ins = map(Path, _mapped.copies_of("nvshmem_transport_"))
+    transports = {file.name.partition(".")[0].rpartition("_")[2] for file in plug_ins}
+    # Such a kernel would hand its transfers to a proxy thread that serves none.
+    if transports == {"ibgda"} and not is_all_mapped and "ibgda_device_state" not in text:
+        raise ShmemError(
+            "IBGDA is this job's only network transport, but this NVSHMEM's bitcode was built "
+            "without it; set NVSHMEM_REMOTE_TRANSPORT=ibrc, or use NVSHMEM 3.9.1 with Triton 3.9"
+        )
+    for transport in _GPU_TRANSPORTS:
+        if transport not in transports:
+            text = _without(transport, text)
+    name = "nvshmem.ll" if has_atomics or transports else WITHOUT_ADDS
+    # Triton tells libraries apart by their contents.
+    return _store(f"; {name}\n{text}", name)
+
+
+def _store(text: str, name: str) -> str:
+    cache = get_cache_manager(hashlib.sha256(text.encode()).hexdigest())
+    return str(cache.get_file(name) or cache.put(text, name, binary=False))
+
+
+def _excerpt(vendor: str, target: str) -> str:
+    shim, bitcode = Path(__file__).with_name(f"{vendor}.ll"), _native.device_bitcode(target)
+    key = hashlib.sha256(triton.__version__.encode())
+    for file in (Path(__file__), shim, bitcode):
+        key.update(file.read_bytes())
+    cache = get_cache_manager(key.hexdigest())
+    if cached := cache.get_file(shim.name):
+        return Path(cached).read_text()
+    try:
+        text = _link(shim, bitcode)
+    except ValueError as error:
+        raise ShmemError(
+            f"Triton {triton.__version__} cannot read {bitcode}, which may come from a newer LLVM "
+            f"than its own; {_WORKING_PAIRS[vendor]}"
+        ) from error
+    cache.put(text, shim.name, binary=False)
+    return text
+
+
+def _link(shim: Path, bitcode: Path) -> str:
+    """Links both files into a module that only declares the shim's calls."""
+    calls = re.findall(r"^define i64 (@\w+)\((.*)\)", shim.read_text(), re.MULTILINE)
+    dialects, context = ir.context(), llvm.context()
+    ir.load_dialects(dialects)
+    with tempfile.NamedTemporaryFile("w", suffix=".mlir") as root:
+        for name, parameters in calls:
+            root.write(f"llvm.func {name}({', '.join(re.findall('i64', parameters))}) -> i64\n")
+        root.flush()
+        module = llvm.to_module(ir.parse_mlir_module(root.name, dialects), context)
+    llvm.link_extern_libs(module, [str(shim), str(bitcode)])
+    text = str(module)
+    del module  # before its context
+    # Linking has made every function internal.
+    return text.replace("define internal i64 @anyshmem_device_", "define i64 @anyshmem_device_")
+
+
+def _without(transport: str, text: str) -> str:
+    """Makes functions read the zeros that a transport's state holds while its plug-in is not loaded.
+
+    The optimiser then drops the transport's code, which is most of all there is. The variable
+    itself stays, because NVSHMEM looks for it in each module.
+    """
+    state = f"@nvshmemi_{transport}_device_state_d"
+    found = re.search(rf"^{state} = .*(addrspace\(\d\)) .* (%\S+ zeroinitializer.*)", text, re.M)
+    if found is None:
+        return text
+    variables, first, functions = text.partition("\ndefine ")
+    functions = re.sub(rf"{state}\b", f"{state}.idle", functions)
+    zeros = f"{state}.idle = internal {found[1]} constant {found[2]}"
+    return f"{variables}\n{zeros}{first}{functions}"
