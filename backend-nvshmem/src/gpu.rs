@@ -8,6 +8,7 @@ use shmem_api::{Device, Error, Result};
 use shmem_gpu::{DeviceFacts, Driver, Loader, RawEvent, RawGraph, RawKernel, RawStream};
 
 use crate::cuda::{CudaDriver, call};
+use crate::links;
 use crate::sys::cuda::*;
 
 pub struct Gpu {
@@ -137,14 +138,19 @@ impl Driver for Gpu {
         if *id == self.facts.id {
             return true;
         }
-        let Ok(id) = CStr::from_bytes_until_nul(id) else { return false };
+        let [Ok(own), Ok(id)] = [&self.facts.id, id].map(|id| CStr::from_bytes_until_nul(id))
+        else {
+            return false;
+        };
         let (api, mut peer, mut native) = (&self.cuda.api, 0, 0);
         let attribute = CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
         // SAFETY: the outputs and the string are valid.
         unsafe {
-            (api.cuDeviceGetByPCIBusId)(&mut peer, id.as_ptr()) == CUDA_SUCCESS
-                && (api.cuDeviceGetP2PAttribute)(&mut native, attribute, self.device, peer)
-                    == CUDA_SUCCESS
+            // A launcher may show each PE only its own GPU.
+            if (api.cuDeviceGetByPCIBusId)(&mut peer, id.as_ptr()) != CUDA_SUCCESS {
+                return links::has_atomics_between(&own.to_string_lossy(), &id.to_string_lossy());
+            }
+            (api.cuDeviceGetP2PAttribute)(&mut native, attribute, self.device, peer) == CUDA_SUCCESS
                 && native != 0
         }
     }

@@ -47,6 +47,10 @@ impl Heap {
         Self { range, granule, top: newest.end, slack }
     }
 
+    pub fn start(&self) -> usize {
+        self.range.start
+    }
+
     /// The largest request that is sure not to fail, given this much free device memory.
     pub fn headroom(&self, free: usize) -> usize {
         let unused = self.range.end - self.top;

@@ -10,9 +10,11 @@ mod gpu;
 mod heap;
 mod library;
 mod link;
+mod links;
 mod locate;
 mod locate_link;
 mod modules;
+mod network;
 mod nvrtc;
 mod sys;
 #[cfg(test)]

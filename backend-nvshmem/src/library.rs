@@ -8,13 +8,13 @@ use std::sync::Arc;
 
 use shmem_api::{DType, Error, Operation, ReduceOp, Result, SignalOp};
 use shmem_gpu::search::root_cause;
-use shmem_gpu::{Driver, Library, Loader, RawModule, RawStream, RawTeam};
+use shmem_gpu::{Atomics, Driver, Library, Loader, RawModule, RawStream, RawTeam};
 
-use crate::exits;
 use crate::gpu::Gpu;
 use crate::heap::{self, Heap};
 use crate::locate::Installation;
 use crate::sys::nvshmem::*;
+use crate::{exits, network};
 
 /// NVSHMEM's collective kernels keep offsets and counts in an `int`.
 const LARGEST_COLLECTIVE: usize = 1 << 30;
@@ -27,6 +27,8 @@ pub struct Started {
     rank: usize,
     n_pes: usize,
     time_sliced: bool,
+    /// False once it is known that an add would be a GPU atomic over a link that has none.
+    has_signal_adds: bool,
     heap: Heap,
     /// Allocation, splitting and the host barrier all synchronize through NVSHMEM's world team, at
     /// once and on a stream of its own. Queued collectives would share counters with them, so
@@ -67,14 +69,6 @@ pub fn check(call: &'static str, status: c_int) -> Result<()> {
     Err(Error::Vendor { call, message: format!("status {status}; {}", exits::advice()) })
 }
 
-fn encode(op: SignalOp) -> Result<(u64, c_int)> {
-    match op {
-        SignalOp::Set(value) => Ok((value, NVSHMEM_SIGNAL_SET as c_int)),
-        SignalOp::Add(value) => Ok((value, NVSHMEM_SIGNAL_ADD as c_int)),
-        _ => Err(Error::Vendor { call: "signalling", message: format!("NVSHMEM has no {op:?}") }),
-    }
-}
-
 impl Started {
     /// Takes over a library that has just been started, and gives it with `scratch` symmetric
     /// bytes. Collective.
@@ -103,6 +97,7 @@ impl Started {
             rank,
             n_pes,
             time_sliced: status == NVSHMEM_STATUS_LIMITED_MPG as c_int,
+            has_signal_adds: true,
             heap: Heap::around(first..first + scratch, heap::granule(), in_heap),
             world: NVSHMEM_TEAM_WORLD,
             live_teams: 0,
@@ -119,6 +114,37 @@ impl Started {
             library.live_teams = 0;
         }
         Ok((library, first))
+    }
+
+    fn encode(&self, op: SignalOp) -> Result<(u64, c_int)> {
+        match op {
+            SignalOp::Set(value) => Ok((value, NVSHMEM_SIGNAL_SET as c_int)),
+            SignalOp::Add(value) if self.has_signal_adds => {
+                Ok((value, NVSHMEM_SIGNAL_ADD as c_int))
+            }
+            SignalOp::Add(_) => Err(Atomics::None.refusal(crate::NAME, Operation::Signal)),
+            _ => {
+                Err(Error::Vendor { call: "signalling", message: format!("NVSHMEM has no {op:?}") })
+            }
+        }
+    }
+
+    fn has_network(&mut self) -> Result<bool> {
+        // SAFETY: the address is symmetric, and the PE exists.
+        let is_remote = |pe| unsafe { self.peer_address(self.heap.start(), pe) }.is_none();
+        // NVSHMEM does not start with a PE that it cannot reach.
+        if (0..self.n_pes).any(is_remote) {
+            return Ok(true);
+        }
+        if network::transport() == "none" && !network::has_ibgda() {
+            return Ok(false);
+        }
+        let module = network::load_state_module(&self.gpu, &self.found.version)?;
+        // SAFETY: the module is never unloaded, and has no code. NVSHMEM takes no stream for this.
+        unsafe {
+            self.init_module(module, RawStream(0))?;
+            network::is_running(&self.gpu, module)
+        }
     }
 
     fn refuse_time_slicing(&self, call: &'static str) -> Result<()> {
@@ -313,7 +339,7 @@ impl Library for Started {
                 return self.gpu.copy(target, source, size_of::<u64>(), on);
             }
         }
-        let (word, (value, op)) = (signal.0 as _, encode(signal.1)?);
+        let (word, (value, op)) = (signal.0 as _, self.encode(signal.1)?);
         let (dst, src, pe, on) = (dst as _, src as _, pe as _, on.0 as _);
         call!(self.nvshmemx_putmem_signal_on_stream(dst, src, bytes, word, value, op, pe, on));
         Ok(())
@@ -332,7 +358,7 @@ impl Library for Started {
                 return self.gpu.copy(target, source, size_of::<u64>(), on);
             }
         }
-        let (value, op) = encode(signal.1)?;
+        let (value, op) = self.encode(signal.1)?;
         call!(self.nvshmemx_signal_op_on_stream(signal.0 as _, value, op, pe as _, on.0 as _));
         Ok(())
     }
@@ -459,10 +485,10 @@ impl Library for Started {
         })
     }
 
-    fn has_network_atomics(&self) -> bool {
-        let is_off = |name: String| name.eq_ignore_ascii_case("none");
-        !std::env::var("NVSHMEM_REMOTE_TRANSPORT").is_ok_and(is_off)
-            || heap::is_on("NVSHMEM_IB_ENABLE_IBGDA")
+    fn network_atomics(&mut self) -> Atomics {
+        // An add that is refused does less harm than one that is lost.
+        self.has_signal_adds = self.has_network().unwrap_or(false);
+        if self.has_signal_adds { network::atomics() } else { Atomics::None }
     }
 
     unsafe fn init_module(&mut self, module: RawModule, _: RawStream) -> Result<()> {

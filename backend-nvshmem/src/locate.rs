@@ -1,6 +1,5 @@
 //! Where NVSHMEM and NVRTC are installed, and whether what is there will do.
 
-use std::env;
 use std::path::{Path, PathBuf};
 
 use shmem_api::platform::Arch;
@@ -9,7 +8,7 @@ use shmem_gpu::search::{self, Search};
 
 use crate::nvrtc::{Nvrtc, Target};
 use crate::sys::{nvshmem::Nvshmem, reductions::Reductions, version::Version};
-use crate::unavailable;
+use crate::{network, unavailable};
 
 const FILE: &str = "libnvshmem_host.so.3";
 const HPC_SDK: &str = "/opt/nvidia/hpc_sdk";
@@ -67,10 +66,9 @@ impl Installation {
     pub fn preload_plugins(&self) {
         let Some(folder) = self.path.parent().filter(|folder| folder.is_absolute()) else { return };
         // Only those that it will open: some transports' libraries hook signals and `mmap`.
-        let transport = env::var("NVSHMEM_REMOTE_TRANSPORT").unwrap_or_else(|_| "ibrc".into());
         let mut plugins =
-            vec!["bootstrap_uid".into(), format!("transport_{}", transport.to_lowercase())];
-        if crate::heap::is_on("NVSHMEM_IB_ENABLE_IBGDA") {
+            vec!["bootstrap_uid".into(), format!("transport_{}", network::transport())];
+        if network::has_ibgda() {
             plugins.push("transport_ibgda".into());
         }
         for plugin in plugins {

@@ -4,7 +4,7 @@
 // unmapped peers, and does all atomics and signals, because a GPU's are not atomic with a network's.
 
 // Mirrors `Context` in `args.rs`. The host fills it once the module is loaded.
-struct Context { Control* control; u64 rank, n_pes, has_atomics; };
+struct Context { Control* control; u64 rank, n_pes, atomics; };
 extern "C" { __device__ Context anyshmem_context; }
 
 #if defined(__HIPCC_RTC__) || defined(__HIP__)
@@ -104,6 +104,8 @@ template <class T> INLINE T apply(T* word, AtomicOp op, T operand, T expected) {
   }
 }
 
+INLINE bool has_signal_adds() { return !IS_LINKED || anyshmem_context.atomics != ATOMICS_NONE; }
+
 INLINE void update_signal(u64* signal, SignalOp op, u64 value, int pe) {
   if constexpr (IS_LINKED) anyshmem_vendor_signal(signal, op == SignalOp::Add, value, pe);
   else apply<u64>((u64*)mapped(signal, pe), op == SignalOp::Add ? AtomicOp::Add : AtomicOp::Set, value, 0);
@@ -117,7 +119,9 @@ INLINE bool meet_world(Line at) {
   for (u64 round = 1, distance = 1; distance < n_pes; round++, distance *= 2) {
     if (has_failed(control())) return false;
     order_accesses();
-    update_signal(words + round, SignalOp::Add, 1, (rank + distance) % n_pes);
+    // A network may reorder two sets. Without one, the word's only writer can store to it.
+    bool adds = has_signal_adds();
+    update_signal(words + round, adds ? SignalOp::Add : SignalOp::Set, adds ? 1 : epoch, (rank + distance) % n_pes);
     Details details = {{(u64)at.number, (rank + n_pes - distance) % n_pes}};
     if (!spin(words + round, 8, Cmp::Ge, epoch, found, REPORT_KERNEL_SYNC, details)) return false;
   }
@@ -191,6 +195,7 @@ INLINE void quiet(Line) {
 
 INLINE void signal(void* word, SignalOp op, u64 value, int pe, Line at) {
   check_rank(pe, at);
+  if (op == SignalOp::Add && !has_signal_adds()) refuse(REPORT_KERNEL_ADD, pe, at);
   begin_update();
   update_signal((u64*)word, op, value, pe);
 }
@@ -209,7 +214,8 @@ INLINE u64 atomic(void* word, int width, AtomicOp op, u64 operand, u64 expected,
   begin_update();
   u64 old;
   if constexpr (IS_LINKED) {
-    if (!anyshmem_context.has_atomics) refuse(REPORT_KERNEL_ATOMIC, pe, at);
+    u64 needed = op == AtomicOp::Add && width == 8 && !fetches ? ATOMICS_ADDS : ATOMICS_ALL;
+    if (anyshmem_context.atomics < needed) refuse(has_signal_adds() ? REPORT_KERNEL_ATOMIC : REPORT_KERNEL_ADD, pe, at);
     old = anyshmem_vendor_atomic(word, width, atomic_code(op), operand, expected, fetches, pe);
     if (fetches) anyshmem_vendor_acquire(word);
   } else if (width == 4) {

@@ -58,6 +58,7 @@ codes!(ReportCode {
     KernelSync = "REPORT_KERNEL_SYNC",
     KernelRank = "REPORT_KERNEL_RANK",
     KernelAtomic = "REPORT_KERNEL_ATOMIC",
+    KernelAdd = "REPORT_KERNEL_ADD",
 });
 
 // What becomes of a stream whose work has failed. It only ever moves down this list.
@@ -95,7 +96,7 @@ arguments! {
     }
     FoldArgs { dst, own, rows, stride, rank, size, count, dtype, op }
     /// What a module of the program's knows of its PE.
-    Context { control, rank, n_pes, has_atomics }
+    Context { control, rank, n_pes, atomics }
     ConvertArgs { elements, wide, count, dtype, op }
     /// `Call` in the kernels.
     CollectiveArgs {

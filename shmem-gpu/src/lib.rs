@@ -5,6 +5,7 @@
 #[cfg(target_env = "gnu")]
 mod abandoned;
 mod args;
+mod atomics;
 mod builder;
 mod direct;
 mod driver;
@@ -45,6 +46,8 @@ mod vendor;
 mod vendor_teams;
 mod waiting;
 
+#[doc(hidden)]
+pub use atomics::Atomics;
 #[doc(hidden)]
 pub use builder::Builder;
 #[doc(hidden)]

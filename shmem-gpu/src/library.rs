@@ -2,7 +2,7 @@
 
 use shmem_api::{DType, Error, Operation, ReduceOp, Result, SignalOp};
 
-use crate::{RawModule, RawStream};
+use crate::{Atomics, RawModule, RawStream};
 
 /// A team of the vendor's library.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -191,9 +191,10 @@ pub trait Library: Send + 'static {
         on: RawStream,
     ) -> Result<()>;
 
-    /// Whether its device calls can do atomics on a PE whose link has none, through a network.
-    fn has_network_atomics(&self) -> bool {
-        true
+    /// The atomics that it does through a network. It is asked at the start, and only if some PE is
+    /// not mapped over a link with atomics. With none, it must refuse signal adds from then on.
+    fn network_atomics(&mut self) -> Atomics {
+        Atomics::All
     }
 
     /// Makes the device calls of a module work, once `on` has run, if it has any. It is asked once for

@@ -78,7 +78,7 @@ impl Gpu {
             control: self.base,
             rank: self.rank,
             n_pes: self.bases.len(),
-            has_atomics: self.routes().can_have_atomics.into(),
+            atomics: self.routes().atomics as usize,
         };
         // SAFETY: the module is live, and the variable has the context's size.
         unsafe {

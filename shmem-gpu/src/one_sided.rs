@@ -10,14 +10,13 @@ use bytemuck::Zeroable;
 use shmem_api::backend::{Atomic, Op, Place, SignalUpdate, Transfer, Wait};
 use shmem_api::{AtomicOp, Cmp, Operation, Result};
 
-use crate::RawStream;
 use crate::args::{
     AtomicArgs, AtomicCode, CopyArgs, FillArgs, THREADS, TransferArgs, UpdateArgs, WaitArgs,
 };
 use crate::gpu::Gpu;
 use crate::layout::SPARE;
 use crate::report::Report;
-use crate::routes::NO_ATOMICS;
+use crate::{Atomics, RawStream};
 
 /// From here on, a copy is left to the driver, which between GPUs occupies no multiprocessor.
 pub(crate) const DRIVER_COPY_FROM: usize = 4 << 20;
@@ -208,10 +207,12 @@ impl Gpu {
             // SAFETY: the word and the result are allocated.
             return unsafe { self.launch(self.basic.update, 1, &args, on) };
         }
-        let kernel = self.linked(Operation::Atomic)?.atomic;
-        if !self.routes().can_have_atomics {
-            return Err(self.unsupported(Operation::Atomic, NO_ATOMICS));
+        let is_plain_add =
+            matches!(atomic.op, AtomicOp::Add(_)) && atomic.width == 8 && result == 0;
+        if self.routes().atomics < if is_plain_add { Atomics::Adds } else { Atomics::All } {
+            return Err(self.routes().atomics.refusal(self.name, Operation::Atomic));
         }
+        let kernel = self.linked(Operation::Atomic)?.atomic;
         let UpdateArgs { control, word, width, op, operand, expected, .. } = args;
         let args = AtomicArgs {
             control,

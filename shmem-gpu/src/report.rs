@@ -8,9 +8,8 @@ use std::time::Duration;
 use shmem_api::backend::{Signature, Wait};
 use shmem_api::{Cmp, Error, Result};
 
-use crate::Driver;
 use crate::args::{Hold, ReportCode, SIGNATURE_WORDS};
-use crate::routes::NO_ATOMICS;
+use crate::{Atomics, Driver};
 
 // The words of `Report` in `failure.cuh`.
 const ABORT: usize = 0;
@@ -55,7 +54,10 @@ fn kernel_failure(pe: usize, after: Duration, code: u64, details: [u64; 4]) -> O
             subject as i64
         )))
     } else if is(ReportCode::KernelAtomic) {
-        Some(refusal(format!("has an atomic on PE {subject}, but {NO_ATOMICS}")))
+        Some(refusal(format!("has an atomic on PE {subject}, but {}", Atomics::Adds.shortfall())))
+    } else if is(ReportCode::KernelAdd) {
+        let why = Atomics::None.shortfall();
+        Some(refusal(format!("has an atomic or a signal add on PE {subject}, but {why}")))
     } else {
         None
     }

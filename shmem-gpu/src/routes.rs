@@ -7,11 +7,9 @@ use shmem_api::backend::Signature;
 use shmem_api::support::{Board, Neighbours};
 use shmem_api::{Collectives, Error, Operation, Result, Settings};
 
+use crate::Atomics;
 use crate::args::{MAX_BLOCKS, MAX_MEMBERS};
 use crate::gpu::Gpu;
-
-pub(crate) const NO_ATOMICS: &str =
-    "some GPUs' links have no atomics, and the vendor's network transport is off; turn it on";
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -27,8 +25,8 @@ pub(crate) struct Routes {
     pub neighbours: Neighbours,
     /// Whether every PE is mapped over a link with atomics. If so, no one-sided work is the vendor's.
     pub has_atomics: bool,
-    /// Whether atomics work at all, if need be by the vendor's device calls.
-    pub can_have_atomics: bool,
+    /// Those that work, if need be by the vendor's device calls.
+    pub atomics: Atomics,
     /// Whether collectives that are not direct are made of puts, in place of the vendor's. Those cannot
     /// be left when a member fails, and under MPS a kernel left spinning harms the GPU's other users.
     pub collects_by_puts: bool,
@@ -89,14 +87,7 @@ impl Routes {
             return Err(Error::Launch { reason });
         }
 
-        let has_atomics_to =
-            |pe: usize| all[pe].device == mine.device || gpu.driver.has_atomics_to(&all[pe].device);
-        let reaches_all = world.iter().all(|&pe| gpu.bases[pe].is_some() && has_atomics_to(pe));
-        let can_reach =
-            gpu.library()?.has_network_atomics() || world.iter().all(|&pe| has_atomics_to(pe));
-        let (mine_reach, mut reach) =
-            ([reaches_all, can_reach].map(u8::from), vec![[0_u8; 2]; world.len()]);
-        board.exchange(gpu, world, &call, &mine_reach, reach.as_flattened_mut())?;
+        let (has_atomics, atomics) = agree_on_atomics(gpu, board, world, &all)?;
         let prefers_vendor = all.iter().any(|facts| facts.wants_vendor != 0);
 
         let sharers = sharers_of(gpu.rank).len();
@@ -112,8 +103,8 @@ impl Routes {
             bytemuck::cast_slice_mut(&mut rooms),
         )?;
         let mut routes = Self {
-            has_atomics: reach.iter().all(|[direct, _]| *direct != 0),
-            can_have_atomics: reach.iter().all(|[_, somehow]| *somehow != 0),
+            has_atomics,
+            atomics,
             collects_by_puts: !prefers_vendor && world.iter().any(|&pe| sharers_of(pe).len() > 1),
             uses_vendor: true,
             sharers,
@@ -174,6 +165,34 @@ impl Routes {
     pub fn needs_vendor(&self, members: &[usize]) -> bool {
         !self.can_be_direct(members) || self.prefers_vendor && members.len() > 1
     }
+}
+
+/// Whether our own kernels can do all atomics, and which ones work by any route.
+fn agree_on_atomics(
+    gpu: &Gpu,
+    board: &mut Board,
+    world: &[usize],
+    all: &[Facts],
+) -> Result<(bool, Atomics)> {
+    // Another host's GPU can have the address of one of ours, so only a mapped PE's counts. The vendor
+    // goes by its own mappings, which SHMEM_PEER_ACCESS does not hide.
+    let has_links = {
+        let library = gpu.library()?;
+        // SAFETY: the address is symmetric, and the PE exists.
+        let is_mapped = |pe| unsafe { library.peer_address(gpu.base, pe) }.is_some();
+        world.iter().all(|&pe| is_mapped(pe) && gpu.driver.has_atomics_to(&all[pe].device))
+    };
+    let mut least = |mine: u8| -> Result<u8> {
+        let mut all = vec![0; world.len()];
+        board.exchange(gpu, world, &Signature::new(Operation::Start), &[mine], &mut all)?;
+        Ok(all.into_iter().fold(mine, u8::min))
+    };
+    if least(has_links.into())? != 0 {
+        return Ok((least(gpu.bases.iter().all(Option::is_some).into())? != 0, Atomics::All));
+    }
+    // One such link sends every PE's atomics through the network.
+    let mine = gpu.library()?.network_atomics();
+    Ok((false, [Atomics::None, Atomics::Adds, Atomics::All][usize::from(least(mine as u8)?)]))
 }
 
 /// Releases differ in their protocols. PEs that join by unique id have had no earlier chance to compare.

@@ -27,7 +27,7 @@ use crate::stream::GpuStream;
 use crate::team::GpuTeam;
 use crate::turns::CapturedTurns;
 use crate::vendor_teams::VendorTeams;
-use crate::{Driver, Library, RawStream, Toolchain, kernels};
+use crate::{Atomics, Driver, Library, RawStream, Toolchain, kernels};
 
 /// How long a failed stream waits for the program to hear of the error: see `hold_stream` in `failure.cuh`.
 const LONGEST_HOLD: Duration = Duration::from_secs(5);
@@ -176,7 +176,7 @@ unsafe impl Shmem for GpuShmem {
         let (routes, is_linked) = (self.gpu.routes(), self.gpu.linked_if_any().is_some());
         let reach = Reach {
             all_mapped: self.gpu.bases.iter().all(Option::is_some),
-            has_atomics: routes.has_atomics || is_linked && routes.can_have_atomics,
+            has_atomics: routes.has_atomics || is_linked && routes.atomics == Atomics::All,
             has_kernels: routes.has_atomics && routes.has_direct_kernels || is_linked,
             is_linked,
             can_be_direct: world.direct.is_some(),

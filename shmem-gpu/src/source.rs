@@ -112,7 +112,7 @@ fn prelude() -> String {
     define("FETCH_BYTES", FETCH_BYTES);
     DType::ALL.iter().for_each(|&dtype| define(&format!("DTYPE_{dtype}"), dtype as usize));
     ReduceOp::ALL.iter().for_each(|&op| define(&format!("OP_{op}"), op as usize));
-    [Kind::NAMES, AtomicCode::NAMES, ReportCode::NAMES, Hold::NAMES]
+    [Kind::NAMES, AtomicCode::NAMES, ReportCode::NAMES, Hold::NAMES, crate::Atomics::NAMES]
         .concat()
         .iter()
         .for_each(|&(name, code)| define(name, code));

@@ -12,10 +12,10 @@ use crate::gpu::Gpu;
 use crate::library::Started;
 
 const GIB: usize = 1 << 30;
-const HEAP: usize = 1 << 40;
-const ON: RawStream = RawStream(1);
+pub(super) const HEAP: usize = 1 << 40;
+pub(super) const ON: RawStream = RawStream(1);
 
-fn start() -> (Started, Arc<Gpu>) {
+pub(super) fn start() -> (Started, Arc<Gpu>) {
     let (cuda, found) = crate::installed().unwrap();
     let (gpu, id) = (Arc::new(Gpu::open(cuda, 0).unwrap()), Id::new(found).unwrap());
     let library =

@@ -29,6 +29,21 @@ int cuDeviceGetPCIBusId(char *id, int size, int device) {
     return snprintf(id, size, "0000:%02x:00.0", device), 0;
 }
 
+int cuDeviceGetByPCIBusId(int *device, const char *id) {
+    return sscanf(id, "0000:%x", device) == 1 && *device < setting("STAND_IN_GPUS", 1) ? 0 : 101;
+}
+
+int cuDeviceGetP2PAttribute(int *value, int attribute, int from, int to) {
+    return *value = setting("STAND_IN_NVLINK", 0), 0;
+}
+
+/* A module is its only variable. */
+static int state[2048];
+int cuModuleLoadData(void **module, const void *image) { return *module = state, 0; }
+int cuModuleGetGlobal_v2(void **address, size_t *bytes, void *module, const char *name) {
+    return *address = module, *bytes = sizeof state, 0;
+}
+
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
     *value = attribute == 16 ? 132 : attribute == 75 ? 9 : attribute == 122;
     return 0;
@@ -51,6 +66,7 @@ int cuStreamBeginCapture_v2(void *stream, int mode) { return capturing = 1, 0; }
 int cuStreamEndCapture(void *stream, void **graph) { return capturing = 0, 0; }
 int cuStreamGetCaptureInfo_v2(void *stream, int *status) { return *status = capturing, 0; }
 int cuMemcpyAsync(size_t dst, const uint64_t *src, size_t bytes, void *stream) {
+    if (bytes == sizeof(int)) return *(int *)dst = *(const int *)src, 0;
     record("copy %#zx = %lu", dst, *src);
     return 0;
 }

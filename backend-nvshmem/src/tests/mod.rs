@@ -2,6 +2,7 @@
 //!
 //! A process can load and start NVSHMEM only once, so each case runs in a process of its own.
 
+mod atomics;
 mod calls;
 mod loading;
 mod starting;

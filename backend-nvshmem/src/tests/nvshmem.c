@@ -55,8 +55,12 @@ int nvshmemx_hostlib_init_attr(unsigned flags, void *attributes) {
     if (setting("STAND_IN_BROKEN_MULTICAST", 0) && !setting("NVSHMEM_DISABLE_NVLS", 0)) exit(255);
     if (setting("STAND_IN_SINGLETON", 0)) rank = 0, n_pes = 1;
     status = setting("STAND_IN_STATUS", 2);
+    if (setting("STAND_IN_LOADS_GDRCOPY", 0)) dlopen("libgdrapi.so.2", RTLD_LAZY);
     return 0;
 }
+
+/* The ninth word of the device state is `job_connectivity`. */
+int nvshmemx_cumodule_init(int *state) { return state[8] = setting("STAND_IN_ADAPTER", 0) ? 4 : 2, 0; }
 
 int nvshmemx_init_status(void) { return status; }
 void nvshmemx_hostlib_finalize(void) { status = 0; }
@@ -74,6 +78,7 @@ size_t nvshmem_align(size_t align, size_t bytes) {
 }
 
 size_t nvshmem_ptr(size_t address, int pe) {
+    if (pe != rank && setting("STAND_IN_REMOTE", 0)) return 0;
     return address - HEAP < HEAP_SIZE ? address + (pe == rank ? 0 : HEAP) : 0;
 }
 
@@ -97,6 +102,12 @@ void nvshmemx_putmem_on_stream(size_t dst, size_t src, size_t bytes, int pe, voi
 void nvshmemx_signal_op_on_stream(size_t word, uint64_t value, int op, int pe, void *stream) {
     device();
     record("signal %#zx op %d value %lu to %d", word, op, value, pe);
+}
+
+void nvshmemx_putmem_signal_on_stream(size_t dst, size_t src, size_t bytes, size_t word,
+                                      uint64_t value, int op, int pe, void *stream) {
+    device();
+    record("put and signal op %d", op);
 }
 
 int nvshmemx_alltoallmem_on_stream(int team, size_t dst, size_t src, size_t bytes, void *stream) {

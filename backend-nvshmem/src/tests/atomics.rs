@@ -1,0 +1,84 @@
+//! Which atomics a job has, on links and networks that lack some.
+
+use shmem_api::SignalOp;
+use shmem_gpu::{Atomics, Driver, Library};
+
+use super::calls::{HEAP, ON, start};
+use super::*;
+
+impl Machine {
+    pub(super) fn with_nvml(&mut self) -> &mut Self {
+        self.build("driver/libnvidia-ml.so.1", include_str!("nvml.c"), &[], "");
+        self
+    }
+}
+
+#[test]
+fn no_signal_add_reaches_the_library_unless_a_transport_runs() {
+    for_each(
+        &[("none", "1", false), ("ibrc", "0", false), ("ibrc", "1", true)],
+        |(transport, adapter, _), machine| {
+            machine.with_nvshmem().set("NVSHMEM_REMOTE_TRANSPORT", transport);
+            machine.set("STAND_IN_ADAPTER", adapter);
+        },
+        |&(.., has_adds)| {
+            let (mut library, _) = start();
+            assert_eq!(library.network_atomics() != Atomics::None, has_adds);
+            // SAFETY: the stand-in touches no memory.
+            let both = |op| unsafe {
+                [
+                    library.signal((HEAP, op), 0, 0, ON),
+                    library.put_signal(0, 0, 8, (HEAP, op), 0, ON),
+                ]
+            };
+            assert_eq!(both(SignalOp::Set(1)), [Ok(()), Ok(())]);
+            assert_eq!(take_calls().len(), 2);
+            let errors: Vec<_> =
+                both(SignalOp::Add(1)).into_iter().filter_map(Result::err).collect();
+            assert_eq!((take_calls().len(), errors.len()), if has_adds { (2, 0) } else { (0, 2) });
+            for error in errors {
+                assert!(matches!(error, Error::Unsupported { .. }));
+                assert_mentions(error, &["PCIe", "NVSHMEM_REMOTE_TRANSPORT=ibrc"]);
+            }
+        },
+    );
+}
+
+#[test]
+fn infiniband_has_all_atomics_only_with_a_working_gdrcopy() {
+    const GDRCOPY: &str = "#include \"stand_in.h\"
+        long gdr_open(void) { return setting(\"STAND_IN_GDRDRV\", 1); }
+        int gdr_close(long handle) { return 0; }";
+    const LOADED: (&str, &str) = ("STAND_IN_LOADS_GDRCOPY", "1");
+    for_each(
+        &[
+            (&[][..], Atomics::Adds),
+            (&[LOADED], Atomics::All),
+            (&[LOADED, ("STAND_IN_GDRDRV", "0")], Atomics::Adds),
+            (&[LOADED, ("NVSHMEM_DISABLE_GDRCOPY", "1")], Atomics::Adds),
+            (&[("NVSHMEM_REMOTE_TRANSPORT", "IBDEVX")], Atomics::All),
+            (&[("NVSHMEM_IB_ENABLE_IBGDA", "1")], Atomics::All),
+        ],
+        |(variables, _), machine| {
+            machine.build("driver/libgdrapi.so.2", GDRCOPY, &[], "");
+            machine.with_nvshmem().set("STAND_IN_REMOTE", "1").command.envs(variables.to_vec());
+        },
+        |(_, expected)| assert_eq!(start().0.network_atomics(), *expected),
+    );
+}
+
+#[test]
+fn a_link_is_judged_alike_whether_or_not_cuda_sees_the_peer() {
+    for_each(
+        &[("1", "1"), ("1", "0"), ("2", "1"), ("2", "0")],
+        |(visible, nvlink), machine| {
+            machine.with_nvshmem().with_nvml();
+            machine.set("STAND_IN_GPUS", visible).set("STAND_IN_NVLINK", nvlink);
+        },
+        |&(_, nvlink)| {
+            let (_, gpu) = start();
+            assert_eq!(gpu.has_atomics_to(b"0000:01:00.0\0\0\0\0"), nvlink == "1");
+            assert!(!gpu.has_atomics_to(b"0000:07:00.0\0\0\0\0"));
+        },
+    );
+}
