@@ -35,12 +35,14 @@ pub fn run_with<T: Send>(
     let launch = Launch::detect()?;
     // A vendor's variables can be set only before a probe has loaded its library.
     #[cfg(any(feature = "nvshmem", feature = "rocshmem"))]
-    if launch.as_ref().is_none_or(Launch::is_one_host) && !shmem_platform::gpus_present().is_empty()
-    {
+    if !shmem_platform::gpus_present().is_empty() {
+        let is_one_host = launch.as_ref().is_none_or(Launch::is_one_host);
         #[cfg(feature = "nvshmem")]
-        shmem_backend_nvshmem::Nvshmem::stay_on_this_host();
+        shmem_backend_nvshmem::Nvshmem::prepare(settings, is_one_host);
         #[cfg(feature = "rocshmem")]
-        shmem_backend_rocshmem::Rocshmem::stay_on_this_host();
+        if is_one_host {
+            shmem_backend_rocshmem::Rocshmem::stay_on_this_host();
+        }
     }
     match launch {
         None => shmem_api::run(choose(settings, None)?.start(settings)?, settings, program),

@@ -129,6 +129,9 @@ unsafe fn start(
     };
     check_place("NVSHMEM", (rank, n_pes), reported, "the NVSHMEM_BOOTSTRAP* variables")?;
 
+    // SAFETY: NVSHMEM is started, with this rank and size.
+    unsafe { check_placement(api, rank, n_pes) }?;
+
     let half = n_pes * WORD;
     // SAFETY: NVSHMEM was started just now, with this rank and size.
     let (library, scratch) = unsafe { Started::new(found, gpu.clone(), (rank, n_pes), 2 * half) }?;
@@ -140,6 +143,32 @@ unsafe fn start(
         gpu.destroy_stream(stream)?;
     }
     Ok(library)
+}
+
+/// NVSHMEM's team split takes a rank divided by the PEs per host for the host. With ranks placed in
+/// any other way, the members of a host wait for each other in different rounds, for ever.
+///
+/// # Safety
+/// NVSHMEM is started with this rank and size, and no other thread calls it.
+unsafe fn check_placement(api: &Nvshmem, rank: usize, n_pes: usize) -> Result<()> {
+    // SAFETY: by the caller's promise.
+    let here = unsafe { (api.nvshmem_team_n_pes)(NVSHMEMX_TEAM_NODE) };
+    if here <= 1 || here as usize == n_pes {
+        return Ok(());
+    }
+    // SAFETY: as above. A member that the team lacks gives some other rank, or -1.
+    let member =
+        |at| unsafe { (api.nvshmem_team_translate_pe)(NVSHMEMX_TEAM_NODE, at, NVSHMEM_TEAM_WORLD) };
+    let first = rank as c_int / here * here;
+    if [member(0), member(here - 1)] == [first, first + here - 1] {
+        return Ok(());
+    }
+    Err(launch_error(format!(
+        "NVSHMEM needs consecutive ranks on each host, but the {here} PEs on PE {rank}'s host are not \
+         PEs {first} to {}; use block placement, such as `srun --distribution=block` or \
+         `mpirun --map-by ppr:{here}:node`",
+        first + here - 1
+    )))
 }
 
 const WORD: usize = 16;

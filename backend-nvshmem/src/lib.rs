@@ -5,6 +5,7 @@
 
 mod bootstrap;
 mod cuda;
+mod defaults;
 mod exits;
 mod gpu;
 mod heap;
@@ -44,19 +45,32 @@ const PREBUILT_BASIC: &str = concat!(include_str!("basic.ptx"), "\0");
 pub struct Nvshmem;
 
 impl Nvshmem {
-    /// The variables that keep a one-host job off the network. Without them NVSHMEM listens on an
-    /// outward interface, and sets up InfiniBand. All PEs of a job must agree on them.
+    /// The variables that a job should have, unless the user has set them. All its PEs must agree on them.
     #[doc(hidden)]
-    pub const ONE_HOST: &[(&str, &str)] =
-        &[("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", "lo"), ("NVSHMEM_REMOTE_TRANSPORT", "none")];
+    pub fn variables(settings: &Settings, is_one_host: bool) -> Vec<(&'static str, &'static str)> {
+        let mut variables = if is_one_host { defaults::one_host() } else { Vec::new() };
+        variables.extend(defaults::multicast(settings));
+        variables
+    }
 
-    /// Sets those of [`ONE_HOST`](Self::ONE_HOST) that have no value, if the process has one thread.
+    /// Sets those [`variables`](Self::variables) that have no value, if the process has one thread.
     ///
-    /// Whoever knows that the job has one host calls this before [`probe`](Provider::probe), which
-    /// starts the driver and so its threads.
+    /// It must come before [`probe`](Provider::probe), which starts the driver and so its threads.
+    #[doc(hidden)]
+    pub fn prepare(settings: &Settings, is_one_host: bool) {
+        search::set_defaults(defaults::multicast(settings).as_slice());
+        if is_one_host {
+            Self::stay_on_this_host();
+        }
+    }
+
+    /// The part of [`prepare`](Self::prepare) that keeps a one-host job off the network.
     #[doc(hidden)]
     pub fn stay_on_this_host() {
-        search::set_defaults(Self::ONE_HOST);
+        // This one goes first, in case NVML leaves a thread behind.
+        if search::set_defaults(&[defaults::LOOPBACK]) {
+            search::set_defaults(&defaults::one_host());
+        }
     }
 
     /// The file of NVSHMEM's device functions for an NVIDIA architecture, for Triton's kernels. It lies
@@ -105,7 +119,7 @@ impl Provider for Nvshmem {
     }
 
     fn start(&self, settings: &Settings) -> Result<Vec<GpuShmem>> {
-        Self::stay_on_this_host();
+        Self::prepare(settings, true);
         let (cuda, found) = installed()?;
         let id = Id::new(found)?;
         mention_loopback();
@@ -172,7 +186,7 @@ fn check_interface() -> Result<()> {
 }
 
 fn mention_loopback() {
-    search::mention_unset("to keep this one-host job off the network", Nvshmem::ONE_HOST);
+    search::mention_unset("to keep this one-host job off the network", &defaults::one_host());
 }
 
 fn unavailable(reason: String) -> Error {

@@ -10,6 +10,12 @@ use shmem_gpu::{search, source};
 
 use crate::sys::nvjitlink::*;
 
+const LINKING: &str = "linking NVSHMEM's device calls";
+
+fn check(status: nvJitLinkResult) -> Result<(), nvJitLinkResult> {
+    if status == NVJITLINK_SUCCESS { Ok(()) } else { Err(status) }
+}
+
 /// nvJitLink, and what it and the shim need of one NVSHMEM.
 pub struct Linker {
     api: NvJitLink,
@@ -61,38 +67,62 @@ impl Linker {
         folders.chain(["--std=c++17", "-rdc=true", "--maxrregcount=32"].map(String::from)).collect()
     }
 
+    /// The first of the `candidates` for which the archive has machine code. All run on `sm_<gpu>`.
+    pub fn first_served(&self, candidates: &[i32], gpu: i32) -> Result<i32> {
+        // SAFETY: the handle is live.
+        let is_served =
+            |&arch: &i32| self.session(arch, |handle| unsafe { self.add_archive(handle) }).is_ok();
+        candidates.iter().copied().find(is_served).ok_or_else(|| {
+            let message = format!(
+                "{} has no code for sm_{gpu} that this nvJitLink can read; install an nvJitLink as new as \
+                 NVSHMEM and the GPU, or build NVSHMEM with CMAKE_CUDA_ARCHITECTURES={gpu} and set NVSHMEM_HOME",
+                self.archive.to_string_lossy()
+            );
+            Error::Vendor { call: LINKING, message }
+        })
+    }
+
     /// Links relocatable cubins, each with its name, and the archive, into a cubin for `sm_<arch>`.
     pub fn link(&self, arch: i32, objects: [(&CStr, &[u8]); 2]) -> Result<Vec<u8>> {
+        let api = &self.api;
+        // SAFETY: the handle is live, the inputs outlive it, and the output has the size that was asked for.
+        self.session(arch, |handle| unsafe {
+            for (name, cubin) in objects {
+                let (data, len, name) = (cubin.as_ptr().cast(), cubin.len(), name.as_ptr());
+                check((api.nvJitLinkAddData)(handle, NVJITLINK_INPUT_CUBIN, data, len, name))?;
+            }
+            self.add_archive(handle)?;
+            check((api.nvJitLinkComplete)(handle))?;
+            let mut size = 0;
+            check((api.nvJitLinkGetLinkedCubinSize)(handle, &mut size))?;
+            let mut cubin = vec![0_u8; size];
+            check((api.nvJitLinkGetLinkedCubin)(handle, cubin.as_mut_ptr().cast()))?;
+            Ok(cubin)
+        })
+    }
+
+    /// # Safety
+    /// The handle is live.
+    unsafe fn add_archive(&self, handle: nvJitLinkHandle) -> Result<(), nvJitLinkResult> {
+        // SAFETY: by the caller's promise, and the path ends with a NUL.
+        check(unsafe {
+            (self.api.nvJitLinkAddFile)(handle, NVJITLINK_INPUT_LIBRARY, self.archive.as_ptr())
+        })
+    }
+
+    /// Gives `work` a handle that links for `sm_<arch>`, and adds the log to its failure.
+    fn session<T>(
+        &self,
+        arch: i32,
+        work: impl FnOnce(nvJitLinkHandle) -> Result<T, nvJitLinkResult>,
+    ) -> Result<T> {
         let (api, target) = (&self.api, format!("-arch=sm_{arch}\0"));
         let (mut handle, options) = (null_mut(), [target.as_ptr().cast::<c_char>()]);
-        let check = |status| if status == NVJITLINK_SUCCESS { Ok(()) } else { Err(status) };
-        // SAFETY: the inputs outlive the calls, each output has the size that was asked for, and the
-        // handle is live from its creation until it is destroyed.
+        // SAFETY: the log has the size that was asked for, and the handle is live from its creation until
+        // it is destroyed.
         unsafe {
-            let linked =
-                check((api.nvJitLinkCreate)(&mut handle, 1, options.as_ptr())).and_then(|()| {
-                    for (name, cubin) in objects {
-                        let (data, len) = (cubin.as_ptr().cast(), cubin.len());
-                        check((api.nvJitLinkAddData)(
-                            handle,
-                            NVJITLINK_INPUT_CUBIN,
-                            data,
-                            len,
-                            name.as_ptr(),
-                        ))?;
-                    }
-                    check((api.nvJitLinkAddFile)(
-                        handle,
-                        NVJITLINK_INPUT_LIBRARY,
-                        self.archive.as_ptr(),
-                    ))?;
-                    check((api.nvJitLinkComplete)(handle))?;
-                    let mut size = 0;
-                    check((api.nvJitLinkGetLinkedCubinSize)(handle, &mut size))?;
-                    let mut cubin = vec![0_u8; size];
-                    check((api.nvJitLinkGetLinkedCubin)(handle, cubin.as_mut_ptr().cast()))?;
-                    Ok(cubin)
-                });
+            let linked = check((api.nvJitLinkCreate)(&mut handle, 1, options.as_ptr()))
+                .and_then(|()| work(handle));
             let mut log = Vec::new();
             if !handle.is_null() {
                 let mut size = 0;
@@ -107,7 +137,7 @@ impl Linker {
                     "nvJitLink gave status {status}\n{}",
                     log.trim_end_matches(['\0', '\n'])
                 );
-                Error::Vendor { call: "linking NVSHMEM's device calls", message }
+                Error::Vendor { call: LINKING, message }
             })
         }
     }

@@ -54,10 +54,10 @@ pub fn load_state_module(gpu: &Gpu, version: &str) -> Result<RawModule> {
     let ptx = format!(
         ".version 7.0\n.target sm_70\n.address_size 64\n\
          .visible .const .align 8 .b8 nvshmemi_device_state_d[8192];\n\
-         .visible .const .align 4 .u32 nvshmemi_device_lib_version_d[3] = {{{}}};\n\0",
+         .visible .const .align 4 .u32 nvshmemi_device_lib_version_d[3] = {{{}}};\n",
         version.replace('.', ", ")
     );
-    // SAFETY: it is whole PTX, and ends with a NUL.
+    // SAFETY: it is whole PTX.
     unsafe { gpu.load_module(ptx.as_bytes()) }
 }
 

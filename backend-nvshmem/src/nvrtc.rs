@@ -17,6 +17,9 @@ pub struct Nvrtc {
     api: sys::Nvrtc,
     version: (i32, i32),
     target: Target,
+    /// The GPU's architecture, and those whose machine code it runs and this NVRTC makes, the best first.
+    gpu: i32,
+    linkable: Vec<i32>,
     /// It is looked for only when a job needs it.
     linker: LazyLock<Result<Linker>, FindLinker>,
 }
@@ -65,13 +68,18 @@ impl Nvrtc {
         let _ = unsafe { search::load(&builtins) };
 
         let (Target::Cubin(arch) | Target::Ptx(arch)) = wanted;
+        // From Blackwell on, NVSHMEM's archive has only the first architecture of each family, and
+        // nvJitLink does not take that for the others.
+        let mut linkable = if arch >= 100 { vec![arch, arch / 10 * 10] } else { vec![arch] };
+        linkable.retain(|arch| known.contains(arch));
         let target = match known.into_iter().filter(|&known| known <= arch).max() {
             Some(nearest) if nearest == arch => wanted,
             Some(older) => Target::Ptx(older),
             None => return Err(unusable(format!("{major}.{minor} has dropped sm_{arch}"))),
         };
         let none = Err(unusable("it was given no linker".into()));
-        Ok(Self { api, version: (major, minor), target, linker: LazyLock::new(Box::new(|| none)) })
+        let linker: LazyLock<_, FindLinker> = LazyLock::new(Box::new(|| none));
+        Ok(Self { api, version: (major, minor), target, gpu: arch, linkable, linker })
     }
 
     pub fn with_linker(self, find: impl FnOnce() -> Result<Linker> + Send + 'static) -> Self {
@@ -83,17 +91,20 @@ impl Nvrtc {
         self.version.0
     }
 
-    /// The linker, and the architecture to link for.
-    fn linker(&self) -> Result<(&Linker, i32)> {
-        let Target::Cubin(arch) = self.target else {
+    fn linker(&self) -> Result<&Linker> {
+        if self.linkable.is_empty() {
             let message = "this NVRTC is older than the GPU; install a newer one".into();
             return Err(Error::Vendor { call: "linking them", message });
-        };
-        self.linker.as_ref().map(|linker| (linker, arch)).map_err(Clone::clone)
+        }
+        self.linker.as_ref().map_err(Clone::clone)
     }
 
-    fn options(&self) -> [String; 4] {
-        let architecture = match self.target {
+    fn describe(&self, target: Target) -> String {
+        format!("NVRTC {}.{} {}", self.version.0, self.version.1, Self::options(target).join(" "))
+    }
+
+    fn options(target: Target) -> [String; 4] {
+        let architecture = match target {
             Target::Cubin(arch) => format!("--gpu-architecture=sm_{arch}"),
             Target::Ptx(arch) => format!("--gpu-architecture=compute_{arch}"),
         };
@@ -103,12 +114,13 @@ impl Nvrtc {
 
     /// Gives the image, and the log with any warnings. PTX ends with a NUL.
     pub fn compile_with_log(&self, name: &str, source: &str) -> Result<(Vec<u8>, String)> {
-        self.run(name, source, &[], &[])
+        self.run(self.target, name, source, &[], &[])
     }
 
     /// One of the `extra` options replaces ours of the same name, because NVRTC refuses to have both.
     fn run(
         &self,
+        target: Target,
         name: &str,
         source: &str,
         headers: &[(&str, &str)],
@@ -116,8 +128,7 @@ impl Nvrtc {
     ) -> Result<(Vec<u8>, String)> {
         let key =
             |option: &str| option.trim_start_matches('-').split('=').next().map(str::to_owned);
-        let ours = self
-            .options()
+        let ours = Self::options(target)
             .into_iter()
             .filter(|ours| extra.iter().all(|theirs| key(theirs) != key(ours)));
         let options: Vec<_> = ours.chain(extra.iter().cloned()).collect();
@@ -130,7 +141,7 @@ impl Nvrtc {
             destroy_program: api.nvrtcDestroyProgram,
             get_error_string: api.nvrtcGetErrorString,
             log: (api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog),
-            image: match self.target {
+            image: match target {
                 Target::Cubin(_) => (api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN),
                 Target::Ptx(_) => (api.nvrtcGetPTXSize, api.nvrtcGetPTX),
             },
@@ -142,7 +153,7 @@ impl Nvrtc {
 
 impl Compiler for Nvrtc {
     fn identity(&self) -> String {
-        format!("NVRTC {}.{} {}", self.version.0, self.version.1, self.options().join(" "))
+        self.describe(self.target)
     }
 
     fn compile(&self, name: &str, source: &str) -> Result<Vec<u8>> {
@@ -153,19 +164,24 @@ impl Compiler for Nvrtc {
         let Program { name, source, headers, is_linked, .. } = *program;
         let options = program.options.iter().chain(is_linked.then_some(&"-rdc=true"));
         let options: Vec<_> = options.map(|&option| option.into()).collect();
-        let (object, _) = self.run(name, source, headers, &options)?;
         if !is_linked {
-            return Ok(object);
+            return Ok(self.run(self.target, name, source, headers, &options)?.0);
         }
-        let (linker, arch) = self.linker()?;
-        let shim = cache.get_or_make("shim", &[&self.identity(), &linker.identity], || {
-            Ok(self.run("nvshmem_shim.cu", &Linker::shim(), &[], &linker.shim_options())?.0)
-        })?;
+        let linker = self.linker()?;
+        let arch = linker.first_served(&self.linkable, self.gpu)?;
+        let target = Target::Cubin(arch);
+        let (object, _) = self.run(target, name, source, headers, &options)?;
+        let shim =
+            cache.get_or_make("shim", &[&self.describe(target), &linker.identity], || {
+                Ok(self
+                    .run(target, "nvshmem_shim.cu", &Linker::shim(), &[], &linker.shim_options())?
+                    .0)
+            })?;
         linker.link(arch, [(c"kernels", &object), (c"shim", &shim)])
     }
 
     fn vendor_calls(&self) -> Result<VendorCalls> {
-        Ok(VendorCalls { identity: self.linker()?.0.identity.clone(), definitions: String::new() })
+        Ok(VendorCalls { identity: self.linker()?.identity.clone(), definitions: String::new() })
     }
 }
 

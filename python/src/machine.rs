@@ -37,15 +37,13 @@ pub fn vendor_variables(is_one_host: Option<bool>) -> PyResult<Vec<(&'static str
     };
     let mut variables = Vec::new();
     for vendor in shmem_platform::gpus_present() {
-        let loopback = if vendor == Vendor::Amd {
+        let fixed = if vendor == Vendor::Amd {
             variables.extend(Rocshmem::variables(&settings));
-            Rocshmem::ONE_HOST
+            if is_one_host { Rocshmem::ONE_HOST.to_vec() } else { Vec::new() }
         } else {
-            Nvshmem::ONE_HOST
+            Nvshmem::variables(&settings, is_one_host)
         };
-        if is_one_host {
-            variables.extend(loopback.iter().map(|&(name, value)| (name, value.into())));
-        }
+        variables.extend(fixed.into_iter().map(|(name, value)| (name, value.into())));
     }
     Ok(variables)
 }

@@ -59,7 +59,7 @@ pub trait Driver: Send + Sync + 'static {
     fn facts(&self) -> &DeviceFacts;
 
     /// Whether atomics from this device work on the memory of the device with this
-    /// [`id`](DeviceFacts::id). False if that device cannot be seen.
+    /// [`id`](DeviceFacts::id). False if that is not known.
     fn has_atomics_to(&self, id: &[u8; 16]) -> bool;
 
     /// Blocks until all work on the device has run, other libraries' too.

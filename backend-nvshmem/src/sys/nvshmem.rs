@@ -152,6 +152,7 @@ pub const NVSHMEM_STATUS_LIMITED_MPG: nvshmemx_init_status_t = 3;
 pub type nvshmemx_init_status_t = ::core::ffi::c_uint;
 pub const NVSHMEM_TEAM_INVALID: nvshmem_team_id_t = -1;
 pub const NVSHMEM_TEAM_WORLD: nvshmem_team_id_t = 0;
+pub const NVSHMEMX_TEAM_NODE: nvshmem_team_id_t = 2;
 pub type nvshmem_team_id_t = ::core::ffi::c_int;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]

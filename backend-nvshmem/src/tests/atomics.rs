@@ -82,3 +82,20 @@ fn a_link_is_judged_alike_whether_or_not_cuda_sees_the_peer() {
         },
     );
 }
+
+#[test]
+fn one_host_keeps_its_transport_only_where_that_brings_atomics() {
+    const ALL: [&str; 4] = ["infiniband/uverbs0", "nvidia0", "nvidia1", "nvidiactl"];
+    for_each(
+        &[("0", "", true), ("1", "", false), ("0", ALL[0], false), ("0", ALL[1], false)],
+        |&(nvlink, absent, _), machine| {
+            machine.with_nvml().set("STAND_IN_NVLINK", nvlink);
+            for device in ALL.into_iter().filter(|&device| device != absent) {
+                fs::write(machine.path(&format!("dev/{device}")), "").unwrap();
+            }
+        },
+        |&(.., is_kept)| {
+            assert_eq!(crate::defaults::no_network(here("dev").as_ref()).is_none(), is_kept);
+        },
+    );
+}

@@ -16,12 +16,15 @@ pub(super) const HEAP: usize = 1 << 40;
 pub(super) const ON: RawStream = RawStream(1);
 
 pub(super) fn start() -> (Started, Arc<Gpu>) {
+    start_as((1, 2)).unwrap()
+}
+
+pub(super) fn start_as(place: (usize, usize)) -> Result<(Started, Arc<Gpu>)> {
     let (cuda, found) = crate::installed().unwrap();
     let (gpu, id) = (Arc::new(Gpu::open(cuda, 0).unwrap()), Id::new(found).unwrap());
-    let library =
-        bootstrap::join(found, gpu.clone(), id, (1, 2), Duration::from_secs(600)).unwrap();
+    let library = bootstrap::join(found, gpu.clone(), id, place, Duration::from_secs(60))?;
     take_calls();
-    (library, gpu)
+    Ok((library, gpu))
 }
 
 #[test]

@@ -67,11 +67,18 @@ void nvshmemx_hostlib_finalize(void) { status = 0; }
 int nvshmem_my_pe(void) { return rank; }
 int nvshmem_n_pes(void) { return n_pes; }
 int nvshmem_team_my_pe(int team) { return rank; }
-int nvshmem_team_n_pes(int team) { return n_pes; }
-int nvshmem_team_translate_pe(int team, int pe, int other) { return pe; }
+
+/* Team 2 is this host's. Several hosts have their ranks in blocks, or in turns. */
+#define HOSTS setting("STAND_IN_HOSTS", 1)
+int nvshmem_team_n_pes(int team) { return team == 2 ? n_pes / HOSTS : n_pes; }
+int nvshmem_team_translate_pe(int team, int pe, int other) {
+    if (team != 2) return pe;
+    return setting("STAND_IN_ROUND_ROBIN", 0) ? rank % HOSTS + pe * HOSTS : rank - rank % (n_pes / HOSTS) + pe;
+}
 
 size_t nvshmem_align(size_t align, size_t bytes) {
     device();
+    if (setting("STAND_IN_LOST_TEAMS", 0) && !setting("NVSHMEM_DISABLE_NVLS", 0)) raise(SIGSEGV);
     used = (used + align - 1) / align * align + bytes;
     if (used > HEAP_SIZE) exit(255);
     return HEAP + used - bytes;
@@ -85,6 +92,7 @@ size_t nvshmem_ptr(size_t address, int pe) {
 int nvshmem_team_split_strided(int parent, int start, int stride, int size, void *config, long mask,
                                int *team) {
     team_call();
+    while (setting("STAND_IN_ROUND_ROBIN", 0)) pause();
     return teams == 32 ? 7 : (*team = teams++, 0);
 }
 

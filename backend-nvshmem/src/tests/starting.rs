@@ -4,6 +4,9 @@
 use std::panic::{UnwindSafe, catch_unwind};
 use std::time::Duration;
 
+use shmem_api::Collectives;
+
+use super::calls::{start, start_as};
 use super::*;
 
 fn failing(machine: &mut Machine) -> &mut Machine {
@@ -126,6 +129,40 @@ fn an_exit_over_multicast_names_the_setting_that_avoids_it() {
         assert_mentions(said, &["ended the process in its start-up", "NVSHMEM_DISABLE_NVLS=1"]);
         assert_eq!(again("1"), (Some(0), String::new()));
     });
+}
+
+#[test]
+fn multicast_that_would_fail_unnoticed_is_off_unless_the_vendors_collectives_are_chosen() {
+    for_each(
+        &[true, false],
+        |_, machine| _ = machine.with_nvshmem().set("STAND_IN_LOST_TEAMS", "1"),
+        |&is_one_host| {
+            with_one_thread(|| {
+                let mut settings = Settings::default();
+                settings.collectives = Collectives::Vendor;
+                Nvshmem::prepare(&settings, is_one_host);
+                assert_eq!(env::var_os("NVSHMEM_DISABLE_NVLS"), None);
+                Nvshmem::prepare(&Settings::default(), is_one_host);
+                start();
+            })
+        },
+    );
+}
+
+#[test]
+fn ranks_that_hosts_take_in_turns_are_refused_on_every_pe() {
+    for_each(
+        &[(0, "1"), (1, "1"), (2, "1"), (3, "1"), (0, "0"), (3, "0")],
+        |(_, in_turns), machine| {
+            machine.with_nvshmem().set("STAND_IN_HOSTS", "2").set("STAND_IN_ROUND_ROBIN", in_turns);
+        },
+        |&(rank, in_turns)| match (start_as((rank, 4)).err(), in_turns) {
+            (Some(error @ Error::Launch { .. }), "1") => {
+                assert_mentions(error, &[&format!("2 PEs on PE {rank}'s host"), "block placement"]);
+            }
+            (error, _) => assert_eq!((error, in_turns), (None, "0")),
+        },
+    );
 }
 
 #[test]

@@ -14,9 +14,6 @@ use shmem_platform::Vendor;
 use super::{MAX_PES, Options, mps};
 use crate::say;
 
-/// A job on one host needs no network, and should listen on none.
-const ONE_HOST: [&[(&str, &str)]; 2] = [Nvshmem::ONE_HOST, Rocshmem::ONE_HOST];
-
 /// Under MPS a process gets 2 work queues by default, so a waiting stream can block another. The
 /// GPU's queues suffice for 8 each while at most 8 PEs share it.
 const WORK_QUEUES: &str = "8";
@@ -61,8 +58,8 @@ pub(super) struct Placement {
     gpus: Vec<Vec<usize>>,
     is_nvidia: bool,
     may_share: bool,
-    /// What rocSHMEM must find in the environment, which a program with threads cannot set.
-    for_rocshmem: Vec<(&'static str, String)>,
+    /// What the vendors' libraries must find in the environment, which a program with threads cannot set.
+    for_vendors: Vec<(&'static str, String)>,
     /// Settled by the first job that has more PEs than there are GPUs.
     sharing: Option<Sharing>,
 }
@@ -83,8 +80,10 @@ impl Placement {
         });
         let is_nvidia = vendor == Some(Vendor::Nvidia);
         let may_share = settings.share_gpu || !is_chosen("SHMEM_SHARE_GPU");
-        let for_rocshmem = Rocshmem::variables(settings);
-        Self { options, gpus, is_nvidia, may_share, for_rocshmem, sharing: None }
+        let fixed = [&Nvshmem::variables(settings, true), Rocshmem::ONE_HOST].concat();
+        let fixed = fixed.into_iter().map(|(name, value)| (name, value.into()));
+        let for_vendors = fixed.chain(Rocshmem::variables(settings)).collect();
+        Self { options, gpus, is_nvidia, may_share, for_vendors, sharing: None }
     }
 
     /// Starts an MPS daemon in `folder` if this is the first job to need one.
@@ -93,10 +92,7 @@ impl Placement {
         if let Some(backend) = &self.options.backend {
             plan.set("SHMEM_BACKEND", backend);
         }
-        for (name, value) in ONE_HOST.concat() {
-            plan.suggest(name, value);
-        }
-        for (name, value) in &self.for_rocshmem {
+        for (name, value) in &self.for_vendors {
             plan.suggest(name, value);
         }
         if self.gpus.is_empty() {

@@ -7,8 +7,7 @@ use std::thread;
 use anyhow::{Result, ensure};
 use shmem_gpu::{Compiler, source};
 
-use super::{OLDEST_NVSHMEM, RECENT_NVSHMEM};
-use crate::link::Linker;
+use super::{OLDEST_NVSHMEM, RECENT_NVSHMEM, linking};
 use crate::nvrtc::{Nvrtc, Target};
 use crate::{output, programs};
 
@@ -52,14 +51,14 @@ fn check_programs([nvrtc_12, nvrtc_13]: &[PathBuf; 2]) -> Result<()> {
     programs::check(&open(nvrtc_12)?, None, &[])?;
     programs::check(&open(nvrtc_13)?, None, FATAL_WARNINGS)?;
     for package in [OLDEST_NVSHMEM, RECENT_NVSHMEM] {
-        let archive = package.path("nvidia/nvshmem/lib/libnvshmem_device.a")?;
-        println!("linking with {}", archive.strip_prefix(output::root())?.display());
-        let (library, include) = (super::nvjitlink_13()?, super::include_folders(package)?);
-        // SAFETY: the file comes from a pinned nvJitLink wheel.
-        let linker = unsafe { Linker::open(&library, ("as pinned", &archive), include) };
         // `nvshmemx_cumodule_init` looks for these.
         let symbols = ["nvshmemi_device_state_d", "nvshmemi_device_lib_version_d"];
-        programs::check(&open(nvrtc_13)?.with_linker(|| linker), Some(&symbols), FATAL_WARNINGS)?;
+        programs::check(
+            &linking::compiler(nvrtc_13, package, 90)?,
+            Some(&symbols),
+            FATAL_WARNINGS,
+        )?;
+        linking::check_blackwell(nvrtc_13, package)?;
     }
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! The chores for CUDA, NVRTC and NVSHMEM.
 
 mod kernels;
+mod linking;
 mod tables;
 
 use std::path::PathBuf;

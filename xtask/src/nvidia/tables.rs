@@ -101,7 +101,7 @@ pub const NVSHMEM: Table = Table {
         nvshmemx_alltoallmem_on_stream nvshmemx_cumodule_init nvshmemx_cumodule_finalize",
     constants: "
         NVSHMEMX_INIT_WITH_UNIQUEID NVSHMEM_STATUS_NOT_INITIALIZED NVSHMEM_STATUS_IS_INITIALIZED
-        NVSHMEM_STATUS_LIMITED_MPG NVSHMEM_TEAM_INVALID NVSHMEM_TEAM_WORLD
+        NVSHMEM_STATUS_LIMITED_MPG NVSHMEM_TEAM_INVALID NVSHMEM_TEAM_WORLD NVSHMEMX_TEAM_NODE
         NVSHMEM_SIGNAL_SET NVSHMEM_SIGNAL_ADD",
     enums: "flags nvshmemx_init_status_t nvshmem_team_id_t nvshmemx_signal_op_t",
     optional: false,

@@ -1,0 +1,34 @@
+//! The values that NVSHMEM's variables should have, where the user has given them none.
+
+use std::path::Path;
+
+use shmem_api::{Collectives, Settings};
+use shmem_gpu::search;
+
+use crate::links;
+
+pub type Variable = (&'static str, &'static str);
+
+/// Otherwise NVSHMEM listens on an outward interface.
+pub const LOOPBACK: Variable = ("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", "lo");
+
+/// GPUs claim multicast even where it cannot be set up. NVSHMEM then frees its teams, reports a
+/// successful start, and crashes in the next call. Only its own collectives gain from multicast.
+pub fn multicast(settings: &Settings) -> Option<Variable> {
+    (settings.collectives != Collectives::Vendor).then_some(("NVSHMEM_DISABLE_NVLS", "1"))
+}
+
+/// A one-host job has no use for a network, unless an adapter can do the atomics that its GPUs'
+/// links lack. `devices` is `/dev`.
+pub fn no_network(devices: &Path) -> Option<Variable> {
+    let is_gpu = |file: &Path| file.to_string_lossy().ends_with(|last: char| last.is_ascii_digit());
+    // NVML is slow to start, so it is asked last.
+    let is_of_use = !search::expand(devices, "infiniband/uverbs*").is_empty()
+        && search::expand(devices, "nvidia*").iter().filter(|file| is_gpu(file)).count() > 1
+        && links::some_lack_atomics();
+    (!is_of_use).then_some(("NVSHMEM_REMOTE_TRANSPORT", "none"))
+}
+
+pub fn one_host() -> Vec<Variable> {
+    [LOOPBACK].into_iter().chain(no_network(Path::new("/dev"))).collect()
+}

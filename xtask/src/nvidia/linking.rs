@@ -1,0 +1,46 @@
+//! Links device calls with NVSHMEM's real archives, as the backend does at run time.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use shmem_api::Settings;
+use shmem_api::support::Cache;
+use shmem_gpu::Builder;
+
+use crate::link::Linker;
+use crate::nvrtc::{Nvrtc, Target};
+use crate::packages::Package;
+
+/// This NVRTC for `sm_<arch>`, with the linker for this NVSHMEM.
+pub fn compiler(nvrtc: &Path, nvshmem: Package, arch: i32) -> Result<Nvrtc> {
+    let archive = nvshmem.path("nvidia/nvshmem/lib/libnvshmem_device.a")?;
+    println!(
+        "linking for sm_{arch} with {}",
+        archive.strip_prefix(crate::output::root())?.display()
+    );
+    let (library, include) = (super::nvjitlink_13()?, super::include_folders(nvshmem)?);
+    // SAFETY: the files come from pinned NVRTC and nvJitLink wheels.
+    unsafe {
+        let linker = Linker::open(&library, ("as pinned", &archive), include);
+        Ok(Nvrtc::open(nvrtc, Target::Cubin(arch))?.with_linker(|| linker))
+    }
+}
+
+/// Links for each Blackwell GPU, and expects a clear refusal for the one that the archive lacks.
+pub fn check_blackwell(nvrtc: &Path, nvshmem: Package) -> Result<()> {
+    let (folder, mut settings) = (tempfile::tempdir()?, Settings::default());
+    settings.cache_dir = Some(folder.path().into());
+    let cache = &Cache::new(&settings);
+    let link =
+        |arch| anyhow::Ok(Builder { compiler: &compiler(nvrtc, nvshmem, arch)?, cache }.linked());
+    for arch in [100, 103, 120, 121] {
+        let image = link(arch)??;
+        // The second byte of a cubin's ELF flags.
+        let built_for = i32::from(image[49]);
+        println!("linked.cu: {} bytes for sm_{built_for}", image.len());
+        ensure!([arch, arch / 10 * 10].contains(&built_for), "sm_{arch} cannot run that");
+    }
+    let refusal = link(110)?.err().context("sm_110 links now")?.to_string();
+    ensure!(refusal.contains("has no code for sm_110"), "sm_110 gave: {refusal}");
+    Ok(())
+}
