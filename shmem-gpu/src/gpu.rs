@@ -12,6 +12,7 @@ use shmem_api::support::{Cache, LAST_WORDS, Poller, as_fatal, last_words, peer_f
 use shmem_api::{Error, Operation, Result};
 
 use crate::args::THREADS;
+use crate::deadline::Slot;
 use crate::kernels::{Basic, Direct};
 use crate::lane::Lane;
 use crate::last_calls::Noted;
@@ -33,8 +34,7 @@ pub(crate) struct Gpu {
     pub rank: usize,
     pub timeout: Duration,
     pub driver: Arc<dyn Driver>,
-    /// `None` after the finish.
-    pub library: Mutex<Option<Box<dyn Library>>>,
+    pub library: Mutex<Slot>,
     /// Held for reading while work is being queued; true after the finish, when the heap is gone.
     pub closed: RwLock<bool>,
     /// Whether the finish must leave the library running, because its heap is exported.
@@ -65,9 +65,10 @@ pub(crate) struct Gpu {
 }
 
 impl Gpu {
+    /// For calls that return by themselves. The others go through [`wait_in_library`](Self::wait_in_library).
     pub fn library(&self) -> Result<MappedMutexGuard<'_, dyn Library>> {
-        MutexGuard::try_map(self.library.lock(), |library| library.as_deref_mut())
-            .map_err(|_| Error::Finished)
+        MutexGuard::try_map(self.library.lock(), |slot| slot.as_deref_mut().ok())
+            .map_err(|slot| slot.as_ref().err().cloned().unwrap_or(Error::Finished))
     }
 
     /// Keeps the heap in place while the result lives.

@@ -18,16 +18,15 @@ pub(crate) struct Heap(pub Arc<Gpu>);
 unsafe impl SymmetricAlloc for Heap {
     unsafe fn grow(&self, bytes: usize) -> Result<Option<usize>> {
         let gpu = &*self.0;
-        let mut library = gpu.library()?;
         let address = loop {
-            match library.malloc(bytes, 256)? {
+            match gpu.wait_in_library("allocation", move |library| library.malloc(bytes, 256))? {
                 None => return Ok(None),
                 Some(address) if address > gpu.base => break address,
                 // Another user of the library left a gap before our base, which is now filled.
                 Some(_) => {}
             }
         };
-        let offset = address - gpu.base;
+        let (offset, library) = (address - gpu.base, gpu.library()?);
         for (pe, base) in gpu.bases.iter().enumerate().filter_map(|(pe, base)| Some((pe, (*base)?)))
         {
             // SAFETY: the address is symmetric, and the PE exists.

@@ -1,8 +1,6 @@
 //! Starting a vendor's library, which can be done once in a process, and cannot be interrupted.
 
 use std::ffi::c_int;
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread;
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
@@ -10,6 +8,7 @@ use shmem_api::backend::Join;
 use shmem_api::{Error, Result, Settings};
 
 use crate::choose_device;
+use crate::deadline::Deadline;
 
 /// Guards a vendor's library until a world owns it.
 #[derive(Debug)]
@@ -57,9 +56,6 @@ impl Gate {
 impl Claim {
     /// Runs `start`, which joins the world as the PE with this rank among `n_pes`, and shuts the gate.
     ///
-    /// A library waits for an absent PE with no way out. So a thread that owns all its arguments does
-    /// the waiting, and is left behind; nobody can call the library again.
-    ///
     /// # Errors
     /// Those of `start`, or [`Error::Timeout`].
     pub fn join<T: Send + 'static>(
@@ -77,25 +73,8 @@ impl Claim {
         *self.has_had_world = true;
         drop(self);
 
-        let (sender, receiver) = mpsc::channel();
-        let thread = thread::Builder::new().name(format!("{library} start")).stack_size(16 << 20);
-        let spawned = thread.spawn(move || drop(sender.send(start())));
-        let thread = spawned.map_err(|error| refuse(format!("no thread can be made: {error}")))?;
-        let started = receiver.recv_timeout(timeout);
-        #[cfg(target_env = "gnu")]
-        if matches!(started, Err(RecvTimeoutError::Timeout)) {
-            crate::abandoned::guard_exit(thread);
-        }
-        started.unwrap_or_else(|error| match error {
-            RecvTimeoutError::Timeout => Err(Error::Timeout {
-                pe: rank,
-                waiting_for: format!("all {n_pes} PEs to join {library}'s start-up"),
-                missing: Vec::new(),
-                last_calls: String::new(),
-                after: timeout,
-            }),
-            RecvTimeoutError::Disconnected => Err(refuse(format!("{library}'s start-up panicked"))),
-        })
+        let waiting_for = format!("all {n_pes} PEs to join {library}'s start-up");
+        Deadline { pe: rank, waiting_for, after: timeout }.run(|| None, start)?
     }
 }
 

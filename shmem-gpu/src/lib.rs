@@ -7,6 +7,7 @@ mod abandoned;
 mod args;
 mod atomics;
 mod builder;
+mod deadline;
 mod direct;
 mod driver;
 mod gpu;

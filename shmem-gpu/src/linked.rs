@@ -29,7 +29,7 @@ impl Linked {
             error => error.to_string(),
         });
         // A first link takes longer than a short SHMEM_TIMEOUT, and other hosts may have it cached.
-        gpu.library()?.host_barrier()?;
+        gpu.host_barrier()?;
         let (call, mut all) = (Signature::new(Operation::Start), vec![0; world.len()]);
         board.exchange(gpu, world, &call, &[mine.is_ok().into()], &mut all)?;
         Ok(mine.and_then(|linked| match all.iter().position(|&has| has == 0) {

@@ -90,7 +90,11 @@ impl Gpu {
                 }
                 self.write(Place::Private { address }, bytemuck::bytes_of(&context))?;
             }
-            self.on_lane(|stream| self.library()?.init_module(module, stream))?;
+            self.on_lane(|stream| {
+                self.wait_in_library("set-up of a module", move |library| {
+                    library.init_module(module, stream)
+                })
+            })?;
         }
         known.push(module);
         Ok(module)

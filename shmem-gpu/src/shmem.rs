@@ -14,6 +14,7 @@ use shmem_api::{
 };
 
 use crate::args::ControlBlock;
+use crate::deadline::{COMPILING, Deadline};
 use crate::gpu::Gpu;
 use crate::heap::Heap;
 use crate::lane::Lane;
@@ -76,12 +77,12 @@ impl GpuShmem {
             gpu.post(CONTROL_BASES, cast_slice(&bases))?;
             Board::new(&*gpu, gpu.layout.slots[Scope::World as usize].board)?
         };
-        gpu.library()?.host_barrier()?;
+        gpu.host_barrier()?;
 
         let routes = Routes::agree(&gpu, &mut board, &world, settings).inspect_err(|error| {
             // Every PE refuses alike, and none may exit while another still reads its record.
             if !error.is_fatal() {
-                let _ = gpu.library().and_then(|mut library| library.finalize());
+                let _ = gpu.wait_in_library("shutdown", |library| library.finalize());
             }
         })?;
         gpu.routes.get_or_init(|| routes);
@@ -90,14 +91,14 @@ impl GpuShmem {
         gpu.linked.get_or_init(|| linked);
         let teams = GpuTeam::builtin(&gpu, board).inspect_err(|error| gpu.fail(error))?;
         // Nobody may use a team before all its members have cleared its slot.
-        gpu.library()?.host_barrier()?;
+        gpu.host_barrier()?;
         Ok(Self { heap: Heap(gpu.clone()), gpu, teams })
     }
 }
 
 fn assemble(
     driver: Arc<dyn Driver>,
-    mut library: Box<dyn Library>,
+    library: Box<dyn Library>,
     toolchain: Toolchain,
     settings: &Settings,
 ) -> Result<Gpu> {
@@ -105,7 +106,13 @@ fn assemble(
     let cache = Cache::new(settings);
     let (basic, direct) = kernels::load(&*driver, &toolchain, &cache)?;
     let layout = Layout::new(n_pes, settings.max_teams);
-    let base = library.malloc(layout.bytes, 2 << 20)?.ok_or_else(|| Error::Launch {
+    let waiting_for = format!("{}'s first allocation", library.name());
+    let deadline =
+        Deadline { pe: rank, waiting_for, after: settings.timeout.saturating_add(COMPILING) };
+    let (mut slot, bytes) = (Ok(library), layout.bytes);
+    let base = deadline.lend(&mut slot, || None, move |library| library.malloc(bytes, 2 << 20))?;
+    let library = slot?;
+    let base = base.ok_or_else(|| Error::Launch {
         reason: format!(
             "{} has no {} bytes for the teams' scratch; free GPU memory, or lower SHMEM_MAX_TEAMS",
             library.name(),
@@ -123,7 +130,7 @@ fn assemble(
         timeout: settings.timeout,
         base,
         bases: (0..n_pes).map(base_of).collect(),
-        library: Mutex::new(Some(library)),
+        library: Mutex::new(Ok(library)),
         closed: RwLock::new(false),
         keeps_heap: false.into(),
         teams: layout.slots.iter().map(|_| RwLock::new(None)).collect(),
@@ -261,20 +268,19 @@ unsafe impl Shmem for GpuShmem {
     unsafe fn finish(&self) -> Result<()> {
         let gpu = &*self.gpu;
         // A slower PE may still be reading our record of the last exchange.
-        gpu.library()?.host_barrier()?;
+        gpu.host_barrier()?;
         self.abandon(&Error::Finished);
         *gpu.closed.write() = true;
         // Another thread of any PE may have queued work since its streams were found idle.
         gpu.driver.synchronize_device()?;
-        gpu.library()?.host_barrier()?;
+        gpu.host_barrier()?;
         gpu.spent.destroy_streams_and_graphs(&*gpu.driver)?;
         gpu.spent.free_memory(&*gpu.driver)?;
         gpu.spent.registered.end_all(&*gpu.driver)?;
-        let mut library = gpu.library.lock().take().ok_or(Error::Finished)?;
-        if gpu.keeps_heap.load(std::sync::atomic::Ordering::Relaxed) {
-            Ok(())
-        } else {
-            library.finalize()
+        if !gpu.keeps_heap.load(std::sync::atomic::Ordering::Relaxed) {
+            gpu.wait_in_library("shutdown", |library| library.finalize())?;
         }
+        *gpu.library.lock() = Err(Error::Finished);
+        Ok(())
     }
 }

@@ -63,17 +63,19 @@ impl GpuTeam {
         if !is_served || !self.is_idle_everywhere()? {
             return Ok(None);
         }
-        let mut library = gpu.library()?;
         let is_ours = |pe: &usize| self.members().contains(pe);
-        let mut retired = gpu.vendor_teams.retired.lock();
+        let retired: Vec<_> = (gpu.vendor_teams.retired.lock())
+            .extract_if(.., |(_, members)| members.iter().all(is_ours))
+            .collect();
+        let size = members.len();
         // SAFETY: no member uses a retired team, and all of them are here. The parent is live, and has
         // those ranks. One member has no stride that matters.
-        unsafe {
-            for (team, _) in retired.extract_if(.., |(_, members)| members.iter().all(is_ours)) {
+        gpu.wait_in_library("team split", move |library| unsafe {
+            for (team, _) in retired {
                 library.destroy(team);
             }
-            library.split(parent, start, if members.len() == 1 { 1 } else { stride }, members.len())
-        }
+            library.split(parent, start, if size == 1 { 1 } else { stride }, size)
+        })
     }
 
     fn is_idle_everywhere(&self) -> Result<bool> {

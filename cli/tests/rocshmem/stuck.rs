@@ -1,0 +1,80 @@
+//! A library that never returns from a call, as when a peer's host freezes inside it.
+
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use anyshmem::platform::Launch;
+use anyshmem::{Error, Pe, Result, Settings};
+
+use crate::machine::*;
+
+fn machine(timeout: &str) -> Machine {
+    let mut machine = Machine::with("usual");
+    machine.set("SHMEM_TIMEOUT", timeout).set("SHMEM_COLLECTIVES", "vendor");
+    machine
+}
+
+/// Joins the job, whose library then sticks in this call.
+fn join_and_stick_in(call: &str) -> Pe {
+    let launch = Launch::detect().unwrap().unwrap();
+    let pe = anyshmem::join_launched(&launch, &Settings::from_env().unwrap()).unwrap();
+    // SAFETY: no thread of this process is in the stand-ins, and the others read no variable.
+    unsafe { env::set_var(format!("STAND_IN_STUCK_{call}"), "1") };
+    pe
+}
+
+fn allocate(pe: &Pe) -> Result<()> {
+    pe.alloc::<u8>(300 << 20).map(drop)
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn each_wait_inside_the_library_ends_in_a_timeout_and_the_process_can_exit() {
+    let all = ["allocation", "split", "barrier", "shutdown"].map(String::from).into();
+    let calls = env::var("CALL").map_or(all, |call| vec![call]);
+    let body = || {
+        let call = env::var("CALL").unwrap();
+        let pe = join_and_stick_in(&call);
+        let error = match &*call {
+            "allocation" => allocate(&pe),
+            "split" => pe.split_strided(pe.world(), 0, 1, 2).map(drop),
+            _ => pe.finish(),
+        };
+        // The PE that gives up later may have heard from the other by then.
+        let error = error.unwrap_err();
+        assert!(matches!(error, Error::Timeout { .. } | Error::PeerFailed { .. }), "{error}");
+        println!("{error}");
+    };
+    // The jobs only sleep, so they do that side by side.
+    thread::scope(|scope| {
+        for call in &calls {
+            let prepare = move || {
+                let mut machine = machine("5");
+                machine.set("CALL", call);
+                machine
+            };
+            let check = move |output: &str| assert_mentions(output, &["rocshmem's", call]);
+            scope.spawn(move || on_pes(2, prepare, body, check));
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn a_pe_that_leaves_while_inside_the_library_is_named_before_the_deadline() {
+    on_pes(
+        2,
+        || machine("100"),
+        || {
+            let (pe, start) = (join_and_stick_in("allocation"), Instant::now());
+            if pe.rank() == 1 {
+                thread::spawn(move || allocate(&pe));
+                return thread::sleep(Duration::from_secs(2));
+            }
+            let error = allocate(&pe).unwrap_err();
+            assert!(matches!(error, Error::PeerFailed { pe: 1, .. }), "{error}");
+            assert!(start.elapsed() < Duration::from_secs(50), "{:?}", start.elapsed());
+        },
+        |_| {},
+    );
+}
