@@ -122,7 +122,11 @@ unsafe fn start(
         check(INIT, (api.nvshmemx_hostlib_init_attr)(flags, &mut attributes))?;
         // 3.4 reports success even if only the sockets came up, and later calls would then exit.
         if (api.nvshmemx_init_status)() < NVSHMEM_STATUS_IS_INITIALIZED as c_int {
-            let message = format!("the GPU could not be set up; {}", exits::advice());
+            let message = format!(
+                "the GPU could not be set up; GPUs with no peer access to each other need an RDMA \
+                 adapter and NVSHMEM_REMOTE_TRANSPORT=ibrc; {}",
+                exits::advice()
+            );
             return Err(Error::Vendor { call: INIT, message });
         }
         ((api.nvshmem_my_pe)(), (api.nvshmem_n_pes)())

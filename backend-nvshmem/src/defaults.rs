@@ -5,7 +5,7 @@ use std::path::Path;
 use shmem_api::{Collectives, Settings};
 use shmem_gpu::search;
 
-use crate::links;
+use crate::{links, network};
 
 pub type Variable = (&'static str, &'static str);
 
@@ -23,7 +23,7 @@ pub fn multicast(settings: &Settings) -> Option<Variable> {
 pub fn no_network(devices: &Path) -> Option<Variable> {
     let is_gpu = |file: &Path| file.to_string_lossy().ends_with(|last: char| last.is_ascii_digit());
     // NVML is slow to start, so it is asked last.
-    let is_of_use = !search::expand(devices, "infiniband/uverbs*").is_empty()
+    let is_of_use = network::has_adapter(devices)
         && search::expand(devices, "nvidia*").iter().filter(|file| is_gpu(file)).count() > 1
         && links::some_lack_atomics();
     (!is_of_use).then_some(("NVSHMEM_REMOTE_TRANSPORT", "none"))

@@ -487,8 +487,12 @@ impl Library for Started {
 
     fn network_atomics(&mut self) -> Atomics {
         // An add that is refused does less harm than one that is lost.
-        self.has_signal_adds = self.has_network().unwrap_or(false);
-        if self.has_signal_adds { network::atomics() } else { Atomics::None }
+        let atomics = match self.has_network() {
+            Ok(true) => network::atomics(network::has_adapter("/dev".as_ref())),
+            _ => Atomics::None,
+        };
+        self.has_signal_adds = atomics != Atomics::None;
+        atomics
     }
 
     unsafe fn init_module(&mut self, module: RawModule, _: RawStream) -> Result<()> {

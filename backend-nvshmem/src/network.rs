@@ -3,10 +3,11 @@
 
 use std::env;
 use std::ffi::{c_int, c_void};
+use std::path::Path;
 
 use libloading::Library;
 use shmem_api::Result;
-use shmem_gpu::search::Search;
+use shmem_gpu::search::{self, Search};
 use shmem_gpu::{Atomics, Driver, Loader, RawModule};
 
 use crate::gpu::Gpu;
@@ -27,11 +28,18 @@ pub fn has_ibgda() -> bool {
     is_on("NVSHMEM_IB_ENABLE_IBGDA")
 }
 
-/// The atomics of a transport that is running.
-pub fn atomics() -> Atomics {
-    match transport() == "ibrc" && !has_ibgda() && !uses_gdrcopy() {
-        true => Atomics::Adds,
-        false => Atomics::All,
+/// Whether this process can reach an RDMA adapter. `devices` is `/dev`.
+pub fn has_adapter(devices: &Path) -> bool {
+    !search::expand(devices, "infiniband/uverbs*").is_empty()
+}
+
+/// The atomics of a transport that is running. With GDRCopy, the target's CPU does them.
+pub fn atomics(has_adapter: bool) -> Atomics {
+    match &*transport() {
+        _ if has_ibgda() || uses_gdrcopy() => Atomics::All,
+        "ibrc" => Atomics::Adds,
+        "ucx" if !has_adapter => Atomics::None,
+        _ => Atomics::All,
     }
 }
 

@@ -102,7 +102,7 @@ settings! {
     "SHMEM_COLLECTIVES" ("auto") => collectives: Collectives = Collectives::Auto,
     collectives, "auto or vendor";
 
-    /// Turned off, every peer counts as unmapped, as in a job on several hosts.
+    /// Turned off, anyshmem treats every peer as unmapped, though a GPU's library still maps them.
     "SHMEM_PEER_ACCESS" ("on") => peer_access: bool = true,
     switch, "on or off";
 

@@ -44,7 +44,11 @@ impl Deadline {
         let mut left = after;
         while !left.is_zero() {
             match receiver.recv_timeout(TICK.min(left)) {
-                Ok(result) => return Ok(result),
+                Ok(result) => {
+                    // Its libraries' destructors must not run beside the process's exit.
+                    let _ = thread.join();
+                    return Ok(result);
+                }
                 Err(RecvTimeoutError::Timeout) => left = left.saturating_sub(TICK),
                 Err(RecvTimeoutError::Disconnected) => return Err(broken("it panicked".into())),
             }

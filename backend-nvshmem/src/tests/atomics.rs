@@ -99,3 +99,10 @@ fn one_host_keeps_its_transport_only_where_that_brings_atomics() {
         },
     );
 }
+
+#[test]
+fn ucx_has_no_atomics_with_neither_an_adapter_nor_gdrcopy() {
+    isolated!(|machine| machine.set("NVSHMEM_REMOTE_TRANSPORT", "ucx"), {
+        assert_eq!([false, true].map(crate::network::atomics), [Atomics::None, Atomics::All]);
+    });
+}

@@ -10,3 +10,4 @@ mod machine;
 mod real_hip;
 mod running;
 mod setup;
+mod stuck;

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyshmem::platform::Launch;
-use anyshmem::{Error, Pe, Result, Settings};
+use anyshmem::{Error, Pe, Result, Settings, TeamRank};
 
 use crate::machine::*;
 
@@ -37,7 +37,7 @@ fn each_wait_inside_the_library_ends_in_a_timeout_and_the_process_can_exit() {
         let pe = join_and_stick_in(&call);
         let error = match &*call {
             "allocation" => allocate(&pe),
-            "split" => pe.split_strided(pe.world(), 0, 1, 2).map(drop),
+            "split" => pe.split_strided(pe.world(), TeamRank(0), 1, 2).map(drop),
             _ => pe.finish(),
         };
         // The PE that gives up later may have heard from the other by then.

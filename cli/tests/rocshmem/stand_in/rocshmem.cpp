@@ -52,6 +52,10 @@ bool is_finalized;
 
 char* heap(int pe) { return file + HUGE_PAGE + pe * heap_stride; }
 
+void stick_if(const char* variable) {
+  while (setting(variable, 0)) pause();
+}
+
 void verify_started() {
   if (!file || is_finalized) die("rocSHMEM is not started");
 }
@@ -221,14 +225,16 @@ ATOMICS(uint64_t, ulonglong)
 }
 
 void rocshmem_finalize() {
+  stick_if("STAND_IN_STUCK_shutdown");
   if (setting("STAND_IN_TRACE", 0)) fprintf(stderr, "PE %d finalizes\n", me);
   rocshmem_barrier_all(), is_finalized = true;
 }
 int rocshmem_my_pe() { return setting("STAND_IN_SINGLETON", 0) ? 0 : me; }
 int rocshmem_n_pes() { return setting("STAND_IN_SINGLETON", 0) ? 1 : n_pes; }
-void rocshmem_barrier_all() { verify_started(), live(ROCSHMEM_TEAM_WORLD).sync_hosts(); }
+void rocshmem_barrier_all() { verify_started(), stick_if("STAND_IN_STUCK_barrier"), live(ROCSHMEM_TEAM_WORLD).sync_hosts(); }
 
 void* rocshmem_align(size_t alignment, size_t bytes) {
+  stick_if("STAND_IN_STUCK_allocation");
   rocshmem_barrier_all();
   if (alignment % 8 || (alignment & (alignment - 1)) || bytes + alignment + 128 > heap_size - heap_used) return nullptr;
   size_t start = (heap_used + 128 + alignment - 1) / alignment * alignment;
@@ -242,6 +248,7 @@ void* rocshmem_ptr(const void* address, int pe) { return group && pe / group == 
 
 int rocshmem_team_split_strided(rocshmem_team_t from, int start, int stride, int size, const rocshmem_team_config_t*, long,
                                 rocshmem_team_t* made) {
+  stick_if("STAND_IN_STUCK_split");
   const Team parent = live(from);
   *made = nullptr;
   // Each PE tests the limit alone.
