@@ -7,6 +7,8 @@ use shmem_api::backend::{Join, Scope};
 use shmem_api::{Error, Result, Settings};
 use shmem_gpu::search::{self, Search};
 
+use crate::queues;
+
 const HEAP_SIZE: &str = "ROCSHMEM_HEAP_SIZE";
 const MAX_TEAMS: &str = "ROCSHMEM_MAX_NUM_TEAMS";
 const DEFAULT_HEAP: usize = 1 << 30;
@@ -37,7 +39,8 @@ pub fn variables(settings: &Settings) -> Vec<(&'static str, String)> {
     let (heap, teams) = (heap_needed(settings), teams_needed(settings));
     let heap = settings.symmetric_size.map(|_| (HEAP_SIZE, heap.to_string()));
     let teams = (teams > DEFAULT_TEAMS).then(|| (MAX_TEAMS, teams.to_string()));
-    [(PATIENCE.0, PATIENCE.1.into())].into_iter().chain(heap).chain(teams).collect()
+    let fixed = [PATIENCE].into_iter().chain((!settings.share_gpu).then_some(queues::RAISED));
+    fixed.map(|(name, value)| (name, value.into())).chain(heap).chain(teams).collect()
 }
 
 /// Sets the [`variables`] that have no value, if the process has one thread.

@@ -8,12 +8,14 @@ use shmem_api::{Device, Error, Result};
 use shmem_gpu::{DeviceFacts, Driver, Loader, RawEvent, RawGraph, RawKernel, RawStream};
 
 use crate::hip::{Runtime, call};
+use crate::queues::Queues;
 use crate::sys::hip::*;
 
 pub struct Gpu {
     pub hip: &'static Runtime,
     pub device: c_int,
     facts: DeviceFacts,
+    queues: Queues,
 }
 
 /// While this lives, the GPU is this thread's device.
@@ -68,7 +70,7 @@ impl Gpu {
             clock_hz: positive(hipDeviceAttributeWallClockRate)? as u64 * 1000,
             id,
         };
-        Ok(Self { hip, device, facts })
+        Ok(Self { hip, device, facts, queues: Queues::new() })
     }
 
     #[inline]
@@ -164,10 +166,15 @@ impl Driver for Gpu {
         // HIP's least priority is below the usual one, which is 0.
         let priority = if high_priority { greatest } else { 0 };
         on!(self, hipStreamCreateWithPriority(&mut stream, hipStreamNonBlocking, priority))?;
-        Ok(RawStream(stream as usize))
+        let stream = RawStream(stream as usize);
+        if !high_priority {
+            self.queues.add(stream);
+        }
+        Ok(stream)
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) -> Result<()> {
+        self.queues.remove(stream);
         on!(self, hipStreamDestroy(stream.0 as _))
     }
 

@@ -1,5 +1,6 @@
 //! Loading rocSHMEM and its HIP runtime, and refusing what will not do.
 
+use std::ffi::c_int;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
@@ -13,7 +14,7 @@ use crate::locate::{self, ARCHIVE, SHARED_OBJECT};
 use crate::setup::{self, Relinked};
 use crate::sys::optional::Optional;
 use crate::sys::rocshmem::{Rocshmem, rocshmem_team_t};
-use crate::unavailable;
+use crate::{coherence, unavailable};
 
 /// rocSHMEM, and the very copy of HIP that it uses.
 pub struct Installation {
@@ -79,6 +80,7 @@ pub struct Loaded {
     pub optional: Optional,
     pub path: PathBuf,
     pub version: String,
+    pub minor: c_int,
     pub limits: Limits,
     world: *const rocshmem_team_t,
 }
@@ -91,9 +93,10 @@ unsafe impl Sync for Loaded {}
 impl Loaded {
     fn find(settings: &Settings) -> Result<Self> {
         let path = match locate::loaded_rocshmem() {
-            Some(path) => path,
+            Some(path) => coherence::admit_build(&path).map(|()| path)?,
             None => {
                 let mut path = locate::rocshmem(&[SHARED_OBJECT, "librocshmem.so.3", ARCHIVE])?;
+                coherence::admit_build(&path)?;
                 if path.ends_with(ARCHIVE) {
                     path = Relinked::of(&path)?.existing()?;
                 }
@@ -101,6 +104,7 @@ impl Loaded {
                 path
             }
         };
+        coherence::admit_allocator()?;
         // SAFETY: these names belong to rocSHMEM.
         unsafe { Self::open(&path) }
     }
@@ -140,7 +144,7 @@ impl Loaded {
         let world = *world
             .or_else(|error| optional.ROCSHMEM_TEAM_WORLD.as_ref().or(Err(error)))
             .map_err(|error| lacking(search::root_cause(error)))?;
-        Ok(Self { api, optional, path: path.into(), version, limits, world })
+        Ok(Self { api, optional, path: path.into(), version, minor, limits, world })
     }
 
     pub fn release(&self) -> String {

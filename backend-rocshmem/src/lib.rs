@@ -4,6 +4,7 @@
 //! Programs reach it through the `anyshmem` crate; docs/rocshmem.md is its manual.
 
 mod bootstrap;
+mod coherence;
 mod environment;
 mod gpu;
 mod hip;
@@ -12,6 +13,7 @@ mod installation;
 mod library;
 mod locate;
 mod modules;
+mod queues;
 #[doc(hidden)]
 pub mod setup;
 mod sys;

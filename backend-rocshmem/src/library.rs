@@ -168,6 +168,12 @@ impl Library for Started {
         members.len() <= 128 && members.iter().copied().eq(0..members.len())
     }
 
+    /// Before 3.7, a reduction of 512 bytes or more over three or more PEs lacks fences, and gives partial
+    /// results. Over IPC, the fix is known to pass only where the size is a power of two.
+    fn has_reductions_for(&self, size: usize) -> bool {
+        size <= 2 || self.found.minor >= 7 && size.is_power_of_two()
+    }
+
     unsafe fn split(
         &mut self,
         parent: RawTeam,

@@ -21,10 +21,10 @@ fn in_rocm(search: &mut Search) -> Option<PathBuf> {
     let library_path = env::split_paths(&library_path).filter(|folder| folder.is_absolute());
     (search.pip(IN_PYTHON))
         .or_else(|| search.conda(IN_PYTHON))
-        .or_else(|| search.under(search::folder_in("ROCM_PATH"), &["lib", "lib64"]))
+        .or_else(|| search.under(search::folder_in("ROCM_PATH"), &["lib", "lib64", "core*/lib"]))
         .or_else(|| search.under(library_path, &["."]))
         .or_else(|| search.under(search::folder_in("HOME"), &["rocshmem/lib"]))
-        .or_else(|| search.under(["/opt"], &["rocm/lib", "rocm-*/lib"]))
+        .or_else(|| search.under(["/opt"], &["rocm/lib", "rocm/core*/lib", "rocm-*/lib"]))
         .or_else(|| search.under(["/usr"], &["local/lib", "lib64", "lib/*-linux-gnu", "lib"]))
         // Every program probes this backend, and most machines have no reason to start Python.
         .or_else(|| Path::new("/dev/kfd").exists().then(|| search.ask_python(IN_PYTHON))?)
@@ -55,8 +55,9 @@ pub fn rocshmem(names: &[&str]) -> Result<PathBuf> {
     let found = search.under(search::folder_in("ROCSHMEM_LIB_DIR"), &["."]);
     found.or_else(|| in_rocm(&mut search)).ok_or_else(|| {
         unavailable(format!(
-            "{wanted} was not found; install ROCm 7.14 or later with rocSHMEM, or set ROCSHMEM_HOME \
-             to an installation. Tried:{search}"
+            "{wanted} was not found; from ROCm 7.14 or later, install amdrocm-rocshmem-dev (Debian) or \
+             amdrocm-rocshmem-devel (RPM), or unpack its devel wheel with `rocm-sdk init`, or set \
+             ROCSHMEM_HOME to an installation. Tried:{search}"
         ))
     })
 }

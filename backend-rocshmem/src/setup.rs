@@ -10,7 +10,7 @@ use shmem_gpu::search::folder_in;
 use crate::hip::Runtime;
 use crate::installation::Loaded;
 use crate::locate::{self, ARCHIVE, SHARED_OBJECT};
-use crate::unavailable;
+use crate::{coherence, unavailable};
 
 /// The folder for one archive's shared object. It is named after the archive's path, size and time,
 /// so that an upgrade of ROCm cannot leave a stale one in use.
@@ -26,9 +26,11 @@ impl Relinked {
     /// For the first archive in the places that the backend searches.
     ///
     /// # Errors
-    /// There is none, or the user has no folder for data.
+    /// There is none, its heap is coarse-grained, or the user has no folder for data.
     pub fn find() -> Result<Self> {
-        Self::of(&locate::rocshmem(&[ARCHIVE])?)
+        let archive = locate::rocshmem(&[ARCHIVE])?;
+        coherence::admit_build(&archive)?;
+        Self::of(&archive)
     }
 
     pub(crate) fn of(archive: &Path) -> Result<Self> {

@@ -66,6 +66,12 @@ pub trait Library: Send + 'static {
         true
     }
 
+    /// Whether its reductions are right on such a team of `size` members. If not, gets take their place.
+    fn has_reductions_for(&self, size: usize) -> bool {
+        let _ = size;
+        true
+    }
+
     /// Makes a team of the parent's ranks `start`, `start + stride`, ..., and gives it to its
     /// members. Collective over the parent.
     ///

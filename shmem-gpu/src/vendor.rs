@@ -80,6 +80,7 @@ impl Calls<'_> {
         let (rank, size) = (state.rank, state.members.len());
         // Vendors promise nothing for overlapping buffers, so in-place moves are made of puts.
         let (team, own_piece) = (self.team.filter(|_| !call.in_place), dst + rank * piece);
+        let reducer = self.team.filter(|_| library.has_reductions_for(size));
         // SAFETY: each call covers the pieces that the collective's kind has.
         unsafe {
             match (call.kind, call.dtype, team) {
@@ -104,7 +105,7 @@ impl Calls<'_> {
                     self.put_to_all(own_piece, |member| (src + member * piece, piece))
                 }
                 (CollectiveKind::AllReduce(op), Some(dtype), _) => {
-                    match (stand_in(dtype, op), self.team) {
+                    match (stand_in(dtype, op), reducer) {
                         ((wide, true), Some(team)) if !call.in_place => {
                             library.all_reduce(team, dst, src, call.count, (wide, op), on)
                         }
@@ -118,7 +119,7 @@ impl Calls<'_> {
                         }
                     }
                 }
-                (CollectiveKind::ReduceScatter(op), Some(dtype), _) => match self.team {
+                (CollectiveKind::ReduceScatter(op), Some(dtype), _) => match reducer {
                     Some(team) => self.reduce_in_chunks(team, call, (dtype, op), size, rank),
                     None => self.reduce_by_gets(dst, src + rank * piece, piece, (dtype, op)),
                 },

@@ -58,8 +58,7 @@ pub(super) struct Placement {
     gpus: Vec<Vec<usize>>,
     is_nvidia: bool,
     may_share: bool,
-    /// What the vendors' libraries must find in the environment, which a program with threads cannot set.
-    for_vendors: Vec<(&'static str, String)>,
+    settings: Settings,
     /// Settled by the first job that has more PEs than there are GPUs.
     sharing: Option<Sharing>,
 }
@@ -80,10 +79,7 @@ impl Placement {
         });
         let is_nvidia = vendor == Some(Vendor::Nvidia);
         let may_share = settings.share_gpu || !is_chosen("SHMEM_SHARE_GPU");
-        let fixed = [&Nvshmem::variables(settings, true), Rocshmem::ONE_HOST].concat();
-        let fixed = fixed.into_iter().map(|(name, value)| (name, value.into()));
-        let for_vendors = fixed.chain(Rocshmem::variables(settings)).collect();
-        Self { options, gpus, is_nvidia, may_share, for_vendors, sharing: None }
+        Self { options, gpus, is_nvidia, may_share, settings: settings.clone(), sharing: None }
     }
 
     /// Starts an MPS daemon in `folder` if this is the first job to need one.
@@ -92,7 +88,17 @@ impl Placement {
         if let Some(backend) = &self.options.backend {
             plan.set("SHMEM_BACKEND", backend);
         }
-        for (name, value) in &self.for_vendors {
+        // The vendors' libraries read these, and a program with threads cannot set them itself.
+        for (name, value) in
+            [&Nvshmem::variables(&self.settings, true), Rocshmem::ONE_HOST].concat()
+        {
+            plan.suggest(name, value);
+        }
+        let mut settings = self.settings.clone();
+        if !self.gpus.is_empty() {
+            settings.share_gpu = n_pes > self.gpus.len();
+        }
+        for (name, value) in Rocshmem::variables(&settings) {
             plan.suggest(name, value);
         }
         if self.gpus.is_empty() {

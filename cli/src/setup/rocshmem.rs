@@ -12,6 +12,9 @@ use shmem_platform::{Arch, Vendor};
 use super::fatbin::kernels_by_target;
 use crate::say;
 
+/// Below a prefix of ROCm, the best first: hipcc is being retired.
+const COMPILERS: [&str; 3] = ["bin/amdclang++", "lib/llvm/bin/amdclang++", "bin/hipcc"];
+
 /// Which of these rocSHMEM needs depends on how it was built. Those that exist are offered.
 const OPTIONAL_LIBRARIES: [&str; 5] =
     ["numa", "rocprofiler-register", "hsakmt", "drm_amdgpu", "drm"];
@@ -22,7 +25,7 @@ pub struct Args {
     #[arg(long = "arch", value_name = "TARGET", value_parser = target)]
     targets: Vec<String>,
 
-    /// The HIP compiler [default: the hipcc of the archive's ROCm, of ROCM_PATH, or on PATH]
+    /// The HIP compiler [default: the amdclang++, else hipcc, of the archive's ROCm, of ROCM_PATH, or on PATH]
     #[arg(long, value_name = "PROGRAM", value_parser = crate::arguments::path())]
     compiler: Option<PathBuf>,
 
@@ -89,12 +92,16 @@ pub fn relink(mut args: Args) -> Result<()> {
 fn link_command(args: &Args, archive: &Path, output: &Path) -> Command {
     let own = archive.ancestors().nth(2).map(Path::to_owned);
     let named = shmem_api::support::variables::path_in("ROCM_PATH");
-    let prefixes: Vec<_> = own.into_iter().chain(named).chain(["/opt/rocm".into()]).collect();
+    let roots = own.into_iter().chain(named).chain(["/opt/rocm".into()]);
+    let prefixes: Vec<_> = roots.flat_map(|root| [root.clone(), root.join("core")]).collect();
     let below = |paths: &[&str]| -> Vec<_> {
         let all = prefixes.iter().flat_map(|prefix| paths.iter().map(|path| prefix.join(path)));
         all.filter(|path| path.exists()).collect()
     };
-    let compiler = args.compiler.clone().or_else(|| below(&["bin/hipcc"]).into_iter().next());
+    let on_path = std::env::var_os("PATH").unwrap_or_default();
+    let on_path = std::env::split_paths(&on_path).map(|folder| folder.join("amdclang++"));
+    let on_path = on_path.filter(|path| path.is_absolute() && path.exists());
+    let compiler = args.compiler.clone().into_iter().chain(below(&COMPILERS)).chain(on_path).next();
 
     let mut command = Command::new(compiler.unwrap_or("hipcc".into()));
     command.args(["-shared", "-fPIC", "-fgpu-rdc", "--hip-link", "--no-offload-compress"]);

@@ -61,3 +61,12 @@ fn teams_pass_on_two_islands_without_a_team_barrier() {
     machine.set("ROCSHMEM_BACKEND", "gda").set("STAND_IN_MAPPED_GROUP", "2");
     selftest(&mut machine, "4", &["teams::", "signals::"], "peer access missing", &[]);
 }
+
+/// The other teams here have sizes that rocSHMEM does not reduce for.
+#[test]
+#[ignore = "needs g++"]
+fn reductions_pass_through_a_release_that_gets_them_right() {
+    let mut machine = Machine::with("usual");
+    machine.set("ROCSHMEM_BACKEND", "gda").set("STAND_IN_VERSION", "30700");
+    selftest(&mut machine, "4", &["reduc"], "collectives emulated", &[]);
+}

@@ -7,7 +7,7 @@ use crate::machine::*;
 const IN_PYTHON: &str = "lib/python3.12/site-packages";
 
 /// The variable that leads to each place, its value, and the folder; the best first.
-fn places() -> [(&'static str, &'static str, String); 8] {
+fn places() -> [(&'static str, &'static str, String); 10] {
     [
         ("ROCSHMEM_HOME", "own", "own/lib".into()),
         ("VIRTUAL_ENV", "venv", format!("venv/{IN_PYTHON}/amd/rocshmem/lib")),
@@ -15,6 +15,8 @@ fn places() -> [(&'static str, &'static str, String); 8] {
         ("CONDA_PREFIX", "conda", "conda/lib".into()),
         ("CONDA_PREFIX", "conda", format!("conda/{IN_PYTHON}/_rocm_sdk_devel/lib")),
         ("ROCM_PATH", "rocm", "rocm/lib".into()),
+        ("ROCM_PATH", "rocm", "rocm/core-10.0/lib".into()),
+        ("ROCM_PATH", "rocm", "rocm/core-7.14/lib".into()),
         ("LD_LIBRARY_PATH", "libraries", "libraries".into()),
         ("HOME", "home", "home/rocshmem/lib".into()),
     ]
@@ -72,6 +74,11 @@ fn no_runtime_no_gpu_and_no_library_are_told_apart_and_never_give_the_mock_when_
     no_gpu.set("STAND_IN_GPUS", "0").set("HIP_VISIBLE_DEVICES", "");
     let no_library = Machine::with_hip();
     let tried = no_library.path("rocm/lib");
+    let advice = ["amdrocm-rocshmem-dev ", "amdrocm-rocshmem-devel", "`rocm-sdk init`"];
+    assert_mentions(
+        no_library.probe().unwrap_err(),
+        &[&advice[..], &["/opt/rocm/core*/lib"]].concat(),
+    );
     for (mut machine, parts) in [
         (Machine::bare(), vec!["there is no HIP runtime", "ROCM_PATH", "/opt/rocm/lib"]),
         (no_gpu, vec!["HIP 7.14 sees no GPU; check HIP_VISIBLE_DEVICES=\"\""]),
@@ -132,6 +139,30 @@ fn a_broken_runtime_ends_detection_only_where_rocshmem_is_installed() {
         assert_mentions(reason, &["hipGetDeviceCount", "35"]);
         assert_eq!(falls_back(&mut machine), !is_installed);
     }
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn a_coarse_grained_heap_is_refused_however_it_was_chosen() {
+    let mut machine = Machine::with("usual");
+    for value in ["coarsegrained", "CoarseGrained", "fine"] {
+        let reason = machine.set("ROCSHMEM_HEAP_ALLOCATOR_TYPE", value).probe().unwrap_err();
+        assert_mentions(
+            reason,
+            &[&format!("ROCSHMEM_HEAP_ALLOCATOR_TYPE={value:?}"), "finegrained"],
+        );
+    }
+    machine.set("ROCSHMEM_HEAP_ALLOCATOR_TYPE", "FineGrained");
+
+    let header = machine.path("rocm/include/rocshmem/rocshmem_config.h");
+    fs::write(&header, "/* #undef USE_HEAP_DEVICE_COARSEGRAIN */\n").unwrap();
+    machine.probe().unwrap();
+    fs::write(&header, "#define USE_IPC\n#define USE_HEAP_DEVICE_COARSEGRAIN\n").unwrap();
+    let parts = [&header, "built with USE_HEAP_DEVICE_COARSEGRAIN"];
+    assert_mentions(machine.probe().unwrap_err(), &parts);
+    fs::write(machine.path("rocm/lib/librocshmem.a"), "!<arch>\n").unwrap();
+    assert_mentions(machine.run(&["setup", "rocshmem"]).unwrap_err(), &parts);
+    assert!(!falls_back(&mut machine));
 }
 
 #[test]

@@ -141,10 +141,15 @@ impl Machine {
     }
 }
 
+/// Whether this process is one that [`on_pes`] started.
+pub fn is_pe() -> bool {
+    env::var_os("ANYSHMEM_RANK").is_some()
+}
+
 /// Runs `body` as each of `n_pes` processes, on the machine that `prepare` gives, and then `check`
 /// here with their output. The processes are copies of the calling test.
 pub fn on_pes<B: Fn()>(n_pes: usize, prepare: impl Fn() -> Machine, body: B, check: impl Fn(&str)) {
-    if env::var_os("ANYSHMEM_RANK").is_some() {
+    if is_pe() {
         return body();
     }
     // A closure's type is named after the function that holds it, which is the test.

@@ -287,6 +287,82 @@ fn only_the_call_that_a_release_lacks_is_unsupported() {
 }
 
 #[test]
+#[ignore = "needs g++"]
+fn rocshmem_reduces_only_for_the_teams_that_it_gets_right() {
+    const LEN: usize = 1001;
+    let body = || {
+        anyshmem::run(|pe| {
+            let (n, stream, world) = (pe.n_pes(), pe.stream()?, pe.world());
+            let values = Vec::from_iter((0..n * LEN).map(|at| (at as i32 + 1) << pe.rank()));
+            let sums = Vec::from_iter((0..n * LEN).map(|at| (at as i32 + 1) * ((1 << n) - 1)));
+            let (src, all, share) = (pe.alloc_from(&values)?, pe.alloc(n * LEN)?, pe.alloc(LEN)?);
+            stream.all_reduce(world, &all, &src, ReduceOp::Sum)?;
+            stream.reduce_scatter(world, &share, &src, ReduceOp::Sum)?;
+            stream.all_reduce(world, &src, &src, ReduceOp::Sum)?;
+            stream.synchronize()?;
+            assert_eq!(pe.to_vec(&share)?, sums[pe.rank() * LEN..][..LEN]);
+            assert_eq!((pe.to_vec(&all)?, pe.to_vec(&src)?), (sums.clone(), sums));
+            Ok(())
+        })
+        .unwrap()
+    };
+    let cases = [
+        (2, "30500", true),
+        (3, "30500", false),
+        (4, "30600", false),
+        (3, "30700", false),
+        (4, "30700", true),
+    ];
+    for &(n_pes, version, is_used) in &cases[..if is_pe() { 1 } else { cases.len() }] {
+        let variables =
+            [("ROCSHMEM_BACKEND", "gda"), ("STAND_IN_VERSION", version), ("STAND_IN_TRACE", "1")];
+        on_pes(
+            n_pes,
+            || machine("usual", &variables),
+            body,
+            |output| assert_eq!(output.contains("PE 0 reduces"), is_used, "{n_pes} on {version}"),
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn seven_streams_have_a_queue_each_and_an_eighth_is_mentioned() {
+    on_pes(
+        1,
+        || machine("usual", &[("SHMEM_TIMEOUT", "60")]),
+        || {
+            anyshmem::run(|pe| {
+                let signal = pe.signal()?;
+                let streams: Vec<_> = (0..7).map(|_| pe.stream().unwrap()).collect();
+                streams[1..].iter().try_for_each(|it| it.wait_until(&signal, Cmp::Eq(1)))?;
+                streams[0].send_signal(&signal, SignalOp::Set(1), 0)?;
+                streams.iter().try_for_each(|stream| stream.synchronize())?;
+                eprintln!("released");
+                pe.stream().map(drop)
+            })
+            .unwrap()
+        },
+        |output| {
+            let (_, later) = output.split_once("released").unwrap();
+            assert_mentions(later, &["9 streams", "share 8 hardware queues", "GPU_MAX_HW_QUEUES"]);
+        },
+    );
+}
+
+#[test]
+fn hip_gets_more_queues_unless_pes_share_a_gpu_or_the_user_has_chosen() {
+    let queues = |machine: &Machine, n_pes| {
+        let job =
+            ["run", "--assume-gpus", "2", "-n", n_pes, "sh", "-c", "echo [$GPU_MAX_HW_QUEUES]"];
+        expect_success(machine.run(&job))
+    };
+    assert_mentions(queues(&Machine::bare(), "2"), &["[8]"]);
+    assert_mentions(queues(&Machine::bare(), "3"), &["[]"]);
+    assert_mentions(queues(Machine::bare().set("GPU_MAX_HW_QUEUES", "2"), "2"), &["[2]"]);
+}
+
+#[test]
 #[ignore = "needs g++ and 11 GiB of memory"]
 fn two_gibibytes_are_not_dropped() {
     const LEN: usize = (2 << 30) / 4;

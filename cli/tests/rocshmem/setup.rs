@@ -1,6 +1,7 @@
 //! `anyshmem setup rocshmem`, on an archive that clang builds from the stand-in and one kernel.
 
 use std::fs;
+use std::os::unix::fs::symlink;
 use std::process::Command;
 
 use crate::machine::*;
@@ -71,6 +72,23 @@ fn an_archive_that_is_too_old_or_does_not_link_installs_nothing() {
     fs::write(machine.path("rocm/lib/libhsa-runtime64.so"), "no library").unwrap();
     assert_mentions(setup(&machine, &[]).unwrap_err(), &["the link failed", "--whole-archive"]);
     assert_mentions(machine.probe().unwrap_err(), &["static archive"]);
+}
+
+#[test]
+fn the_archives_own_compiler_is_preferred_and_amdclang_to_hipcc() {
+    let mut machine = Machine::bare();
+    machine.set_path("ROCM_PATH", "rocm").set_path("PATH", "bin");
+    fs::write(machine.path("rocm/core-7.14/lib/librocshmem.a"), "").unwrap();
+    for compiler in [
+        "bin/amdclang++",
+        "rocm/core-7.14/bin/hipcc",
+        "rocm/core-7.14/lib/llvm/bin/amdclang++",
+        "rocm/core-7.14/bin/amdclang++",
+    ] {
+        symlink("/bin/false", machine.path(compiler)).unwrap();
+        let output = machine.run(&["setup", "rocshmem", "--arch", "gfx942"]).unwrap_err();
+        assert_mentions(output, &[&format!("The command was {:?}", machine.path(compiler))]);
+    }
 }
 
 #[test]

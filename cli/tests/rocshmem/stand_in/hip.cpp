@@ -1,10 +1,12 @@
 // A stand-in for the HIP runtime. A stream is a thread, and a graph is a list of what was queued.
 //
 // As on AMD's GPUs, host memory has another address on the device, and freeing waits for every stream.
+// Streams share a few hardware queues, each of which runs its work in order.
 #include <dlfcn.h>
 #include <link.h>
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
@@ -47,11 +49,25 @@ struct Registration { uintptr_t device, bytes; };
 static auto& registered = *new std::map<uintptr_t, Registration>;
 static auto& pinned = *new std::map<void*, void*>;
 
+struct HardwareQueue { std::atomic<size_t> streams = 0, issued = 0, done = 0; };
+
+// The one with the fewest streams, among those of a priority. The default stream has the first.
+static HardwareQueue* take_queue(int priority) {
+  static const size_t limit = setting("GPU_MAX_HW_QUEUES", 4);
+  static auto& pools = *new std::map<int, std::vector<HardwareQueue>>;
+  auto [pool, is_new] = pools.try_emplace(priority, limit);
+  auto& queues = pool->second;
+  queues[0].streams += is_new && priority == 0;
+  auto queue = std::min_element(queues.begin(), queues.end(), [](auto& a, auto& b) { return a.streams < b.streams; });
+  return queue->streams++, &*queue;
+}
+
 struct ihipStream_t {
+  HardwareQueue* hardware;
   const int owner = device;
   std::mutex mutex;
   std::condition_variable changed;
-  std::deque<Work> queue;
+  std::deque<std::pair<size_t, Work>> queue;
   std::atomic<size_t> pending = 0;
   std::optional<Graph> capture;
   unsigned long long capture_id = 0;
@@ -61,7 +77,7 @@ struct ihipStream_t {
     if (device != owner) return fail(INVALID_HANDLE);
     std::lock_guard guard(mutex);
     if (capture) return capture->push_back(std::move(work)), 0;
-    pending++, queue.push_back(std::move(work));
+    pending++, queue.emplace_back(hardware->issued++, std::move(work));
     return changed.notify_one(), 0;
   }
 
@@ -70,9 +86,10 @@ struct ihipStream_t {
       std::unique_lock guard(mutex);
       changed.wait(guard, [&] { return is_destroyed || !queue.empty(); });
       if (queue.empty()) break;
-      Work work = std::move(queue.front());
+      auto [turn, work] = std::move(queue.front());
       queue.pop_front(), guard.unlock();
-      work();
+      for (unsigned polls = 0; hardware->done != turn;) relax(polls++);
+      work(), hardware->done++;
     }
     std::lock_guard guard(lock);
     streams.erase(this);
@@ -203,15 +220,16 @@ int hipMemsetAsync(void* dst, int value, size_t bytes, hipStream_t stream) {
   return stream->push([=] { memset(dst, value, bytes); });
 }
 
-int hipStreamCreateWithPriority(hipStream_t* stream, unsigned, int) {
+int hipStreamCreateWithPriority(hipStream_t* stream, unsigned, int priority) {
   std::lock_guard guard(lock);
   streams.insert(*stream = new ihipStream_t);
+  (*stream)->hardware = take_queue(priority);
   return std::thread(&ihipStream_t::serve, *stream).detach(), 0;
 }
 
 int hipStreamDestroy(hipStream_t stream) {
   std::lock_guard guard(stream->mutex);
-  return stream->is_destroyed = true, stream->changed.notify_one(), 0;
+  return stream->hardware->streams--, stream->is_destroyed = true, stream->changed.notify_one(), 0;
 }
 
 int hipStreamGetCaptureInfo(hipStream_t stream, int* status, unsigned long long* id) {

@@ -127,15 +127,20 @@ void launch(hipStream_t stream, size_t bytes, std::function<void()> kernel) {
   launch_unchecked(stream, std::min((int)bytes, 1024), std::move(kernel));
 }
 
+int version() { return setting("STAND_IN_VERSION", 30500); }
+
 template <class T, class Combine>
 int reduce(rocshmem_ctx_t context, Team team, T* dst, const T* src, int count, hipStream_t stream, Combine combine) {
   if (context.ctx_opaque != file) die("no such context");
   team.verify_ranks();
+  if (setting("STAND_IN_TRACE", 0)) fprintf(stderr, "PE %d reduces\n", me);
+  // The real one loses a member's share now and then.
+  const bool is_partial = team.size > 2 && count * sizeof(T) >= 512 && (version() < 30700 || team.size & (team.size - 1));
   launch(stream, count, [=] {
     team.sync();
     // Not in rank order, which the real one does not promise either.
     memcpy(at(dst, count * sizeof(T), me), at(src, count * sizeof(T), team.pe(team.size - 1)), count * sizeof(T));
-    for (int rank = 0; rank < team.size - 1; rank++) {
+    for (int rank = is_partial; rank < team.size - 1; rank++) {
       const T* theirs = (T*)at(src, count * sizeof(T), team.pe(rank));
       for (int i = 0; i < count; i++) dst[i] = combine(dst[i], theirs[i]);
     }
@@ -147,8 +152,7 @@ int reduce(rocshmem_ctx_t context, Team team, T* dst, const T* src, int count, h
 }  // namespace
 
 void rocshmem_vendor_get_version_info(int* major, int* minor, int* patch) {
-  int version = setting("STAND_IN_VERSION", 30500);
-  *major = version / 10000, *minor = version / 100 % 100, *patch = version % 100;
+  *major = version() / 10000, *minor = version() / 100 % 100, *patch = version() % 100;
 }
 
 int rocshmem_get_uniqueid(rocshmem_uniqueid_t* id) {
