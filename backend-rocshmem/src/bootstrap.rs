@@ -4,15 +4,16 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use shmem_api::backend::Join;
+use shmem_api::support::digest;
 use shmem_api::{Error, Result, Settings};
 use shmem_gpu::Driver;
 use shmem_gpu::joining::{Claim, Gate, check_place};
 
-use crate::environment::admit_transport;
 use crate::gpu::Gpu;
 use crate::installation::Loaded;
 use crate::library::{Started, check};
 use crate::sys::rocshmem::*;
+use crate::{environment, transport};
 
 /// The sole right to call rocSHMEM before a world owns it.
 fn claim(found: &Loaded) -> Result<Claim> {
@@ -21,12 +22,19 @@ fn claim(found: &Loaded) -> Result<Claim> {
     GATE.claim(|| !unsafe { found.world() }.is_null())
 }
 
-/// The address at which one process waits for all the PEs of a world.
-pub struct Id([u8; size_of::<rocshmem_uniqueid_t>()]);
+/// The address at which one process waits for all the PEs of a world, and then that process's host.
+pub struct Id([u8; ADDRESS + size_of::<u64>()]);
+
+const ADDRESS: usize = size_of::<rocshmem_uniqueid_t>();
+
+fn this_host() -> [u8; 8] {
+    digest(std::fs::read("/proc/sys/kernel/random/boot_id").ok()).to_le_bytes()
+}
 
 impl Id {
     pub fn new(found: &Loaded) -> Result<Self> {
         let (_claim, mut id) = (claim(found)?, Self([0; _]));
+        id.0[ADDRESS..].copy_from_slice(&this_host());
         // SAFETY: an id is plain bytes, and no other thread is in the library.
         let status = unsafe { (found.api.rocshmem_get_uniqueid)(id.0.as_mut_ptr().cast()) };
         check("rocshmem_get_uniqueid", status).map(|()| id)
@@ -59,7 +67,10 @@ pub fn join(
 ) -> Result<Started> {
     let (claim, place) = (claim(found)?, (join.rank, join.n_pes));
     found.limits.admit(settings, gpu.free_memory()?)?;
-    admit_transport(join)?;
+    transport::admit(join.n_pes, id.0[ADDRESS..] != this_host())?;
+    if join.rank == 0 && join.n_pes > 1 {
+        environment::mention_impatience();
+    }
     // SAFETY: the gate keeps every other caller out.
     claim.join(place, settings.timeout, move || unsafe { start(found, gpu, id, place) })
 }

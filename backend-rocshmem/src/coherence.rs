@@ -5,11 +5,12 @@ use std::{env, fs};
 
 use shmem_api::{Error, Result};
 
+pub const ALLOCATOR: &str = "ROCSHMEM_HEAP_ALLOCATOR_TYPE";
+
 /// From 3.7 on, a variable chooses the kind of memory, and a value that is unknown ends the process.
 pub fn admit_allocator() -> Result<()> {
-    const NAME: &str = "ROCSHMEM_HEAP_ALLOCATOR_TYPE";
     const COHERENT: [&str; 4] = ["uncached", "finegrained", "vmm_posix", "vmm_fabric"];
-    let value = env::var_os(NAME).unwrap_or_default().display().to_string();
+    let value = env::var_os(ALLOCATOR).unwrap_or_default().display().to_string();
     if value.is_empty() || COHERENT.contains(&&*value.to_lowercase()) {
         return Ok(());
     }
@@ -17,7 +18,7 @@ pub fn admit_allocator() -> Result<()> {
         "no value, or one of {}: in a coarse-grained heap, a running kernel need not see a peer's signal",
         COHERENT.join(", ")
     );
-    Err(Error::Setting { name: NAME, value, expected })
+    Err(Error::Setting { name: ALLOCATOR, value, expected })
 }
 
 /// Before that, the build chose it, and only the header that was installed with `library` tells.

@@ -3,9 +3,9 @@
 
 use std::env;
 
-use shmem_api::backend::{Join, Scope};
+use shmem_api::backend::Scope;
 use shmem_api::{Error, Result, Settings};
-use shmem_gpu::search::{self, Search};
+use shmem_gpu::search;
 
 use crate::queues;
 
@@ -99,31 +99,6 @@ impl Limits {
     }
 }
 
-/// Refuses a transport that was asked for and cannot serve this job.
-pub fn admit_transport(join: &Join) -> Result<()> {
-    let value = |name| env::var(name).unwrap_or_default();
-    let (transport, with_mpi) = (value("ROCSHMEM_BACKEND"), value("ROCSHMEM_UNIQUEID_WITH_MPI"));
-    // rocSHMEM looks for these words anywhere in the value, in this order.
-    let chosen =
-        ["gda", "ro", "ipc"].into_iter().find(|word| transport.to_lowercase().contains(word));
-    let has_mpi = || {
-        value("OMPI_COMM_WORLD_SIZE").parse() == Ok(join.n_pes)
-            || Search::new(&["libmpi.so"]).loaded().is_some()
-    };
-    let cause = match chosen {
-        Some("ro") => format!("ROCSHMEM_BACKEND={transport}"),
-        _ if with_mpi == "1" => "ROCSHMEM_UNIQUEID_WITH_MPI=1".into(),
-        _ => String::new(),
-    };
-    if !cause.is_empty() && !has_mpi() {
-        let reason = format!(
-            "{cause} needs Open MPI; start the {} PEs with its mpirun, or unset that",
-            join.n_pes
-        );
-        return Err(Error::Launch { reason });
-    }
-    if join.rank == 0 && join.n_pes > 1 {
-        search::mention_unset("so that rocSHMEM waits over 5 s for a late PE", &[PATIENCE]);
-    }
-    Ok(())
+pub fn mention_impatience() {
+    search::mention_unset("so that rocSHMEM waits over 5 s for a late PE", &[PATIENCE]);
 }

@@ -17,6 +17,7 @@ mod queues;
 #[doc(hidden)]
 pub mod setup;
 mod sys;
+mod transport;
 
 use std::path::PathBuf;
 use std::sync::Arc;

@@ -67,6 +67,13 @@ fn in_pieces(bytes: usize, each: impl Fn(usize, usize) -> Result<()>) -> Result<
     (0..bytes).step_by(LARGEST).try_for_each(|at| each(at, LARGEST.min(bytes - at)))
 }
 
+/// Before 3.7, a reduction of 512 bytes or more over three or more PEs lacks fences, and gives partial
+/// results. Over IPC, the fix is known to pass only where the size is a power of two. Whatever the team,
+/// it ends by clearing two of its 256 flags for each PE of the world.
+fn reduces_rightly(minor: c_int, size: usize, n_pes: usize) -> bool {
+    n_pes <= 128 && (size <= 2 || minor >= 7 && size.is_power_of_two())
+}
+
 impl Started {
     /// Takes over a library that has just been started. Collective.
     ///
@@ -168,10 +175,8 @@ impl Library for Started {
         members.len() <= 128 && members.iter().copied().eq(0..members.len())
     }
 
-    /// Before 3.7, a reduction of 512 bytes or more over three or more PEs lacks fences, and gives partial
-    /// results. Over IPC, the fix is known to pass only where the size is a power of two.
     fn has_reductions_for(&self, size: usize) -> bool {
-        size <= 2 || self.found.minor >= 7 && size.is_power_of_two()
+        reduces_rightly(self.found.minor, size, self.n_pes())
     }
 
     unsafe fn split(
@@ -434,5 +439,13 @@ impl Library for Started {
     fn finalize(&mut self) -> Result<()> {
         call!(self.rocshmem_finalize());
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn no_team_of_a_world_that_would_overrun_the_flags_is_reduced_by_rocshmem() {
+        assert_eq!([128, 130].map(|n_pes| super::reduces_rightly(7, 2, n_pes)), [true, false]);
     }
 }

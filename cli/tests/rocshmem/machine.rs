@@ -80,11 +80,12 @@ impl Machine {
         machine
     }
 
-    /// With HIP and its GPUs in `ROCM_PATH`, and no rocSHMEM.
+    /// With HIP and its GPUs in `ROCM_PATH`, an RDMA device, and no rocSHMEM.
     pub fn with_hip() -> Self {
         let mut machine = Self::bare();
         machine.link("libamdhip64.so.7", "rocm/lib/libamdhip64.so.7");
         machine.set_path("ROCM_PATH", "rocm").set("STAND_IN_BUILD", &*BUILT);
+        machine.set_path("SYSFS_PATH", "sys").path("sys/class/infiniband/mlx5_0/ports");
         machine
     }
 

@@ -69,6 +69,42 @@ fn a_start_that_rocshmem_would_not_survive_is_refused() {
     ] {
         assert_mentions(failed_job(&[variable]), parts);
     }
+    let no_network = [("ROCSHMEM_BACKEND", "gda"), ("SYSFS_PATH", "/no/such/folder")];
+    assert_mentions(failed_job(&no_network), &["ROCSHMEM_BACKEND=gda needs an RDMA device"]);
+    let posix_handles = [
+        ("ROCSHMEM_BACKEND", "ro"),
+        ("OMPI_COMM_WORLD_SIZE", "3"),
+        ("ROCSHMEM_HEAP_ALLOCATOR_TYPE", "vmm_posix"),
+    ];
+    let job = ["run", "-n", "3", env!("CARGO_BIN_EXE_anyshmem"), "bench"];
+    let output = machine("usual", &posix_handles).run(&job).unwrap_err();
+    assert_mentions(output, &["through MPI", "vmm_posix rules out"]);
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn a_pe_on_another_host_is_refused_where_no_transport_reaches_it() {
+    let no_network = ("SYSFS_PATH", "/no/such/folder");
+    let cases: [(&[_], _); 5] = [
+        (&[no_network], "no RDMA device"),
+        (&[("ROCSHMEM_BACKEND", "ipc")], "serves one host"),
+        (&[], "joined"),
+        (&[no_network, ("OMPI_COMM_WORLD_SIZE", "1")], "joined"),
+        (&[no_network, ("ROCSHMEM_HEAP_ALLOCATOR_TYPE", "vmm_fabric")], "joined"),
+    ];
+    let body = || {
+        let settings = Settings::from_env().unwrap();
+        let mut payload = anyshmem::unique_id(&settings).unwrap().payload().to_vec();
+        // An id ends with its maker's host.
+        *payload.last_mut().unwrap() ^= 1;
+        match anyshmem::join(&anyshmem::UniqueId::new("rocshmem", payload), 0, 1, &settings) {
+            Ok(_) => println!("joined"),
+            Err(error) => println!("{error}"),
+        }
+    };
+    for &(variables, said) in &cases[..if is_pe() { 1 } else { cases.len() }] {
+        on_pes(1, || machine("usual", variables), body, |output| assert_mentions(output, &[said]));
+    }
 }
 
 #[test]
