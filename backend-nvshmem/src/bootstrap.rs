@@ -31,7 +31,7 @@ fn claim(found: &Installation) -> Result<Claim> {
     // SAFETY: it reads a flag, and works at any time.
     let status = || unsafe { (found.api.nvshmemx_init_status)() };
     let claim = GATE.claim(|| status() != NVSHMEM_STATUS_NOT_INITIALIZED as c_int)?;
-    found.preload_plugins();
+    found.preload_bootstrap();
     Ok(claim)
 }
 
@@ -112,6 +112,7 @@ unsafe fn start(
     let id = Box::leak(Box::new(id.0));
     // It takes whichever device is current.
     let _current = gpu.enter()?;
+    let _transports = found.preload_transports();
 
     // SAFETY: the structs are valid, and the caller keeps other threads out.
     let reported = unsafe {

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use shmem_api::platform::Arch;
 use shmem_api::{Error, Result};
 use shmem_gpu::search::{self, Search};
@@ -63,20 +64,29 @@ impl Installation {
 
     /// NVSHMEM opens its plug-ins by bare name, and only some builds have a run path to their own
     /// folder. A plug-in that is already loaded is found by any build.
-    pub fn preload_plugins(&self) {
-        let Some(folder) = self.path.parent().filter(|folder| folder.is_absolute()) else { return };
+    pub fn preload_bootstrap(&self) {
+        if let Some(file) = self.plugin("bootstrap_uid") {
+            // SAFETY: it is part of NVSHMEM, which reports a failure itself if it matters.
+            let _ = unsafe { search::load(&file) };
+        }
+    }
+
+    /// The same for its transports, while the result lives. After that only those that have started
+    /// stay loaded, which is how Triton's kernels learn of them.
+    pub fn preload_transports(&self) -> Vec<Library> {
         // Only those that it will open: some transports' libraries hook signals and `mmap`.
-        let mut plugins =
-            vec!["bootstrap_uid".into(), format!("transport_{}", network::transport())];
-        if network::has_ibgda() {
-            plugins.push("transport_ibgda".into());
-        }
-        for plugin in plugins {
-            if let Some(file) = search::expand(folder, &format!("nvshmem_{plugin}.so.*")).first() {
-                // SAFETY: it is part of NVSHMEM, which reports a failure itself if it matters.
-                let _ = unsafe { search::load(file) };
-            }
-        }
+        let names =
+            [network::transport()].into_iter().chain(network::has_ibgda().then(|| "ibgda".into()));
+        let files = names.filter_map(|name| self.plugin(&format!("transport_{name}")));
+        // SAFETY: as above, and NVSHMEM itself unloads one that fails.
+        files
+            .flat_map(|file| unsafe { Library::open(Some(&file), RTLD_NOW | RTLD_LOCAL) })
+            .collect()
+    }
+
+    fn plugin(&self, name: &str) -> Option<PathBuf> {
+        let folder = self.path.parent().filter(|folder| folder.is_absolute())?;
+        search::expand(folder, &format!("nvshmem_{name}.so.*")).into_iter().next()
     }
 
     /// Finds and loads an NVRTC whose output the driver can load on this architecture.

@@ -1,6 +1,7 @@
 //! Which atomics a job has, on links and networks that lack some.
 
 use shmem_api::SignalOp;
+use shmem_gpu::search::Search;
 use shmem_gpu::{Atomics, Driver, Library};
 
 use super::calls::{HEAP, ON, start};
@@ -15,15 +16,18 @@ impl Machine {
 
 #[test]
 fn no_signal_add_reaches_the_library_unless_a_transport_runs() {
+    const PLUGIN: &str = "nvshmem_transport_ibrc.so.3";
     for_each(
         &[("none", "1", false), ("ibrc", "0", false), ("ibrc", "1", true)],
         |(transport, adapter, _), machine| {
             machine.with_nvshmem().set("NVSHMEM_REMOTE_TRANSPORT", transport);
             machine.set("STAND_IN_ADAPTER", adapter);
+            machine.build(&format!("home/lib/{PLUGIN}"), "int plugin;", &[], "");
         },
         |&(.., has_adds)| {
             let (mut library, _) = start();
             assert_eq!(library.network_atomics() != Atomics::None, has_adds);
+            assert_eq!(Search::new(&[PLUGIN]).loaded().is_some(), has_adds);
             // SAFETY: the stand-in touches no memory.
             let both = |op| unsafe {
                 [

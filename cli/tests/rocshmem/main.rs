@@ -5,6 +5,7 @@
 
 mod conformance;
 mod exports;
+mod fewer_atomics;
 mod loading;
 mod machine;
 mod real_hip;
