@@ -68,11 +68,15 @@ KERNEL(get_then_end) {
   if (fixed) quiet_block();
 }
 
+// The fault shows only where the second lands first, so a random schedule gets several chances.
 KERNEL(two_payloads) {
-  put_signal_block(a, b, 1, signals, SignalOp::Add, 1, right());  // here
-  put_signal_block(a + 1, b, 1, signals, SignalOp::Add, 1, right());
-  wait_until_block(signals, Cmp::Ge, fixed ? 2 : 1);
-  if (threadIdx.x == 0) b[1] = a[0];  // here
+  for (int round = 0; round < 4; round++) {
+    put_signal_block(a + 2 * round, b, 1, signals, SignalOp::Add, 1, right());  // here
+    put_signal_block(a + 2 * round + 1, b, 1, signals, SignalOp::Add, 1, right());
+    wait_until_block(signals, Cmp::Ge, 2 * round + (fixed ? 2 : 1));
+    if (threadIdx.x == 0) b[1] = a[2 * round];  // here
+    barrier_block();
+  }
 }
 
 // Threads that wait one by one must not learn of the second payload just because they are slow.

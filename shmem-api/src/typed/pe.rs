@@ -64,11 +64,14 @@ impl<B: Shmem> Pe<B> {
             let calls = all.iter().map(|theirs| format!("had {name} as {}", show(theirs[index])));
             return Err(disagreement(Operation::Start, round.team, calls));
         }
-        if let Some(liveness) = Liveness::start(&round, &round.gather(&[own_process()])?)? {
+        let (base, [host, process]) = (backend.heap().base(world.rank).unwrap_or(0), own_process());
+        let all = round.gather(&[[base as u64, host, process]])?;
+        let bases = all.iter().fold(MAX_ALIGN, |bits, [base, ..]| bits | *base as usize);
+        let max_align = 1 << bases.trailing_zeros();
+        let processes: Vec<_> = all.iter().map(|&[_, host, process]| [host, process]).collect();
+        if let Some(liveness) = Liveness::start(&round, &processes)? {
             world.liveness.get_or_init(|| liveness);
         }
-        let base = backend.heap().base(world.rank).unwrap_or(0);
-        let max_align = round.least(1 << (base | MAX_ALIGN).trailing_zeros())?;
         let capacity = match settings.symmetric_size {
             None if backend.heap().is_fixed() => {
                 Some(round.least(backend.heap().headroom())? / GRAIN * GRAIN)
