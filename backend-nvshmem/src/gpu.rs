@@ -305,6 +305,10 @@ impl Driver for Gpu {
         kernels.iter().map(load_kernel).collect()
     }
 
+    fn fences_between_launches(&self) -> bool {
+        true
+    }
+
     unsafe fn launch_overlapping(
         &self,
         kernel: RawKernel,

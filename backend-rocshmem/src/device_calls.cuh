@@ -32,4 +32,12 @@ VENDOR void anyshmem_vendor_signal(u64* signal, bool adds, u64 value, int pe) {
   else rocshmem_ulonglong_atomic_set(signal, value, pe);
 }
 
-VENDOR void anyshmem_vendor_acquire(const void*) { __threadfence_system(); }
+VENDOR void anyshmem_vendor_acquire(const void*) { order_accesses(); }
+
+#ifdef __AMDGCN__
+// Only what a source names is linked in, and `rocshmem_hipmodule_init` needs these. The function is then
+// dropped, so a release may lack any of them.
+extern "C" __device__ char ROCSHMEM_CTX_DEFAULT;
+extern "C" __constant__ char ROCSHMEM_TEAM_WORLD, ROCSHMEM_TEAM_SHARED, _ZN8rocshmem8constmemE;
+VENDOR int anyshmem_name_variables() { return ROCSHMEM_CTX_DEFAULT + ROCSHMEM_TEAM_WORLD + ROCSHMEM_TEAM_SHARED + _ZN8rocshmem8constmemE; }
+#endif

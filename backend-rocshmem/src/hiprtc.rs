@@ -13,6 +13,12 @@ use crate::sys::hiprtc as sys;
 /// HIP 7 it is given only these.
 const BEFORE_HIP_7: [&str; 3] = ["gfx90a", "gfx942", "gfx1100"];
 
+/// How every source is compiled.
+pub fn options(target: &str) -> [String; 4] {
+    [&format!("--offload-arch={target}"), "-std=c++20", "-O3", "-ffp-contract=off"]
+        .map(String::from)
+}
+
 /// hiprtc, set up for one target.
 pub struct Hiprtc {
     api: sys::Hiprtc,
@@ -49,14 +55,9 @@ impl Hiprtc {
         })
     }
 
-    fn options(&self) -> [String; 4] {
-        let target = format!("--offload-arch={}", self.target);
-        [&target, "-std=c++20", "-O3", "-ffp-contract=off"].map(String::from)
-    }
-
     /// Gives the code object, and the log with any warnings.
     pub fn compile_with_log(&self, name: &str, source: &str) -> Result<(Vec<u8>, String)> {
-        self.run(name, source, &[], &self.options())
+        self.run(name, source, &[], &options(&self.target))
     }
 
     fn run(
@@ -85,7 +86,7 @@ impl Hiprtc {
 impl Compiler for Hiprtc {
     fn identity(&self) -> String {
         let (major, minor, build) = self.version;
-        format!("hiprtc {major}.{minor}.{build} {}", self.options().join(" "))
+        format!("hiprtc {major}.{minor}.{build} {}", options(&self.target).join(" "))
     }
 
     fn compile(&self, name: &str, source: &str) -> Result<Vec<u8>> {
@@ -93,11 +94,13 @@ impl Compiler for Hiprtc {
     }
 
     fn build(&self, program: &Program, _: &Cache) -> Result<Vec<u8>> {
-        let mut options = self.options().to_vec();
+        let mut options = options(&self.target).to_vec();
         if program.is_linked {
             // hiprtc's own link calls would need a GPU, and this works in CI too.
             let file = self.bitcode.clone()?.display().to_string();
-            options.extend(["-Xclang", "-mlink-bitcode-file", "-Xclang", &file].map(String::from));
+            // As a built-in, it gives only what is used, and not its own kernels.
+            let link = ["-Xclang", "-mlink-builtin-bitcode", "-Xclang", &file];
+            options.extend(link.map(String::from));
         }
         options.extend(program.options.iter().map(|&option| option.into()));
         // hiprtc makes a file of this name, in a folder of its own.

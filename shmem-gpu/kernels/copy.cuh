@@ -6,7 +6,7 @@ template <class Action> INLINE void with_widest(u64 alignment, Action action) {
   else if (alignment & 2) action(u16());
   else if (alignment & 4) action(u32());
   else if (alignment & 8) action(u64());
-  else action(Pair());
+  else action(Widest());
 }
 
 // One thread copies the few bytes before or after the aligned middle.

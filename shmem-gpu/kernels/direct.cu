@@ -5,13 +5,24 @@
 template <class Work> INLINE void bulk_collective(const Call& call, bool writes_to_peers, Work work) {
   collective(
       call, [] {}, [&](u64 epoch) { announce(call, epoch), sweep(call, epoch, 0); },
-      [&](u64 epoch, u32 block) {
+      [&](u64 epoch, u32 block) LARGE_LAMBDA {
         if (work(epoch, block)) leave(call, epoch, block, writes_to_peers);
         else abandon_turn(call);
       });
 }
 
-// Also the barrier, as a collective of no data.
+// The barrier and the sync, where earlier kernels may have stored to another GPU. One block runs it.
+KERNEL anyshmem_fenced_meeting(const Call call) {
+  collective(
+      call, [] { if (threadIdx.x == 0) order_accesses(); },
+      [&](u64 epoch) { announce(call, epoch), sweep(call, epoch, 0); },
+      [&](u64, u32 block) {
+        retire(call, block);
+        if (call.counted_in && threadIdx.x == 0) count_turn(call, block);
+      });
+}
+
+// Also any other meeting, as a collective of no data.
 KERNEL anyshmem_small_move(const Call call) {
   small_collective(call, [&](u32 line, u32 member, u64 word) {
     if (call.in_place && member == call.rank) return;
@@ -35,18 +46,18 @@ INLINE void swap_halves(u64 here, u64 there, u64 bytes, bool is_first_half) {
 INLINE void copy_tile(u64 dst, u64 src, u32 bytes) {
   constexpr u32 DEPTH = 8;
   if ((dst | src) % 16 || bytes != DEPTH * 16 * blockDim.x) return copy_bytes(dst, src, bytes, threadIdx.x, blockDim.x);
-  Pair pairs[DEPTH];
+  Widest units[DEPTH];
 #pragma unroll
-  for (u32 d = 0; d < DEPTH; d++) pairs[d] = ((const Pair*)src)[threadIdx.x + d * blockDim.x];
+  for (u32 d = 0; d < DEPTH; d++) units[d] = ((const Widest*)src)[threadIdx.x + d * blockDim.x];
 #pragma unroll
-  for (u32 d = 0; d < DEPTH; d++) ((Pair*)dst)[threadIdx.x + d * blockDim.x] = pairs[d];
+  for (u32 d = 0; d < DEPTH; d++) ((Widest*)dst)[threadIdx.x + d * blockDim.x] = units[d];
 }
 
 KERNEL anyshmem_bulk_move(const Call call) {
   const bool broadcasts = call.kind == KIND_BROADCAST, scatters = call.kind == KIND_ALL_TO_ALL;
   const u32 senders = broadcasts ? 1 : call.size;
   const u64 tiles = (call.piece + call.tile - 1) / call.tile * senders;
-  bulk_collective(call, scatters && call.in_place, [&](u64 epoch, u32 block) {
+  bulk_collective(call, scatters && call.in_place, [&](u64 epoch, u32 block) LARGE_LAMBDA {
     for_tiles(call, epoch, block, tiles, [&](u32 tile) {
       u32 member = broadcasts ? call.root : call.after(tile % senders);
       u64 start = tile / senders * call.tile, bytes = least(call.tile, call.piece - start);
@@ -77,7 +88,7 @@ KERNEL anyshmem_all_to_all_v(const Call call) {
       }
       sent[member] = row, inbound[member] = column;
     }
-    __syncthreads();
+    block_barrier();
     // In a racy program counts change under us, so the ones that we go on to use are summed afresh.
     u64 received = 0;
     for (u32 member = 0; member < call.size; member++) received = saturating_add(received, counts[member]);
@@ -145,20 +156,27 @@ INLINE void reduce_units(const Call& call, u32 op, u32 size, u64 dst, u64 src, u
   }
 }
 
+// How many loads a thread of a tuned sum has in flight. AMD's registers do not hold eight of unpacked halves.
+#ifdef IS_HIP
+template <class T> constexpr u32 LOADS = sizeof(T) == 2 ? 4 : 8;
+#else
+template <class T> constexpr u32 LOADS = 8;
+#endif
+
 // If the work is shared out, each member reduces every `size`-th tile for all. Otherwise it reduces its
 // whole destination. TUNED adds code for common team sizes, which takes time to compile.
 template <class T, bool TUNED> INLINE void bulk_reduce(const Call& call, u32 op) {
   const u32 workers = call.is_shared_out ? call.size : 1, worker = call.is_shared_out ? call.rank : 0;
   const u64 tiles = ((call.piece + call.tile - 1) / call.tile + workers - 1 - worker) / workers;
   const u64 piece = call.src + (call.kind == KIND_REDUCE_SCATTER ? call.rank * call.piece : 0);
-  bulk_collective(call, call.is_shared_out, [&](u64 epoch, u32 block) {
-    for_tiles(call, epoch, block, tiles, [&](u64 tile) {
+  bulk_collective(call, call.is_shared_out, [&](u64 epoch, u32 block) LARGE_LAMBDA {
+    for_tiles(call, epoch, block, tiles, [&](u64 tile) LARGE_LAMBDA {
       u64 start = (tile * workers + worker) * call.tile, dst = call.dst + start, src = piece + start;
-      u32 bytes = least(call.tile, call.piece - start), pairs = (dst | src) % 16 == 0 ? bytes / 16 : 0, done = pairs * 16;
-      if (TUNED && call.size == 2) reduce_units<T, Pair, 2, 4>(call, op, 2, dst, src, pairs);
-      else if (TUNED && call.size == 4) reduce_units<T, Pair, 4, 2>(call, op, 4, dst, src, pairs);
-      else if (TUNED && call.size == 8) reduce_units<T, Pair, 8, 1>(call, op, 8, dst, src, pairs);
-      else reduce_units<T, Pair, 4, 1>(call, op, call.size, dst, src, pairs);
+      u32 bytes = least(call.tile, call.piece - start), wide = (dst | src) % 16 == 0 ? bytes / 16 : 0, done = wide * 16;
+      if (TUNED && call.size == 2) reduce_units<T, Widest, 2, LOADS<T> / 2>(call, op, 2, dst, src, wide);
+      else if (TUNED && call.size == 4) reduce_units<T, Widest, 4, LOADS<T> / 4>(call, op, 4, dst, src, wide);
+      else if (TUNED && call.size == 8) reduce_units<T, Widest, LOADS<T>, 1>(call, op, 8, dst, src, wide);
+      else reduce_units<T, Widest, 4, 1>(call, op, call.size, dst, src, wide);
       reduce_units<T, T, 4, 1>(call, op, call.size, dst + done, src + done, (bytes - done) / sizeof(T));
     });
     return true;

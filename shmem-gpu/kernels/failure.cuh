@@ -86,7 +86,7 @@ struct Patience {
     if (++polls % 256) return false;
     if (!deadline) deadline = now() + control->timeout;
     if (has_failed(control)) {
-      __threadfence_system();
+      system_fence();
       verdict = GIVE_UP;
     } else if (is_aborted(control)) {
       verdict = GIVE_UP;

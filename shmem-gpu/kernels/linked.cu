@@ -8,12 +8,17 @@ KERNEL anyshmem_atomic(AtomicArgs a) {
     if (a.result && !a.is_for_host) hold_stream(a.control);
     return;
   }
-  __threadfence_system();
+  system_fence();
   u64 old = anyshmem_vendor_atomic((void*)a.word, a.width, a.op, a.operand, a.expected, a.result != 0, a.pe);
   if (!a.result) return;
   anyshmem_vendor_acquire((void*)a.word);
   if (a.width == 4) *(u32*)a.result = old;
   else *(u64*)a.result = old;
+}
+
+// Follows a wait of ours, so that later kernels see what the network wrote before the awaited word.
+KERNEL anyshmem_acquire(Control* control) {
+  if (threadIdx.x == 0) anyshmem_vendor_acquire(control);
 }
 
 // Sends this member's row of a meeting to the others: one launch, where the host would queue a put for each.
@@ -66,12 +71,12 @@ KERNEL anyshmem_plan_sends(UnevenArgs a) {
 
 // One block runs it.
 KERNEL anyshmem_plan_receives(UnevenArgs a) {
-  if (__syncthreads_or(has_failed(a.control))) return;
+  if (block_any(has_failed(a.control))) return;
   for (u64 member = threadIdx.x; member < a.size; member += blockDim.x) {
     a.plans[member].their_start = anyshmem_vendor_get_value(&a.plans[a.rank].send_start, 8, a.members[member]);
     a.plans[member].count = anyshmem_vendor_get_value(&a.plans[a.rank].send_count, 8, a.members[member]);
   }
-  __syncthreads();
+  block_barrier();
   if (threadIdx.x != 0) return;
   u64 total = 0;
   for (u64 member = 0; member < a.size; member++) {
@@ -83,14 +88,14 @@ KERNEL anyshmem_plan_receives(UnevenArgs a) {
 }
 
 KERNEL anyshmem_fetch_parts(UnevenArgs a) {
-  if (__syncthreads_or(has_failed(a.control))) return;
+  if (block_any(has_failed(a.control))) return;
   for (u64 step = 0; step < a.size; step++) {
     u64 member = (a.rank + step) % a.size;
     // Two graphs that overlap on a team can overwrite the plans, so they are checked again.
     __shared__ u64 own_start, their_start, count;
-    __syncthreads();
+    block_barrier();
     if (threadIdx.x == 0) own_start = a.plans[member].own_start, their_start = a.plans[member].their_start, count = a.plans[member].count;
-    __syncthreads();
+    block_barrier();
     if (saturating_add(own_start, count) > a.dst_capacity || saturating_add(their_start, count) > a.src_capacity) continue;
     u64 dst = a.dst + own_start * a.width, src = a.src + their_start * a.width, bytes = count * a.width;
     // Each part starts at another block, so that short ones are fetched side by side.

@@ -18,16 +18,6 @@ INLINE void await_previous_kernel() {}
 INLINE void admit_next_kernel() {}
 #endif
 
-// Stores a flag that vouches only for earlier kernels, or for loads whose values have been used.
-// On CUDA both are complete for the whole system already, and a release would cost a microsecond.
-INLINE void store_flag(u64* at, u64 word) {
-#ifdef __CUDA_ARCH__
-  store_relaxed(at, word);
-#else
-  store_release(at, word);
-#endif
-}
-
 // One per team, in symmetric memory. Epochs live here, not in arguments, so that a graph can replay.
 struct Channel {
   // In whole launches: the blocks that have begun, and those that no longer mind if the next collective does.
@@ -66,7 +56,7 @@ struct Call {
 };
 
 // For a thread whose patience with a member is over.
-COLD void give_up_on(Control* control, Verdict verdict, Details slot_epoch_member, const u64* headers, u32 words) {
+COLD_CALLER void give_up_on(Control* control, Verdict verdict, Details slot_epoch_member, const u64* headers, u32 words) {
   if (verdict == TIMED_OUT) fail(control, REPORT_TEAM_TIMEOUT, slot_epoch_member, headers, words);
   hold_stream(control);
 }
@@ -104,9 +94,9 @@ INLINE void abandon_turn(const Call& call) {
 enum Meeting { MET, MET_WITHOUT_FOLLOWERS, DISMISSED, FAILED };
 
 // Goes on with a meeting that did not succeed at once. Each of the first `words` threads expects a word.
-COLD Meeting await_late_members(Control* control, Channel* channel, u64 epoch, u64 expected, u32 words, u32 slot, u32 keepers, u64 linger) {
+COLD_CALLER Meeting await_late_members(Control* control, Channel* channel, u64 epoch, u64 expected, u32 words, u32 slot, u32 keepers, u64 linger) {
   const u64* headers = channel->headers[epoch & 1];
-  if (__syncthreads_or(load_relaxed(&channel->retired) / WHOLE_LAUNCH + 1 != epoch)) {
+  if (block_any(load_relaxed(&channel->retired) / WHOLE_LAUNCH + 1 != epoch)) {
     if (threadIdx.x == 0) report_overlap(control, slot);
     return FAILED;
   }
@@ -117,19 +107,20 @@ COLD Meeting await_late_members(Control* control, Channel* channel, u64 epoch, u
   for (bool lingers = true;; lingers = false) {
     u64 difference = 0;
     bool is_restless = false;
-    while (threadIdx.x < words && (difference = load_acquire(headers + threadIdx.x) ^ expected) >> 48) {
+    while (threadIdx.x < words && (difference = poll(headers + threadIdx.x) ^ expected) >> 48) {
       if (patience.is_over() || (is_restless = lingers && patience.polls % 16 == 0 && has_lingered())) break;
     }
-    if (!__syncthreads_or(difference != 0)) return is_keeper && !lingers ? MET_WITHOUT_FOLLOWERS : MET;
+    acquire_polled();
+    if (!block_any(difference != 0)) return is_keeper && !lingers ? MET_WITHOUT_FOLLOWERS : MET;
     const bool is_absent = difference >> 48;
-    if (!__syncthreads_or(is_restless)) {
-      if (!__syncthreads_or(is_absent) && threadIdx.x == 0) fail(control, REPORT_MISMATCH, {{slot}}, headers, words);
+    if (!block_any(is_restless)) {
+      if (!block_any(is_absent) && threadIdx.x == 0) fail(control, REPORT_MISMATCH, {{slot}}, headers, words);
       if (is_absent) give_up_on(control, patience.verdict, {{slot, epoch, threadIdx.x / SIGNATURE_WORDS}}, headers, words);
       return FAILED;
     }
     u64* own_word = &channel->leaves[blockIdx.x];
     if (is_keeper) store_relaxed(own_word, epoch);
-    else if (__syncthreads_or(threadIdx.x == 0 && atomicMax(own_word, 2 * epoch) < 2 * epoch)) return DISMISSED;
+    else if (block_any(threadIdx.x == 0 && atomicMax(own_word, 2 * epoch) < 2 * epoch)) return DISMISSED;
   }
 }
 
@@ -144,10 +135,11 @@ INLINE Meeting await_members(const Call& call, u64 epoch) {
   const u64* at = reads_header ? &channel->headers[epoch & 1][threadIdx.x] : &channel->retired;
   const u64 expected = reads_header ? epoch << 48 | call.signature[threadIdx.x % SIGNATURE_WORDS] : (epoch - 1) * WHOLE_LAUNCH;
   u64 difference = 0;
-  auto has_word = [&] { return threadIdx.x > words || !((difference = load_acquire(at) ^ expected) >> 48); };
+  auto has_word = [&] { return threadIdx.x > words || !((difference = poll(at) ^ expected) >> 48); };
   for (u32 polls = 1; !has_word() && polls < PROMPT_POLLS;) polls++;
+  if (threadIdx.x <= words) acquire_polled();
   // Not sooner: the next kernel's blocks would crowd out other streams for as long as this one waits.
-  if (__builtin_expect(!__syncthreads_or(difference >= (reads_header ? 1 : WHOLE_LAUNCH)), 1)) return admit_next_kernel(), MET;
+  if (__builtin_expect(!block_any(difference >= (reads_header ? 1 : WHOLE_LAUNCH)), 1)) return admit_next_kernel(), MET;
   return await_late_members(call.control(), channel, epoch, expected, words, call.slot, call.keepers, call.linger);
 }
 
@@ -155,7 +147,7 @@ INLINE Meeting await_members(const Call& call, u64 epoch) {
 // passes over can no longer leave, so it never has to wait for one that has yet to start.
 COLD u32 next_orphan(Channel* channel, u64 epoch, u32 block, u32 keepers) {
   do block += keepers;
-  while (block < gridDim.x && !__syncthreads_or(threadIdx.x == 0 && atomicMax(channel->leaves + block, 2 * epoch + 1) == 2 * epoch));
+  while (block < gridDim.x && !block_any(threadIdx.x == 0 && atomicMax(channel->leaves + block, 2 * epoch + 1) == 2 * epoch));
   return block;
 }
 
@@ -172,7 +164,7 @@ template <class Loads, class Send, class Work> INLINE void collective(const Call
   }
   await_previous_kernel();
   first_loads();
-  __syncthreads();
+  block_barrier();
 
   const u64 epoch = shared_epoch;
   if (__builtin_expect(!epoch, 0)) {
@@ -203,6 +195,7 @@ template <class Work> INLINE void for_tiles(const Call& call, u64 epoch, u32 blo
     u64 next = threadIdx.x == 0 ? device_fetch_add(&call.own_channel()->tiles[epoch & 1], 1) : 0;
     work(tile);
     if (threadIdx.x == 0) claimed[turn] = gridDim.x + next;
+    // It hands over no data, so the tile's stores may stay in flight.
     __syncthreads();
   }
 }
@@ -210,7 +203,7 @@ template <class Work> INLINE void for_tiles(const Call& call, u64 epoch, u32 blo
 // Keeps the kernel from ending until no member touches this one's buffers any more. All members launch
 // the same grid. Only its last block stays, so the blocks need not all be resident at once.
 INLINE void leave(const Call& call, u64 epoch, u32 block, bool has_written_to_peers) {
-  __syncthreads();
+  block_barrier();
   for (u32 member = threadIdx.x; member < call.size; member += blockDim.x) {
     u64* at = &call.channel_of(member)->done[call.rank * gridDim.x + block];
     if (has_written_to_peers) store_release(at, epoch);
@@ -225,8 +218,9 @@ INLINE void leave(const Call& call, u64 epoch, u32 block, bool has_written_to_pe
   if (block + 1 != gridDim.x) return;
   Patience patience(call.control());
   for (u32 i = threadIdx.x; i < call.size * gridDim.x; i += blockDim.x) {
-    while (i / gridDim.x != call.rank && load_acquire(&call.own_channel()->done[i]) < epoch) {
+    while (i / gridDim.x != call.rank && poll(&call.own_channel()->done[i]) < epoch) {
       if (patience.is_over()) return give_up_on(call, patience, epoch, i / gridDim.x);
     }
   }
+  acquire_polled();
 }

@@ -26,6 +26,11 @@ KERNEL anyshmem_fill(FillArgs a) {
   }
 }
 
+// Completes for the whole system what earlier kernels stored.
+KERNEL anyshmem_fence(u64) {
+  if (threadIdx.x == 0) system_fence();
+}
+
 // An atomic, after an optional small copy that it vouches for. One block runs it.
 struct UpdateArgs { Control* control; u64 dst, src, bytes, word, width, op, operand, expected, result, is_for_host; };
 
@@ -40,7 +45,7 @@ template <class T> INLINE void apply(const UpdateArgs& a) {
     default: old = atomicAdd_system(word, operand); break;
   }
   if (a.result) {
-    __threadfence_system();
+    system_fence();
     *(T*)a.result = old;
   }
 }
@@ -48,10 +53,10 @@ template <class T> INLINE void apply(const UpdateArgs& a) {
 KERNEL anyshmem_update(UpdateArgs a) {
   bool failed = threadIdx.x == 0 && has_failed(a.control);
   if (a.bytes) copy_bytes(a.dst, a.src, a.bytes, threadIdx.x, blockDim.x);
-  __syncthreads();
+  block_barrier();
   if (failed && a.result && !a.is_for_host) hold_stream(a.control);
   if (threadIdx.x != 0 || failed) return;
-  __threadfence_system();
+  system_fence();
   if (a.width == 4) apply<u32>(a);
   else apply<u64>(a);
 }
@@ -64,8 +69,8 @@ KERNEL anyshmem_wait(WaitArgs a) {
   const u64 NONE = ~0ull;
   __shared__ u64 found;
   if (threadIdx.x == 0) found = NONE;
-  __syncthreads();
-  auto is_met = [&](u64 i) { return (load_acquire(a.signals + i) - a.low <= a.span) == (a.inside != 0); };
+  block_barrier();
+  auto is_met = [&](u64 i) { return (poll(a.signals + i) - a.low <= a.span) == (a.inside != 0); };
 
   Patience patience(a.control);
   bool over = false;
@@ -75,7 +80,7 @@ KERNEL anyshmem_wait(WaitArgs a) {
       while (i < a.count && !is_met(i)) i += blockDim.x;
       if (i < a.count) atomicMin(&found, i);
       else over = threadIdx.x == 0 && patience.is_over();
-      done = __syncthreads_or(i < a.count || over);
+      done = block_any(i < a.count || over);
     }
     over = over && found == NONE;
     if (threadIdx.x == 0 && found != NONE && a.index) *a.index = found;
@@ -84,6 +89,7 @@ KERNEL anyshmem_wait(WaitArgs a) {
       while (!over && !is_met(i)) over = patience.is_over();
     }
   }
+  acquire_polled();
   if (over && patience.verdict == TIMED_OUT) fail(a.control, REPORT_WAIT_TIMEOUT, a.details, nullptr, 0);
   if (over) hold_stream(a.control);
 }

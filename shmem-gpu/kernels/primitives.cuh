@@ -7,21 +7,6 @@
 struct Context { Control* control; u64 rank, n_pes, atomics; };
 extern "C" { __device__ Context anyshmem_context; }
 
-#if defined(__HIPCC_RTC__) || defined(__HIP__)
-INLINE u32 load_acquire(const u32* at) { return __hip_atomic_load(at, __ATOMIC_ACQUIRE, SYSTEM); }
-INLINE void order_accesses() { __threadfence_system(); }
-INLINE void end_thread() { __builtin_amdgcn_endpgm(); }
-#else
-INLINE u32 load_acquire(const u32* at) {
-  u32 word;
-  asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(word) : "l"(at) : "memory");
-  return word;
-}
-INLINE void order_accesses() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
-// A barrier does not wait for threads that have ended.
-INLINE void end_thread() { asm volatile("exit;" ::: "memory"); }
-#endif
-
 INLINE Control* control() { return anyshmem_context.control; }
 INLINE u32 block_thread() { return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x; }
 INLINE u32 block_threads() { return blockDim.x * blockDim.y * blockDim.z; }
@@ -68,12 +53,13 @@ INLINE bool holds(u64 found, Cmp cmp, u64 value) {
 // False if the world has failed. A timeout is reported as `code`.
 INLINE bool spin(const void* word, int width, Cmp cmp, u64 value, u64& found, u64 code, Details details) {
   for (Patience patience(control());;) {
-    found = width == 4 ? load_acquire((const u32*)word) : load_acquire((const u64*)word);
+    found = width == 4 ? poll((const u32*)word) : poll((const u64*)word);
     if (holds(found, cmp, value)) break;
     if (!patience.is_over()) continue;
     if (patience.verdict == TIMED_OUT) fail(control(), code, details, nullptr, 0);
     return false;
   }
+  acquire_polled();
   if constexpr (IS_LINKED) anyshmem_vendor_acquire(word);
   return true;
 }
@@ -185,11 +171,11 @@ INLINE u64 get_value(const void* src, int width, int pe, Line at) {
 
 INLINE void fence(Line) {
   order_accesses();
-  if constexpr (IS_LINKED) anyshmem_vendor_fence();
+  if constexpr (IS_LINKED) anyshmem_vendor_quiet();
 }
 
 INLINE void quiet(Line) {
-  __threadfence_system();
+  system_fence();
   if constexpr (IS_LINKED) anyshmem_vendor_quiet();
 }
 
@@ -203,7 +189,7 @@ INLINE void signal(void* word, SignalOp op, u64 value, int pe, Line at) {
 // NVSHMEM's own put-with-signal has a uint64_t in its mangled name, which NVRTC spells differently.
 INLINE void put_signal(void* dst, const void* src, u64 bytes, void* word, SignalOp op, u64 value, int pe, Line at) {
   put(dst, src, bytes, pe, at);
-  __syncthreads();
+  block_barrier();
   if (block_thread() != 0) return;
   if constexpr (IS_LINKED) if (!mapped(dst, pe)) anyshmem_vendor_fence();
   signal(word, op, value, pe, at);
@@ -239,14 +225,14 @@ INLINE u64 wait_block(const void* word, int width, Cmp cmp, u64 value, Line at) 
   bool failed = block_thread() == 0 && !await(word, width, cmp, value, found, at);
   if (block_thread() == 0) shared = found;
   if (failed) hold_stream(control());
-  if (__syncthreads_or(failed)) end_thread();
+  if (block_any(failed)) end_thread();
   return shared;
 }
 
 INLINE void sync(Line at) {
   bool failed = block_thread() == 0 && !meet_world(at);
   if (failed) hold_stream(control());
-  if (__syncthreads_or(failed)) end_thread();
+  if (block_any(failed)) end_thread();
 }
 
 }  // namespace gpu

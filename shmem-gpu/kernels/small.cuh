@@ -106,7 +106,7 @@ template <class Receive> INLINE void small_collective(const Call& call, Receive 
     retire(call, block);
     collect(epoch, block);
     if (!call.counted_in) return;
-    __syncthreads();
+    block_barrier();
     if (threadIdx.x == 0) count_turn(call, block);
   });
 }

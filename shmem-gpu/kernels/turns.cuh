@@ -13,7 +13,7 @@ struct Turns {
 };
 
 // A turn that failed never ends, which is no news.
-COLD void report_overlap(Control* control, u64 slot) {
+COLD_CALLER void report_overlap(Control* control, u64 slot) {
   if (!has_failed(control)) fail(control, REPORT_OVERLAP, {{slot}}, nullptr, 0);
 }
 

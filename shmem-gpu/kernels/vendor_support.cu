@@ -16,14 +16,14 @@ KERNEL anyshmem_sign(MeetArgs a) {
 
 // Waits for every member's row, and compares it with this one's. One block runs it.
 KERNEL anyshmem_verify(MeetArgs a) {
-  if (__syncthreads_or(has_failed(a.control))) return hold_stream(a.control);
+  if (block_any(has_failed(a.control))) return hold_stream(a.control);
   u64 words = a.size * SIGNATURE_WORDS;
   Patience patience(a.control);
   bool absent = false, differs = false;
   for (u64 i = threadIdx.x; i < words && !absent; i += blockDim.x) {
     u64 own = a.rows[a.rank * SIGNATURE_WORDS + i % SIGNATURE_WORDS], difference;
     do {
-      difference = load_acquire(a.rows + i) ^ own;
+      difference = poll(a.rows + i) ^ own;
       absent = difference >> 48;
     } while (absent && !patience.is_over());
     differs |= difference != 0;
@@ -31,7 +31,8 @@ KERNEL anyshmem_verify(MeetArgs a) {
       fail(a.control, REPORT_TEAM_TIMEOUT, {{a.slot, *a.epoch, i / SIGNATURE_WORDS}}, a.rows, words);
     }
   }
-  differs = __syncthreads_or(differs), absent = __syncthreads_or(absent);
+  acquire_polled();
+  differs = block_any(differs), absent = block_any(absent);
   if (threadIdx.x != 0) return;
   if (differs && !absent) fail(a.control, REPORT_MISMATCH, {{a.slot}}, a.rows, words);
   store_relaxed(&a.control->report->progress, now());

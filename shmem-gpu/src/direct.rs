@@ -8,7 +8,7 @@ use shmem_api::backend::{Collective, CollectiveKind};
 
 use crate::args::{CollectiveArgs, Kind, SIGNATURE_WORDS, THREADS};
 use crate::gpu::Gpu;
-use crate::kernels::Direct;
+use crate::kernels::{BySize, Direct};
 use crate::team::TeamState;
 use crate::{RawKernel, RawStream};
 
@@ -86,7 +86,11 @@ impl Gpu {
             ..*team
         };
         let (kind, by_size) = match (call.kind, call.dtype) {
-            (CollectiveKind::Barrier | CollectiveKind::Sync, _) => (Kind::Meet, kernels.moves),
+            (CollectiveKind::Barrier | CollectiveKind::Sync, _) => {
+                let fences = self.routes().maps_other_gpus;
+                let small = if fences { kernels.fenced_meeting } else { kernels.moves.small };
+                (Kind::Meet, BySize { small, ..kernels.moves })
+            }
             (CollectiveKind::AllGather, _) => (Kind::AllGather, kernels.moves),
             (CollectiveKind::AllToAll, _) => (Kind::AllToAll, kernels.moves),
             (CollectiveKind::Broadcast(root), _) => {

@@ -102,6 +102,11 @@ pub trait Driver: Send + Sync + 'static {
         unsafe { self.capture_id(stream) }.map(|id| id.is_some())
     }
 
+    /// Whether, outside a graph, the whole system sees a kernel's stores before the next one starts.
+    fn fences_between_launches(&self) -> bool {
+        false
+    }
+
     /// Queues a copy between any two addresses that the device can reach.
     unsafe fn copy(&self, dst: usize, src: usize, bytes: usize, stream: RawStream) -> Result<()>;
 

@@ -24,6 +24,7 @@ pub struct Toolchain {
 pub(crate) struct Basic {
     pub copy_rows: RawKernel,
     pub fill: RawKernel,
+    pub fence: RawKernel,
     pub update: RawKernel,
     pub wait: RawKernel,
     pub copy_in_turn: RawKernel,
@@ -45,6 +46,7 @@ pub(crate) struct BySize {
 pub(crate) struct Direct {
     pub moves: BySize,
     pub all_to_all_v: RawKernel,
+    pub fenced_meeting: RawKernel,
     /// One for each of [`DType::ALL`], then one for each of [`TUNED_SUMS`].
     reductions: Vec<BySize>,
 }
@@ -90,7 +92,7 @@ pub(crate) fn load(
                 Ok(Basic { $($name),* })
             }};
         }
-        basic!(copy_rows fill update wait copy_in_turn await_turns sign verify to_wide from_wide fold)
+        basic!(copy_rows fill fence update wait copy_in_turn await_turns sign verify to_wide from_wide fold)
     };
     let basic = compile("basic", source::basic())
         .and_then(|image| load_basic(&image))
@@ -104,12 +106,16 @@ pub(crate) fn load(
             .chain(TUNED_SUMS.map(|dtype| format!("sum_{dtype}")));
         let names = pairs
             .flat_map(|pair| [format!("anyshmem_small_{pair}"), format!("anyshmem_bulk_{pair}")]);
-        let kernels = load(&image, names.chain(["anyshmem_all_to_all_v".into()]).collect())?;
-        let mut pairs: Vec<_> =
-            kernels.chunks_exact(2).map(|pair| BySize { small: pair[0], bulk: pair[1] }).collect();
+        let singles = ["anyshmem_all_to_all_v", "anyshmem_fenced_meeting"].map(String::from);
+        let kernels = load(&image, singles.into_iter().chain(names).collect())?;
+        let mut pairs: Vec<_> = kernels[2..]
+            .chunks_exact(2)
+            .map(|pair| BySize { small: pair[0], bulk: pair[1] })
+            .collect();
         Ok(Direct {
             moves: pairs.remove(0),
-            all_to_all_v: kernels[kernels.len() - 1],
+            all_to_all_v: kernels[0],
+            fenced_meeting: kernels[1],
             reductions: pairs,
         })
     });

@@ -6,11 +6,12 @@ use shmem_api::backend::Signature;
 use shmem_api::support::Board;
 use shmem_api::{Error, Operation, Result};
 
-use crate::RawKernel;
 use crate::gpu::Gpu;
+use crate::{RawKernel, RawStream};
 
 pub(crate) struct Linked {
     pub atomic: RawKernel,
+    pub acquire: RawKernel,
     pub announce: RawKernel,
     pub transfer_rows: RawKernel,
     pub plan_sends: RawKernel,
@@ -49,6 +50,7 @@ impl Linked {
         };
         Ok(Self {
             atomic: kernel(c"anyshmem_atomic")?,
+            acquire: kernel(c"anyshmem_acquire")?,
             announce: kernel(c"anyshmem_announce")?,
             transfer_rows: kernel(c"anyshmem_transfer_rows")?,
             plan_sends: kernel(c"anyshmem_plan_sends")?,
@@ -61,6 +63,18 @@ impl Linked {
 impl Gpu {
     pub fn linked_if_any(&self) -> Option<&Linked> {
         self.linked.get()?.as_ref().ok()
+    }
+
+    /// After a wait: makes later work see what the network wrote before the awaited word.
+    ///
+    /// # Safety
+    /// The stream is live.
+    pub unsafe fn acquire_from_network(&self, on: RawStream) -> Result<()> {
+        match self.linked_if_any().filter(|_| self.routes().has_remote_gpus) {
+            // SAFETY: the kernel reads only the control block.
+            Some(linked) => unsafe { self.launch(linked.acquire, 1, &self.base, on) },
+            None => Ok(()),
+        }
     }
 
     /// The kernels, or the error for an `operation` that needs them.

@@ -83,6 +83,9 @@ impl<'a> Meetings<'a> {
     /// As for [`meet`](Self::meet).
     pub unsafe fn leave(&self) -> Result<()> {
         // SAFETY: the caller's promise is the same.
-        (0..2 - self.held.get() % 2).try_for_each(|_| unsafe { self.meet() })
+        unsafe {
+            (0..2 - self.held.get() % 2).try_for_each(|_| self.meet())?;
+            self.gpu.acquire_from_network(self.on)
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! Queueing operations on a raw stream: by our kernels where the peer is mapped, else by the vendor.
 //!
-//! Work over mapped memory has landed when its kernel or copy ends, so only the vendor's needs a quiet.
+//! Work over mapped memory needs no quiet, only a system fence; `kernels/ordering.cuh` says when.
 //!
 //! # Safety
 //! For every unsafe function here: the stream is live, the typed layer has checked the arguments, and
@@ -38,6 +38,10 @@ impl Gpu {
         let own = |offset: Option<usize>| offset.map_or(0, |offset| self.base + offset);
         // SAFETY: each arm touches only what `op` names.
         unsafe {
+            // Our own signals begin with a fence.
+            if matches!(op, Op::Signal(_) | Op::Put(_, Some(_))) && !self.routes().has_atomics {
+                self.system_fence(on)?;
+            }
             match *op {
                 Op::Put(transfer, None) => self.transfer(&transfer, false, on),
                 Op::Put(transfer, Some(signal)) => self.put_signal(&transfer, &signal, on),
@@ -47,7 +51,10 @@ impl Gpu {
                     let fetch = result.map_or(Fetch::Nothing, |_| Fetch::ForStream(own(result)));
                     self.atomic(&atomic, fetch, on)
                 }
-                Op::Wait(wait, index) => self.wait(&wait, own(index), on),
+                Op::Wait(wait, index) => {
+                    self.wait(&wait, own(index), on).and_then(|()| self.acquire_from_network(on))
+                }
+                Op::Fence | Op::Quiet if self.routes().has_atomics => self.system_fence(on),
                 Op::Fence | Op::Quiet => self.quiet(on),
                 Op::Copy { dst, src, bytes, .. } => {
                     self.copy_ends(dst, src).and_then(|(dst, src)| self.copy(dst, src, bytes, on))
@@ -286,6 +293,17 @@ impl Gpu {
         unsafe { self.launch(self.basic.wait, wait.count.min(THREADS), &args, on) }
     }
 
+    /// Makes the whole system see what earlier kernels stored, unless it does anyway.
+    pub unsafe fn system_fence(&self, on: RawStream) -> Result<()> {
+        // SAFETY: the stream is live, and the kernel touches no memory.
+        unsafe {
+            let is_needed = self.routes().maps_other_gpus
+                && (!self.driver.fences_between_launches() || self.driver.is_capturing(on)?);
+            if is_needed { self.launch(self.basic.fence, 1, &0_u64, on) } else { Ok(()) }
+        }
+    }
+
+    /// Completes the vendor's work, which includes a system fence where one is needed.
     pub unsafe fn quiet(&self, on: RawStream) -> Result<()> {
         // SAFETY: the stream is live.
         if self.routes().has_atomics { Ok(()) } else { unsafe { self.library()?.quiet(on) } }

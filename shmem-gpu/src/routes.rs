@@ -32,6 +32,10 @@ pub(crate) struct Routes {
     pub collects_by_puts: bool,
     /// Whether any work on a stream may be the vendor's.
     pub uses_vendor: bool,
+    /// Whether this PE can store to a GPU other than its own.
+    pub maps_other_gpus: bool,
+    /// Whether some PE on another GPU is not mapped, and so may write to this one by a network.
+    pub has_remote_gpus: bool,
     /// How many PEs use this PE's GPU.
     pub sharers: usize,
     /// The most blocks in one launch. It is the same on all PEs, whose collectives need equal grids.
@@ -90,7 +94,9 @@ impl Routes {
         let (has_atomics, atomics) = agree_on_atomics(gpu, board, world, &all)?;
         let prefers_vendor = all.iter().any(|facts| facts.wants_vendor != 0);
 
-        let sharers = sharers_of(gpu.rank).len();
+        let on_this_gpu = sharers_of(gpu.rank);
+        let elsewhere = || world.iter().filter(|pe| !on_this_gpu.contains(pe));
+        let sharers = on_this_gpu.len();
         let is_time_sliced = all.iter().any(|facts| facts.is_time_sliced != 0);
         let room =
             max_blocks(device.multiprocessors, if is_time_sliced { 1 } else { sharers }, settings);
@@ -107,6 +113,8 @@ impl Routes {
             atomics,
             collects_by_puts: !prefers_vendor && world.iter().any(|&pe| sharers_of(pe).len() > 1),
             uses_vendor: true,
+            maps_other_gpus: elsewhere().any(|&pe| gpu.bases[pe].is_some()),
+            has_remote_gpus: elsewhere().any(|&pe| gpu.bases[pe].is_none()),
             sharers,
             max_blocks: rooms.into_iter().fold(MAX_BLOCKS, usize::min),
             has_direct_kernels: all.iter().all(|facts| facts.has_direct_kernels != 0),

@@ -75,7 +75,8 @@ pub(crate) fn primitives(definitions: Option<&str>) -> String {
         include_str!("../kernels/primitives_start.cuh"),
         "namespace anyshmem::detail {\n",
         &with_macros_prefixed(&body),
-        "}\nnamespace anyshmem { namespace primitives = detail::gpu; }\n",
+        "}\n",
+        include_str!("../kernels/primitives_end.cuh"),
     ]
     .concat()
 }
@@ -118,6 +119,7 @@ fn prelude() -> String {
         .for_each(|&(name, code)| define(name, code));
     source
         + include_str!("../kernels/portable.cuh")
+        + include_str!("../kernels/ordering.cuh")
         + include_str!("../kernels/failure.cuh")
         + include_str!("../kernels/copy.cuh")
 }

@@ -74,7 +74,13 @@ impl Gpu {
                     self.mark_turn(turn.start(), on)?;
                     self.all_to_all_v_by_gets(team, call, on)?;
                 }
-                _ => self.vendor_collective(team, call, turn.start(), on)?,
+                _ => {
+                    let fenced = match call.kind {
+                        CollectiveKind::Barrier | CollectiveKind::Sync => self.system_fence(on),
+                        _ => Ok(()),
+                    };
+                    fenced.and(self.vendor_collective(team, call, turn.start(), on))?
+                }
             }
             self.mark_turn(turn.end(), on)
         }

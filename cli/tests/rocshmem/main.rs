@@ -5,6 +5,7 @@
 
 mod conformance;
 mod exports;
+mod fences;
 mod fewer_atomics;
 mod loading;
 mod machine;

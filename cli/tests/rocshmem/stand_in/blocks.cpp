@@ -1,5 +1,6 @@
 // Runs a kernel on the CPU: its blocks one after another unless they cooperate, and a block's threads as fibers that take
 // turns at barriers and while they poll. A thread that never waits needs no fiber of its own.
+#include <dlfcn.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 
@@ -105,6 +106,8 @@ void run_block() {
 }  // namespace
 
 void run_kernel(const Entry& kernel, void* const* arguments, Index blocks, Index threads, bool is_cooperative) {
+  static const bool traces = setting("STAND_IN_TRACE_KERNELS", 0);
+  if (Dl_info symbol; traces && dladdr(&kernel, &symbol)) fprintf(stderr, "PE %ld runs %s\n", setting("ANYSHMEM_RANK", 0), symbol.dli_sname);
   auto run = [&](unsigned index) {
     block.kernel = &kernel, block.arguments = arguments, block.threads = threads.x * threads.y * threads.z;
     block.place = {{}, index_in(blocks, index), threads, blocks};
@@ -132,7 +135,7 @@ void poll() {
 int barrier(int vote) {
   Block& b = block;
   unsigned entered = b.barriers;
-  b.votes |= vote != 0, b.arrived++;
+  b.votes += vote != 0, b.arrived++;
   b.open_barrier_if_full();
   while (b.barriers == entered) yield();
   return b.outcome;

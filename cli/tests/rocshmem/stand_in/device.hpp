@@ -11,6 +11,7 @@ struct Place { Index thread, block, threads, blocks; };
 __attribute__((const)) Place place();
 // Lets the block's other threads run, now and then.
 void poll();
+// Gives the number of threads that voted yes.
 int barrier(int vote);
 [[noreturn]] void end_thread();
 unsigned long long clock();
@@ -50,10 +51,11 @@ template <auto kernel> constexpr Entry entry = entry_of<kernel>(kernel);
 #define gridDim (stand_in::place().blocks)
 typedef unsigned long size_t;
 
-#define __syncthreads() (void)stand_in::barrier(0)
-#define __syncthreads_or stand_in::barrier
+inline void __syncthreads() { stand_in::barrier(0); }
+inline int __syncthreads_or(int vote) { return stand_in::barrier(vote) != 0; }
+inline int __syncthreads_count(int vote) { return stand_in::barrier(vote); }
 #define __threadfence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
-#define __threadfence_system __threadfence
+#define __builtin_amdgcn_fence(order, scope) __atomic_thread_fence(order)
 #define wall_clock64 stand_in::clock
 #define memcpy __builtin_memcpy
 #define __builtin_amdgcn_endpgm stand_in::end_thread
@@ -63,7 +65,6 @@ typedef unsigned long size_t;
 
 #define __hip_atomic_load(at, order, scope) (stand_in::poll(), __atomic_load_n(at, order))
 #define __hip_atomic_store(at, value, order, scope) __atomic_store_n(at, value, order)
-#define __hip_atomic_fetch_add(at, term, order, scope) __atomic_fetch_add(at, term, order)
 
 #define STAND_IN_ATOMIC(name, builtin)                                                          \
   template <class T> T name(T* at, T operand) { return builtin(at, operand, __ATOMIC_RELAXED); } \

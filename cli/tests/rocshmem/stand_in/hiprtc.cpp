@@ -1,10 +1,13 @@
 // A stand-in for hiprtc, which builds the source for the CPU with g++. Its code object is the path of
 // the result, in the folder STAND_IN_BUILD.
+#include <sys/file.h>
+
 #include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <iterator>
 #include <map>
+#include <memory>
 #include <regex>
 #include <set>
 #include <string>
@@ -62,6 +65,9 @@ int hiprtcCompileProgram(Program* program, int count, const char** list) {
   for (auto& [name, text] : program->headers) key += text;
   const std::string stem = folder + "/module-" + std::to_string(std::hash<std::string>()(key + defines + bitcode));
   program->code = stem + ".so";
+  // All PEs come here at once, and one build serves them.
+  const std::unique_ptr<FILE, int (*)(FILE*)> lock(fopen((stem + ".lock").c_str(), "we"), fclose);
+  if (!lock || flock(fileno(lock.get()), LOCK_EX)) die("cannot lock a module's build");
   if (access(program->code.c_str(), R_OK) == 0) return 0;
 
   const std::string own = stem + "-" + std::to_string(getpid());

@@ -1,0 +1,77 @@
+//! Which system fences a stream runs. The audit of the compiled kernels shows what is in them.
+
+use anyshmem::{Cmp, Pe, Result, SignalOp};
+
+use crate::machine::*;
+
+fn traced(variable: &str, value: &str) -> Machine {
+    let mut machine = Machine::with("usual");
+    machine.set("STAND_IN_TRACE_KERNELS", "1").set("SHMEM_SHARE_GPU", "on");
+    machine.set("SHMEM_TIMEOUT", "120").set(variable, value);
+    machine
+}
+
+fn replay_each_ordering_call(pe: &Pe) -> Result<()> {
+    let (src, dst, signal) = (pe.alloc_from(&[7_u32])?, pe.alloc::<u32>(1)?, pe.signal()?);
+    let (stream, next) = (pe.stream()?, (pe.rank() + 1) % pe.n_pes());
+    let graph = stream.capture(|stream| {
+        stream.put(&dst, &src, next)?;
+        stream.fence()?;
+        stream.send_signal(&signal, SignalOp::Set(1), next)?;
+        stream.wait_until(&signal, Cmp::Eq(1))?;
+        stream.quiet()?;
+        stream.sync(pe.world())?;
+        stream.barrier(pe.world())
+    })?;
+    stream.replay(&graph)?;
+    stream.synchronize()?;
+    assert_eq!(pe.to_vec(&dst)?, [7]);
+    Ok(())
+}
+
+/// How often PE 0 ran each of the kernels that only order memory.
+fn fences(output: &str) -> [usize; 3] {
+    assert_mentions(output, &["PE 0 runs anyshmem_copy_rows_entry"]);
+    ["fence", "fenced_meeting", "acquire"]
+        .map(|kernel| output.matches(&format!("PE 0 runs anyshmem_{kernel}_entry")).count())
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn fence_quiet_sync_and_barrier_each_fence_once_between_gpus() {
+    on_pes(
+        2,
+        || traced("STAND_IN_GPUS", "2"),
+        || anyshmem::run(replay_each_ordering_call).unwrap(),
+        |output| assert_eq!(fences(output), [2, 2, 0], "{output}"),
+    );
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn none_fences_on_one_gpu() {
+    on_pes(
+        2,
+        || traced("STAND_IN_GPUS", "1"),
+        || anyshmem::run(replay_each_ordering_call).unwrap(),
+        |output| assert_eq!(fences(output), [0, 0, 0], "{output}"),
+    );
+}
+
+/// The library's quiet fences by itself, which leaves the signal and the two meetings. Its barrier
+/// acquires by itself, which leaves the wait.
+#[test]
+#[ignore = "needs g++"]
+fn an_island_fences_before_signals_and_meetings_and_acquires_after_waits() {
+    on_pes(
+        4,
+        || {
+            let mut machine = traced("ROCSHMEM_BACKEND", "gda");
+            machine.set("STAND_IN_MAPPED_GROUP", "2");
+            machine.link("usual.so", "rocm/lib/librocshmem_device_gfx942.bc");
+            machine
+        },
+        || anyshmem::run(replay_each_ordering_call).unwrap(),
+        |output| assert_eq!(fences(output), [3, 0, 1], "{output}"),
+    );
+}
