@@ -4,6 +4,7 @@
 
 mod amd;
 mod api;
+mod audit;
 mod bindings;
 mod nvidia;
 mod openshmem;
@@ -39,8 +40,8 @@ enum Chore {
         #[arg(long)]
         check: bool,
     },
-    /// Compile the kernels, failing on warnings, and generate the prebuilt module. Needs pip and
-    /// micromamba.
+    /// Compile the kernels, failing on warnings, audit their code, and generate the prebuilt module.
+    /// Needs pip and micromamba.
     Kernels {
         /// Fail if the committed module differs, and write nothing.
         #[arg(long)]

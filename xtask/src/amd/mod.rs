@@ -1,25 +1,32 @@
 //! The chores for HIP, hiprtc and rocSHMEM.
 
+mod audited;
+mod clang;
 mod tables;
 
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
+use std::sync::Mutex;
 
 use anyhow::{Result, ensure};
 use shmem_gpu::rtc::Rtc;
 use shmem_gpu::{Compiler, search, source};
 
+use self::audited::Audited;
+use self::clang::Clang;
 use crate::hiprtc::Hiprtc;
 use crate::output::root;
 use crate::packages::Package::{self, CondaWithDependencies, Wheel};
-use crate::programs;
 use crate::sys::hiprtc as sys;
+use crate::{audit, programs};
 
 /// conda-forge's runtime comes without headers. This wheel carries AMD's, of HIP 6.2.
 const HEADERS: Package = Wheel("triton", "3.3.1");
 const RUNTIME: Package = CondaWithDependencies("hip-runtime-amd", "6.3.3");
 const RUNTIME_VERSION: (i32, i32, i32) = (6, 3, 0);
+/// It knows gfx950, and still drops a release's wait.
+const LLVM: &str = "21.1.8";
 
 pub fn bindings(check: bool) -> Result<()> {
     let hip = [HEADERS.path("triton/backends/amd/include")?];
@@ -47,33 +54,40 @@ pub fn symbols() -> Result<()> {
     Ok(())
 }
 
-/// Compiles our kernels as the backend does at run time, with its own code.
+/// Compiles our kernels as the backend does at run time, with its own code, and audits them.
 pub fn kernels() -> Result<()> {
-    let library = RUNTIME.path("lib/libhiprtc.so.6")?;
-    for target in ["gfx90a:sramecc+:xnack-", "gfx942:sramecc+:xnack-"] {
-        // SAFETY: the file comes from a pinned HIP package.
-        let hiprtc = unsafe { Hiprtc::open(&library, RUNTIME_VERSION, target) }?;
-        for (name, source) in [("basic", source::basic()), ("direct", source::direct())] {
-            let (image, log) = hiprtc.compile_with_log(name, &source)?;
+    const GFX942: &str = "gfx942:sramecc+:xnack-";
+    let (library, faults) = (RUNTIME.path("lib/libhiprtc.so.6")?, &Mutex::default());
+    // SAFETY: the file comes from a pinned HIP package.
+    let open = |target| unsafe { Hiprtc::open(&library, RUNTIME_VERSION, target) };
+    let sources = [("basic", source::basic()), ("direct", source::direct())];
+    for hiprtc in [open("gfx90a:sramecc+:xnack-")?, open(GFX942)?] {
+        for (name, source) in &sources {
+            let (image, log) = hiprtc.compile_with_log(name, source)?;
             ensure!(log.is_empty(), "{} has warnings for {name}:\n{log}", hiprtc.identity());
-            let has_kernels = image.windows(4).any(|bytes| bytes == b".kd\0");
-            ensure!(has_kernels, "{} gave no kernels for {name}", hiprtc.identity());
             println!("{name}: {} bytes from {}", image.len(), hiprtc.identity());
+            Audited { compiler: &hiprtc, faults }.audit(name, &image);
         }
     }
-    check_programs(&library)
-}
+    let clang = Audited { compiler: &Clang::new("gfx950:sramecc+:xnack-")?, faults };
+    for (name, source) in &sources {
+        println!("{name}: {} bytes from {}", clang.compile(name, source)?.len(), clang.identity());
+    }
+    // Radeons spell their waits differently.
+    for target in ["gfx1100", "gfx1201"] {
+        Clang::new(target)?.compile("basic", &source::basic())?;
+    }
 
-fn check_programs(library: &Path) -> Result<()> {
-    const TARGET: &str = "gfx942:sramecc+:xnack-";
-    // SAFETY: the file comes from a pinned HIP package.
-    let mut hiprtc = unsafe { Hiprtc::open(library, RUNTIME_VERSION, TARGET) }?;
-    programs::check(&hiprtc, None, &["-Werror"])?;
-    let file = tempfile::Builder::new().suffix(".bc").tempfile()?;
-    fs::write(&file, stand_in_bitcode(library, TARGET)?)?;
+    programs::check(&clang, None, &["-Werror"])?;
+    let (mut hiprtc, file) = (open(GFX942)?, tempfile::Builder::new().suffix(".bc").tempfile()?);
+    fs::write(&file, stand_in_bitcode(&library, GFX942)?)?;
     hiprtc.bitcode = Ok(file.path().into());
-    // `rocshmem_hipmodule_init` looks for this.
-    programs::check(&hiprtc, Some(&["ROCSHMEM_CTX_DEFAULT"]), &["-Werror"])
+    let hiprtc = Audited { compiler: &hiprtc, faults };
+    programs::check(&hiprtc, None, &["-Werror"])?;
+    // `rocshmem_hipmodule_init` looks for these.
+    let symbols = ["ROCSHMEM_CTX_DEFAULT", "ROCSHMEM_TEAM_WORLD", "ROCSHMEM_TEAM_SHARED"];
+    programs::check(&hiprtc, Some(&symbols), &["-Werror"])?;
+    audit::conclude(&faults.lock().expect("no thread panics"))
 }
 
 fn stand_in_bitcode(library: &Path, target: &str) -> Result<Vec<u8>> {

@@ -5,7 +5,15 @@
 #define EXPORT extern "C" __device__ __attribute__((visibility("default")))
 
 struct Context { volatile unsigned long long* calls; void* team; };
-extern "C" { __device__ Context ROCSHMEM_CTX_DEFAULT; }
+extern "C" {
+__device__ Context ROCSHMEM_CTX_DEFAULT;
+// No function here uses these two.
+__constant__ void* ROCSHMEM_TEAM_WORLD;
+__constant__ void* ROCSHMEM_TEAM_SHARED;
+}
+
+// The real bitcode has the kernels of the stream calls, which no module of ours should get.
+extern "C" __global__ void rocshmem_stream_kernel() { ROCSHMEM_CTX_DEFAULT.calls[0] = 0; }
 
 static __device__ unsigned long long note(int pe) { return ROCSHMEM_CTX_DEFAULT.calls[pe]; }
 

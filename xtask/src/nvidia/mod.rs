@@ -1,5 +1,6 @@
 //! The chores for CUDA, NVRTC and NVSHMEM.
 
+mod fences;
 mod kernels;
 mod linking;
 mod tables;

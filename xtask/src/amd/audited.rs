@@ -1,0 +1,58 @@
+//! A compiler whose every code object is audited.
+
+use std::fs;
+use std::process::Command;
+use std::sync::Mutex;
+
+use anyhow::{Result, ensure};
+use shmem_api::support::Cache;
+use shmem_gpu::{Compiler, Program, VendorCalls};
+
+use super::LLVM;
+use crate::audit::amdgcn;
+use crate::packages::Package::{self, CondaWithDependencies};
+
+const TOOLS: Package = CondaWithDependencies("llvm-tools", LLVM);
+
+pub struct Audited<'a> {
+    pub compiler: &'a dyn Compiler,
+    pub faults: &'a Mutex<Vec<String>>,
+}
+
+impl Audited<'_> {
+    pub fn audit(&self, name: &str, image: &[u8]) {
+        let found = faults(image).unwrap_or_else(|error| vec![format!("{error:#}")]);
+        let place = |fault| format!("{name} from {}: {fault}", self.compiler.identity());
+        self.faults.lock().expect("no thread panics").extend(found.iter().map(place));
+    }
+}
+
+fn faults(image: &[u8]) -> Result<Vec<String>> {
+    let file = tempfile::NamedTempFile::new()?;
+    fs::write(&file, image)?;
+    let read = |tool: &str, options: &[&str]| {
+        let output = Command::new(TOOLS.path(tool)?).args(options).arg(file.path()).output()?;
+        ensure!(output.status.success(), "{tool}: {}", String::from_utf8_lossy(&output.stderr));
+        Ok(String::from_utf8(output.stdout)?)
+    };
+    let listing = read("bin/llvm-objdump", &["--disassemble", "--symbolize-operands"])?;
+    amdgcn::faults(&listing, &read("bin/llvm-readelf", &["--notes"])?)
+}
+
+impl Compiler for Audited<'_> {
+    fn identity(&self) -> String {
+        self.compiler.identity()
+    }
+
+    fn compile(&self, name: &str, source: &str) -> shmem_api::Result<Vec<u8>> {
+        self.compiler.compile(name, source).inspect(|image| self.audit(name, image))
+    }
+
+    fn build(&self, program: &Program, cache: &Cache) -> shmem_api::Result<Vec<u8>> {
+        self.compiler.build(program, cache).inspect(|image| self.audit(program.name, image))
+    }
+
+    fn vendor_calls(&self) -> shmem_api::Result<VendorCalls> {
+        self.compiler.vendor_calls()
+    }
+}

@@ -1,0 +1,87 @@
+//! Does what hiprtc does, for processors that are newer than any hiprtc that CI can install.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::Result;
+use shmem_api::Error;
+use shmem_api::support::Cache;
+use shmem_gpu::{Compiler, Program, VendorCalls};
+
+use super::{LLVM, RUNTIME};
+use crate::hiprtc;
+use crate::packages::Package::{self, Conda, CondaWithDependencies};
+
+const CLANG: Package = CondaWithDependencies("clang-21", LLVM);
+const LINKER: Package = CondaWithDependencies("lld", LLVM);
+const DEVICE_LIBRARIES: Package = Conda("rocm-device-libs", "6.4.3");
+
+pub struct Clang {
+    program: PathBuf,
+    target: &'static str,
+    options: Vec<String>,
+    /// What hiprtc puts before every source.
+    built_ins: String,
+}
+
+impl Clang {
+    pub fn new(target: &'static str) -> Result<Self> {
+        // SAFETY: the file comes from a pinned HIP package, and its header has that size.
+        let built_ins = unsafe {
+            let library = libloading::Library::new(RUNTIME.path("lib/libhiprtc-builtins.so.6")?)?;
+            let size = **library.get::<*const u32>("__hipRTC_header_size")?;
+            let start = *library.get::<*const u8>("__hipRTC_header")?;
+            str::from_utf8(std::slice::from_raw_parts(start, size as usize))?.to_owned()
+        };
+        let mut options = hiprtc::options(target).to_vec();
+        options.extend([
+            format!("-B{}", LINKER.path("bin")?.display()),
+            format!(
+                "--hip-device-lib-path={}",
+                DEVICE_LIBRARIES.path("lib/amdgcn/bitcode")?.display()
+            ),
+        ]);
+        Ok(Self { program: CLANG.path("bin/clang-21")?, target, options, built_ins })
+    }
+
+    fn image(&self, program: &Program) -> shmem_api::Result<Vec<u8>> {
+        let run = || {
+            let folder = tempfile::tempdir()?;
+            let files = [(program.name, program.source), ("built_ins.h", &self.built_ins)];
+            for (name, text) in program.headers.iter().chain(&files) {
+                fs::write(folder.path().join(name), text)?;
+            }
+            let as_hiprtc = "-x hip --offload-device-only --no-gpu-bundle-output -nogpuinc -nostdinc \
+                             -D__HIPCC_RTC__ -include built_ins.h -I. -o -";
+            let mut clang = Command::new(&self.program);
+            clang.args(as_hiprtc.split_whitespace()).args(&self.options).args(program.options);
+            clang.arg(program.name).current_dir(&folder).output()
+        };
+        let output = run().map_err(Error::other)?;
+        let message = String::from_utf8_lossy(&output.stderr).into();
+        output
+            .status
+            .success()
+            .then_some(output.stdout)
+            .ok_or(Error::Vendor { call: "clang", message })
+    }
+}
+
+impl Compiler for Clang {
+    fn identity(&self) -> String {
+        format!("clang {LLVM} for {}", self.target)
+    }
+
+    fn compile(&self, name: &str, source: &str) -> shmem_api::Result<Vec<u8>> {
+        self.image(&Program { name, source, headers: &[], options: &["-Werror"], is_linked: false })
+    }
+
+    fn build(&self, program: &Program, _: &Cache) -> shmem_api::Result<Vec<u8>> {
+        self.image(program)
+    }
+
+    fn vendor_calls(&self) -> shmem_api::Result<VendorCalls> {
+        Err(Error::other("only hiprtc links the vendor's calls"))
+    }
+}

@@ -1,0 +1,110 @@
+//! Where our PTX must have its fences.
+
+use std::path::Path;
+
+use anyhow::Result;
+use shmem_api::Settings;
+use shmem_api::support::Cache;
+use shmem_gpu::{Builder, Compiler, Program, VendorCalls, source};
+
+use crate::audit::ptx::Rule::{self, Guarded, Sequence};
+use crate::audit::ptx::Step;
+use crate::audit::{conclude, ptx};
+use crate::nvrtc::{Nvrtc, Target};
+
+const FENCE: Step = Step("system fence", &["membar.sys", "fence.sc.sys", "fence.acq_rel.sys"]);
+const BARRIER: Step = Step("barrier", &["bar.sync", "bar.red"]);
+const PREVIOUS_KERNEL: Step = Step("wait for the last kernel", &["griddepcontrol.wait"]);
+const FLAG: Step = Step("flag", &["st.relaxed.sys"]);
+const RELEASE: Step = Step("release", &["st.release.sys"]);
+const ACQUIRE: Step = Step("acquire", &["ld.acquire.sys"]);
+const PUT: Step = Step("put", &["st.volatile", "anyshmem_vendor_put_value"]);
+const QUIET: Step = Step("vendor's quiet", &["anyshmem_vendor_quiet"]);
+const VENDOR_ACQUIRE: Step = Step("vendor's acquire", &["anyshmem_vendor_acquire"]);
+const UPDATE: Step = Step(
+    "signal or atomic",
+    &["atom.sys", "atom.global.sys", "anyshmem_vendor_signal", "anyshmem_vendor_atomic"],
+);
+const FENCED_UPDATES: Rule = Guarded { guard: FENCE, step: UPDATE };
+
+const BASIC: &[(&str, Rule)] = &[
+    ("anyshmem_fence", Sequence(&[FENCE])),
+    ("anyshmem_update", FENCED_UPDATES),
+    ("anyshmem_update", Sequence(&[BARRIER, FENCE, UPDATE])),
+    ("anyshmem_wait", Sequence(&[ACQUIRE])),
+    ("anyshmem_verify", Sequence(&[ACQUIRE])),
+];
+const DIRECT: &[(&str, Rule)] = &[
+    ("anyshmem_fenced_meeting", Sequence(&[PREVIOUS_KERNEL, FENCE, BARRIER, FLAG, ACQUIRE])),
+    ("anyshmem_bulk_move", Sequence(&[ACQUIRE, BARRIER, RELEASE, ACQUIRE])),
+    ("anyshmem_bulk_sum_f32", Sequence(&[ACQUIRE, BARRIER, RELEASE, ACQUIRE])),
+];
+const LINKED: &[(&str, Rule)] =
+    &[("anyshmem_atomic", FENCED_UPDATES), ("anyshmem_acquire", Sequence(&[VENDOR_ACQUIRE]))];
+/// For the kernels of `fences.cu`, linked or not.
+const HEADER: &[(&str, Rule)] = &[
+    ("signals", FENCED_UPDATES),
+    ("puts_and_signals", FENCED_UPDATES),
+    ("fetches", FENCED_UPDATES),
+    ("fetches", Sequence(&[UPDATE, FENCE])),
+    ("syncs", FENCED_UPDATES),
+    ("waits", Sequence(&[ACQUIRE])),
+    ("fences", Sequence(&[UPDATE, FENCE, PUT])),
+    ("quiets", Sequence(&[UPDATE, FENCE, PUT])),
+];
+const LINKED_HEADER: &[(&str, Rule)] = &[
+    ("waits", Sequence(&[ACQUIRE, VENDOR_ACQUIRE])),
+    ("fences", Guarded { guard: QUIET, step: PUT }),
+    ("quiets", Guarded { guard: QUIET, step: PUT }),
+];
+
+/// Stops before linking, where the vendor's calls still have their names.
+struct Unlinked(Nvrtc);
+
+impl Compiler for Unlinked {
+    fn identity(&self) -> String {
+        self.0.identity()
+    }
+
+    fn compile(&self, name: &str, source: &str) -> shmem_api::Result<Vec<u8>> {
+        self.0.compile(name, source)
+    }
+
+    fn build(&self, program: &Program, cache: &Cache) -> shmem_api::Result<Vec<u8>> {
+        self.0.build(&Program { is_linked: false, options: &["-rdc=true"], ..*program }, cache)
+    }
+
+    fn vendor_calls(&self) -> shmem_api::Result<VendorCalls> {
+        Ok(VendorCalls { identity: "unlinked".into(), definitions: String::new() })
+    }
+}
+
+pub fn audit(nvrtc: &Path) -> Result<()> {
+    // SAFETY: the file comes from a pinned NVRTC wheel.
+    let compiler = &Unlinked(unsafe { Nvrtc::open(nvrtc, Target::Ptx(90)) }?);
+    let (folder, mut settings) = (tempfile::tempdir()?, Settings::default());
+    settings.cache_dir = Some(folder.path().into());
+    let builder = Builder { compiler, cache: &Cache::new(&settings) };
+    let header =
+        |is_linked| builder.program("fences.cu", include_str!("fences.cu"), &[], is_linked);
+    // The other reductions are the same template, and take long to compile.
+    let direct = source::direct();
+    let direct: Vec<_> =
+        direct.lines().filter(|line| !line.starts_with("REDUCE_KERNELS")).collect();
+
+    let (mut faults, mut count) = (Vec::new(), 0);
+    for (name, image, rules) in [
+        ("basic", compiler.compile("basic.cu", &source::basic())?, BASIC),
+        ("direct", compiler.compile("direct.cu", &direct.join("\n"))?, DIRECT),
+        ("linked", builder.linked()?, LINKED),
+        ("plain header", header(false)?, HEADER),
+        ("linked header", header(true)?, HEADER),
+        ("linked header", header(true)?, LINKED_HEADER),
+    ] {
+        let found = ptx::faults(&String::from_utf8(image)?, rules);
+        faults.extend(found.iter().map(|fault| format!("{name}: {fault}")));
+        count += rules.len();
+    }
+    println!("the PTX keeps {} of {count} rules for its fences", count - faults.len());
+    conclude(&faults)
+}
