@@ -54,7 +54,7 @@ template <class Receive> INLINE void small_collective(const Call& call, Receive 
   auto own_word = [&](u32 line) { return line == first ? first_word : load_line(call, own_piece, line); };
   auto load_first_word = [&] { if (first < lines) first_word = load_line(call, own_piece, first); };
 
-  auto push = [&](u64 epoch) {
+  auto push = [&](u64 epoch) LARGE_LAMBDA {
     const u64 tag = tag_of(epoch);
     for (u32 line = first; line < lines && !(broadcasts && rank != call.root); line += step) {
       u64 word = own_word(line);
@@ -68,7 +68,7 @@ template <class Receive> INLINE void small_collective(const Call& call, Receive 
     sweep(call, epoch, lines);
   };
 
-  auto collect = [&](u64 epoch, u32 block) {
+  auto collect = [&](u64 epoch, u32 block) LARGE_LAMBDA {
     Patience patience(call.control());
     const u64 tag = tag_of(epoch);
     const u32 from = broadcasts ? call.root : 0, to = broadcasts ? from + 1 : size;
@@ -101,7 +101,7 @@ template <class Receive> INLINE void small_collective(const Call& call, Receive 
     }
   };
 
-  collective(call, load_first_word, push, [&](u64 epoch, u32 block) {
+  collective(call, load_first_word, push, [&](u64 epoch, u32 block) LARGE_LAMBDA {
     // The tags keep what follows apart from the next collective's data.
     retire(call, block);
     collect(epoch, block);
