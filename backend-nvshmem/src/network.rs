@@ -1,9 +1,9 @@
 //! Which atomics NVSHMEM's network transport has. It has no query for that, and answers a missing one
 //! by ending the process, or by a GPU atomic over a link that has none.
 
-use std::env;
 use std::ffi::{c_int, c_void};
 use std::path::Path;
+use std::{env, fs};
 
 use libloading::Library;
 use shmem_api::Result;
@@ -35,8 +35,11 @@ pub fn has_adapter(devices: &Path) -> bool {
 
 /// The atomics of a transport that is running. With GDRCopy, the target's CPU does them.
 pub fn atomics(has_adapter: bool) -> Atomics {
+    // NVSHMEM unloads an IBGDA that fails to start, and goes on without it.
+    let maps = fs::read("/proc/self/maps").unwrap_or_default();
+    let runs_ibgda = String::from_utf8_lossy(&maps).contains("/nvshmem_transport_ibgda.so");
     match &*transport() {
-        _ if has_ibgda() || uses_gdrcopy() => Atomics::All,
+        _ if runs_ibgda || uses_gdrcopy() => Atomics::All,
         "ibrc" => Atomics::Adds,
         "ucx" if !has_adapter => Atomics::None,
         _ => Atomics::All,

@@ -189,9 +189,9 @@ def _consumer(array: Tensor, raw: int) -> dict[str, int]:
 
 
 def _describe_array(array: Any, raw: int, is_source: bool) -> _Description:
-    if not (hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__")):
+    if not hasattr(array, "__dlpack__"):
         raise TypeError(f"expected a tensor or a DLPack array, not {type(array).__name__}")
-    consumer = _consumer(array, raw)
+    consumer = _consumer(array, raw) if hasattr(array, "__dlpack_device__") else {}
     try:
         capsule = array.__dlpack__(**consumer, max_version=(1, 0))
     except TypeError:  # a producer from before DLPack 1.0

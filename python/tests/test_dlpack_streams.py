@@ -57,3 +57,15 @@ def test_the_producer_hears_of_the_stream(monkeypatch, kind, device_type, raw, i
     anyshmem.put(dst, src, 0)
     anyshmem.all_reduce(dst, src)
     assert dst.streams == src.streams == [named, named]
+
+
+def test_a_producer_need_not_name_its_device():
+    values = numpy.ones(4)
+
+    class Bare:
+        def __dlpack__(self, **options):
+            return values.__dlpack__(**options)
+
+    total = numpy.zeros(4)
+    anyshmem.all_reduce(total, Bare())
+    assert total.tolist() == [1] * 4

@@ -92,6 +92,8 @@ def test_an_add_needs_atomics_or_a_network(tmp_path, call):
     with pytest.raises(triton.CompilationError) as raised:
         after_a_store(call, HOPPER, has_atomics=False)
     assert "links have no atomics" in reason(raised.value)
+    with plug_in(tmp_path, "ucx"), pytest.raises(triton.CompilationError):
+        after_a_store(call, HOPPER, has_atomics=False)
 
 
 def test_a_world_knows_whether_it_has_atomics(jobs):

@@ -7,6 +7,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use std::{mem, thread};
 
+use shmem_api::support::{LAST_WORDS, peer_failed};
 use shmem_api::{Error, Result};
 
 use crate::Library;
@@ -91,8 +92,14 @@ impl Gpu {
             waiting_for: format!("{}'s {what}", self.name),
             after: self.timeout.saturating_add(if has_started { OWN_WORK } else { COMPILING }),
         };
-        // The finish marks the world as ended before its last calls.
-        let failure = || self.own_error.get().filter(|&error| *error != Error::Finished).cloned();
+        // The caller may hold the lane, so this asks nothing of the device.
+        let failure = || match self.own_error.get() {
+            // The finish marks the world as ended before its last calls.
+            Some(Error::Finished) => None,
+            Some(error) => Some(error.clone()),
+            None => (self.kernels_failure())
+                .or_else(|| Some(peer_failed(self.report.culprit()?, &[0; LAST_WORDS]))),
+        };
         deadline.lend(&mut self.library.lock(), failure, call)
     }
 

@@ -144,17 +144,21 @@ impl Gpu {
         if self.has_failed() { Err(self.failure()) } else { Ok(()) }
     }
 
+    /// The failure that one of this PE's kernels has reported.
+    pub fn kernels_failure(&self) -> Option<Error> {
+        let members = |slot: usize| {
+            let team = self.teams.get(slot).and_then(|team| team.read().clone());
+            team.map(|team| team.members.to_vec()).unwrap_or_default()
+        };
+        self.report.has_failure().then(|| self.report.failure(self.rank, self.timeout, members))
+    }
+
     #[cold]
     fn failure(&self) -> Error {
         if let Some(error) = self.own_error.get() {
             return error.clone();
         }
-        if self.report.has_failure() {
-            let members = |slot: usize| {
-                self.teams.get(slot).and_then(|team| Some(team.read().as_ref()?.members.to_vec()))
-            };
-            let members = |slot| members(slot).unwrap_or_default();
-            let mut error = self.report.failure(self.rank, self.timeout, members);
+        if let Some(mut error) = self.kernels_failure() {
             if let Error::Timeout { missing, last_calls, .. } = &mut error {
                 *last_calls = self.describe_last_calls(missing, &self.everyone());
             }

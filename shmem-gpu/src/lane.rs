@@ -193,6 +193,10 @@ impl Gpu {
                 after: limit,
             });
         }
+        if woken.is_some() && self.routes().has_remote_gpus {
+            // SAFETY: the lane's stream is live.
+            self.on_lane(|stream| unsafe { self.acquire_from_network(stream) })?;
+        }
         // A program that polls with `test` must hear of a failure too.
         if woken.is_none() { self.health().map(|()| None) } else { Ok(woken) }
     }

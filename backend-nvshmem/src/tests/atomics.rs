@@ -61,11 +61,13 @@ fn infiniband_has_all_atomics_only_with_a_working_gdrcopy() {
             (&[LOADED, ("STAND_IN_GDRDRV", "0")], Atomics::Adds),
             (&[LOADED, ("NVSHMEM_DISABLE_GDRCOPY", "1")], Atomics::Adds),
             (&[("NVSHMEM_REMOTE_TRANSPORT", "IBDEVX")], Atomics::All),
-            (&[("NVSHMEM_IB_ENABLE_IBGDA", "1")], Atomics::All),
+            (&[("NVSHMEM_IB_ENABLE_IBGDA", "1"), ("STAND_IN_IBGDA", "1")], Atomics::All),
+            (&[("NVSHMEM_IB_ENABLE_IBGDA", "1")], Atomics::Adds),
         ],
         |(variables, _), machine| {
             machine.build("driver/libgdrapi.so.2", GDRCOPY, &[], "");
             machine.with_nvshmem().set("STAND_IN_REMOTE", "1").command.envs(variables.to_vec());
+            machine.build("home/lib/nvshmem_transport_ibgda.so.3", "int plugin;", &[], "");
         },
         |(_, expected)| assert_eq!(start().0.network_atomics(), *expected),
     );

@@ -55,6 +55,7 @@ int nvshmemx_hostlib_init_attr(unsigned flags, void *attributes) {
     if (setting("STAND_IN_BROKEN_MULTICAST", 0) && !setting("NVSHMEM_DISABLE_NVLS", 0)) exit(255);
     if (setting("STAND_IN_SINGLETON", 0)) rank = 0, n_pes = 1;
     status = setting("STAND_IN_STATUS", 2);
+    if (setting("STAND_IN_IBGDA", 0)) dlopen("nvshmem_transport_ibgda.so.3", RTLD_NOW);
     void *transport = dlopen("nvshmem_transport_ibrc.so.3", RTLD_NOW);
     if (transport && !setting("STAND_IN_ADAPTER", 0)) dlclose(transport);
     if (setting("STAND_IN_LOADS_GDRCOPY", 0)) dlopen("libgdrapi.so.2", RTLD_LAZY);

@@ -1,5 +1,7 @@
 //! Which system fences a stream runs. The audit of the compiled kernels shows what is in them.
 
+use std::time::Duration;
+
 use anyshmem::{Cmp, Pe, Result, SignalOp};
 
 use crate::machine::*;
@@ -25,6 +27,7 @@ fn replay_each_ordering_call(pe: &Pe) -> Result<()> {
     })?;
     stream.replay(&graph)?;
     stream.synchronize()?;
+    pe.wait_until(&signal, Cmp::Eq(1), Duration::ZERO)?;
     assert_eq!(pe.to_vec(&dst)?, [7]);
     Ok(())
 }
@@ -59,7 +62,7 @@ fn none_fences_on_one_gpu() {
 }
 
 /// The library's quiet fences by itself, which leaves the signal and the two meetings. Its barrier
-/// acquires by itself, which leaves the wait.
+/// acquires by itself, which leaves the stream's wait and the host's.
 #[test]
 #[ignore = "needs g++"]
 fn an_island_fences_before_signals_and_meetings_and_acquires_after_waits() {
@@ -72,6 +75,6 @@ fn an_island_fences_before_signals_and_meetings_and_acquires_after_waits() {
             machine
         },
         || anyshmem::run(replay_each_ordering_call).unwrap(),
-        |output| assert_eq!(fences(output), [3, 0, 1], "{output}"),
+        |output| assert_eq!(fences(output), [3, 0, 2], "{output}"),
     );
 }

@@ -61,6 +61,32 @@ fn each_wait_inside_the_library_ends_in_a_timeout_and_the_process_can_exit() {
 
 #[test]
 #[ignore = "needs g++"]
+fn a_streams_failure_ends_a_wait_inside_the_library() {
+    on_pes(
+        2,
+        || {
+            let mut machine = machine("100");
+            machine.set("SHMEM_COLLECTIVES", "auto");
+            machine
+        },
+        || {
+            let (pe, start) = (join_and_stick_in("allocation"), Instant::now());
+            let stream = pe.stream().unwrap();
+            let (team, is_first) = (pe.world().clone(), pe.rank() == 0);
+            thread::spawn(move || {
+                thread::sleep(Duration::from_secs(2));
+                if is_first { stream.barrier(&team) } else { stream.sync(&team) }
+            });
+            let error = allocate(&pe).unwrap_err();
+            assert!(matches!(error, Error::Mismatch { .. } | Error::PeerFailed { .. }), "{error}");
+            assert!(start.elapsed() < Duration::from_secs(50), "{:?}", start.elapsed());
+        },
+        |_| {},
+    );
+}
+
+#[test]
+#[ignore = "needs g++"]
 fn a_pe_that_leaves_while_inside_the_library_is_named_before_the_deadline() {
     on_pes(
         2,

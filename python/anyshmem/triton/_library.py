@@ -59,7 +59,8 @@ def _for_nvshmem(text: str, has_atomics: bool, is_all_mapped: bool) -> str:
     for transport in _GPU_TRANSPORTS:
         if transport not in transports:
             text = _without(transport, text)
-    name = "nvshmem.ll" if has_atomics or transports else WITHOUT_ADDS
+    # UCX has all atomics or none. The others have at least a signal's add.
+    name = "nvshmem.ll" if has_atomics or transports - {"ucx"} else WITHOUT_ADDS
     # Triton tells libraries apart by their contents.
     return _store(f"; {name}\n{text}", name)
 
