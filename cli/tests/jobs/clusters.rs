@@ -247,6 +247,7 @@ fn a_control_groups_cap_is_an_error() {
              echo 0 | tee memory.current > memory/memory.usage_in_bytes; {job}'"
         ))
     };
-    capped("anyshmem run -n 2 $PE refused 100000000").succeeded("by free memory", 2);
+    capped("anyshmem run -n 2 $PE refused 100000000")
+        .succeeded("by the control group's memory limit", 2);
     capped(&format!("{OSHRUN} -n 2 $PE sum")).failed(&["SHMEM_SYMMETRIC_SIZE", "free memory"]);
 }
