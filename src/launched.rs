@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use shmem_api::backend::Join;
-use shmem_api::support::backend_of;
+use shmem_api::internal::backend_of;
 use shmem_api::{Error, Result, Settings, Shmem};
 use shmem_platform::Launch;
 

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::path::Path;
 use std::sync::LazyLock;
 
-use shmem_api::support::Cache;
+use shmem_api::internal::Cache;
 use shmem_api::{Error, Result};
 use shmem_gpu::rtc::Rtc;
 use shmem_gpu::{Compiler, Program, VendorCalls, search};

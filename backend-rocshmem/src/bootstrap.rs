@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::sync::Arc;
 
 use shmem_api::backend::Join;
-use shmem_api::support::digest;
+use shmem_api::internal::digest;
 use shmem_api::{Error, Result, Settings};
 use shmem_gpu::Driver;
 use shmem_gpu::joining::{Claim, Gate, check_place};

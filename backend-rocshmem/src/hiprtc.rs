@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use shmem_api::support::Cache;
+use shmem_api::internal::Cache;
 use shmem_api::{Error, Result};
 use shmem_gpu::rtc::Rtc;
 use shmem_gpu::{Compiler, Program, VendorCalls, search, source};

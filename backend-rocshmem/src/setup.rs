@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use shmem_api::support::digest;
+use shmem_api::internal::digest;
 use shmem_api::{Error, Result};
 use shmem_gpu::search::folder_in;
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::Parser;
 use clap::builder::{PathBufValueParser, RangedU64ValueParser, TypedValueParser};
-use shmem_api::support::variables::expanded;
+use shmem_api::internal::variables::expanded;
 
 use crate::launcher::MAX_PES;
 

@@ -4,7 +4,7 @@ use anyshmem::{Operation, PeTeam, ReduceOp, Result};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use shmem_api::backend::CollectiveKind as Kind;
-use shmem_api::support::{refuse, staged_collective, symmetric_collective};
+use shmem_api::internal::{refuse, staged_collective, symmetric_collective};
 
 use crate::errors::{invalid, natural};
 use crate::operand::{Description, Operand};

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use pyo3::exceptions::{PyBufferError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyTuple};
-use shmem_api::support::{Export, alloc_elements};
+use shmem_api::internal::{Export, alloc_elements};
 
 use crate::capsule;
 use crate::dtype::{self, KNOWN, Known};

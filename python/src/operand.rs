@@ -3,7 +3,7 @@
 use anyshmem::{Buffer, DType, Operation, Pe, Result, Signals, View};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
-use shmem_api::support::{Untyped, signals_in};
+use shmem_api::internal::{Untyped, signals_in};
 
 use crate::dtype;
 use crate::errors::invalid;

@@ -11,7 +11,7 @@ use anyshmem::platform::Launch;
 use anyshmem::{AnyShmem, Device, Error, Operation, Pe, PeStream, Result, Shmem, Support};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use pyo3::prelude::*;
-use shmem_api::support::{backend_of, finish_or_abandon, second_handle};
+use shmem_api::internal::{backend_of, finish_or_abandon, second_handle};
 use shmem_platform::Membership;
 
 use crate::errors::{ShmemError, exception};

@@ -5,16 +5,16 @@
 //! - A backend implements the traits of [`backend`], or only [`host::Transport`].
 
 pub mod backend;
+mod dynamic;
 mod element;
 mod error;
 mod grid;
 pub mod host;
+#[doc(hidden)]
+pub mod internal;
 pub mod platform;
 mod reduce;
-mod run;
 mod settings;
-#[doc(hidden)]
-pub mod support;
 mod typed;
 mod vocabulary;
 
@@ -26,12 +26,18 @@ pub use grid::Grid;
 pub use half::{bf16, f16};
 #[doc(hidden)]
 pub use inventory;
-pub use run::run;
 pub use settings::{Collectives, Settings};
+pub use typed::heap::HeapUsage;
+pub use typed::kernel::{Kernel, KernelArg, Module};
 #[cfg(feature = "dlpack")]
-pub use typed::DlPack;
-pub use typed::{
-    Addressable, Buffer, Event, Graph, HeapUsage, Kernel, KernelArg, Module, Pe, PeStream, PeTeam,
-    Reducible, Signal, Signals, Strides, Symmetric, TeamRank, Tensor, TensorView, View,
+pub use typed::memory::DlPack;
+pub use typed::memory::{
+    Addressable, Buffer, Reducible, Signal, Signals, Symmetric, Tensor, TensorView, View,
 };
+pub use typed::pe::Pe;
+pub use typed::pe::run::run;
+pub use typed::stream::graph::Graph;
+pub use typed::stream::transfers::Strides;
+pub use typed::stream::{Event, PeStream};
+pub use typed::team::{PeTeam, TeamRank};
 pub use vocabulary::{AtomicOp, Cmp, Device, Operation, ReduceOp, SignalOp, Support};

@@ -1,6 +1,6 @@
 //! Turning a source into an image, through the cache.
 
-use shmem_api::support::{Cache, DEVICE_HEADER, DEVICE_PRIMITIVES, includes_other_files};
+use shmem_api::internal::{Cache, DEVICE_HEADER, DEVICE_PRIMITIVES, includes_other_files};
 use shmem_api::{Error, Result};
 
 use crate::{Compiler, Program, source};

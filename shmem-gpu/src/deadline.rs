@@ -7,7 +7,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use std::{mem, thread};
 
-use shmem_api::support::{LAST_WORDS, peer_failed};
+use shmem_api::internal::{LAST_WORDS, peer_failed};
 use shmem_api::{Error, Result};
 
 use crate::Library;

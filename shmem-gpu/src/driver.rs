@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::ptr::NonNull;
 use std::time::Duration;
 
-use shmem_api::support::Cache;
+use shmem_api::internal::Cache;
 use shmem_api::{Device, Error, Result};
 
 use crate::{Loader, Program, VendorCalls};

@@ -8,7 +8,7 @@ use parking_lot::{
     MappedMutexGuard, MappedRwLockReadGuard, Mutex, MutexGuard, RwLock, RwLockReadGuard,
 };
 use shmem_api::backend::Place;
-use shmem_api::support::{Cache, LAST_WORDS, Poller, as_fatal, last_words, peer_failed};
+use shmem_api::internal::{Cache, LAST_WORDS, Poller, as_fatal, last_words, peer_failed};
 use shmem_api::{Error, Operation, Result};
 
 use crate::args::THREADS;

@@ -6,7 +6,7 @@
 use std::ffi::CString;
 use std::io::Write;
 
-use shmem_api::support::Cache;
+use shmem_api::internal::Cache;
 use shmem_api::{DType, ReduceOp, Result};
 
 use crate::source::{self, TUNED_SUMS};

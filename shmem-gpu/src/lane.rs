@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use bytemuck::{Zeroable, bytes_of_mut};
 use shmem_api::backend::{Atomic, Place, SignalUpdate, Wait};
-use shmem_api::support::{LastCall, Poller, Wire, scan_signals};
+use shmem_api::internal::{LastCall, Poller, Wire, scan_signals};
 use shmem_api::{Error, Operation, Result};
 
 use crate::gpu::Gpu;
@@ -207,7 +207,7 @@ impl Wire for Gpu {
         self.rank
     }
 
-    fn patience(&self) -> (Poller, Duration) {
+    fn polling(&self) -> (Poller, Duration) {
         (Poller::without_spinning(), self.timeout)
     }
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use bytemuck::{Zeroable, bytes_of, cast, cast_slice_mut};
 use shmem_api::backend::{Scope, Signature};
-use shmem_api::support::{LastCall, Wire, last_calls};
+use shmem_api::internal::{LastCall, Wire, last_calls};
 use shmem_api::{Operation, Result};
 
 use crate::args::{MAX_MEMBERS, SIGNATURE_WORDS};

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use shmem_api::backend::{Scope, Signature};
-use shmem_api::support::Board;
+use shmem_api::internal::SyncArea;
 
 /// Sixteen bytes that nobody reads.
 pub(crate) const SPARE: usize = 128;
@@ -71,7 +71,7 @@ impl Layout {
             let (work, staging) =
                 if index == Scope::World as usize { (8 * MIB, 16 * MIB) } else { (MIB, MIB) };
             Slot {
-                board: take(Board::BYTES).start,
+                board: take(SyncArea::BYTES).start,
                 channel: take(CHANNEL_BYTES).start,
                 work: take(work),
                 inboxes: [(); 2].map(|()| Inbox {

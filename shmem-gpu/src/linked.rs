@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 
 use shmem_api::backend::Signature;
-use shmem_api::support::Board;
+use shmem_api::internal::SyncArea;
 use shmem_api::{Error, Operation, Result};
 
 use crate::gpu::Gpu;
@@ -21,7 +21,7 @@ pub(crate) struct Linked {
 
 impl Linked {
     /// Gives the kernels to every PE or to none, and then the reason. Collective, on the world's board.
-    pub fn agree(gpu: &Gpu, board: &mut Board, world: &[usize]) -> Result<Result<Self, String>> {
+    pub fn agree(gpu: &Gpu, board: &mut SyncArea, world: &[usize]) -> Result<Result<Self, String>> {
         if gpu.routes().has_atomics {
             return Ok(Err("a job whose PEs are all mapped does not load them".into()));
         }

@@ -137,7 +137,7 @@ impl Report {
         if code == ReportCode::WaitTimeout as u64 {
             let [offset, count, value, flags] = details;
             let cmp = COMPARISONS[(flags >> 1) as usize % COMPARISONS.len()](value);
-            let waiting_for = shmem_api::support::describe_wait(
+            let waiting_for = shmem_api::internal::describe_wait(
                 offset as usize,
                 count as usize,
                 cmp,

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use bytemuck::{Pod, Zeroable};
 use shmem_api::backend::Signature;
-use shmem_api::support::{Board, Neighbours};
+use shmem_api::internal::{Neighbours, SyncArea};
 use shmem_api::{Collectives, Error, Operation, Result, Settings};
 
 use crate::Atomics;
@@ -49,7 +49,7 @@ impl Routes {
     /// Collective, on the world's board.
     pub fn agree(
         gpu: &Gpu,
-        board: &mut Board,
+        board: &mut SyncArea,
         world: &[usize],
         settings: &Settings,
     ) -> Result<Self> {
@@ -178,7 +178,7 @@ impl Routes {
 /// Whether our own kernels can do all atomics, and which ones work by any route.
 fn agree_on_atomics(
     gpu: &Gpu,
-    board: &mut Board,
+    board: &mut SyncArea,
     world: &[usize],
     all: &[Facts],
 ) -> Result<(bool, Atomics)> {
@@ -204,7 +204,7 @@ fn agree_on_atomics(
 }
 
 /// Releases differ in their protocols. PEs that join by unique id have had no earlier chance to compare.
-fn check_versions(gpu: &Gpu, board: &mut Board, world: &[usize]) -> Result<()> {
+fn check_versions(gpu: &Gpu, board: &mut SyncArea, world: &[usize]) -> Result<()> {
     const LEN: usize = 32;
     let mine = format!("{:LEN$.LEN$}", gpu.library()?.version());
     let mut all = vec![0; LEN * world.len()];

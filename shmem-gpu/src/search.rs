@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use std::{env, fmt, fs, thread};
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
-pub use shmem_api::support::variables::path_in as folder_in;
+pub use shmem_api::internal::variables::path_in as folder_in;
 
 /// A search for one library. Each step gives the file if it finds it, and the search displays as
 /// the places tried so far, one to a line.

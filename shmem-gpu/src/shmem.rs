@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytemuck::{bytes_of, cast_slice};
 use parking_lot::{Mutex, RwLock};
 use shmem_api::backend::{Atomic, Code, Module, Place, Scope, SignalUpdate, Site, Wait};
-use shmem_api::support::{Board, Cache, Wire};
+use shmem_api::internal::{Cache, SyncArea, Wire};
 use shmem_api::{
     Device, Error, Operation, Result, Settings, Shmem, Stream, Support, SymmetricAlloc, Team,
 };
@@ -75,7 +75,7 @@ impl GpuShmem {
             gpu.post(0, &[0; CONTROL_BASES])?;
             gpu.post(0, bytes_of(&control))?;
             gpu.post(CONTROL_BASES, cast_slice(&bases))?;
-            Board::new(&*gpu, gpu.layout.slots[Scope::World as usize].board)?
+            SyncArea::new(&*gpu, gpu.layout.slots[Scope::World as usize].board)?
         };
         gpu.host_barrier()?;
 

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicUsize;
 
 use parking_lot::Mutex;
 use shmem_api::backend::{Collective, CollectiveKind, Scope, Signature, Site};
-use shmem_api::support::{Board, Wire, check_slot};
+use shmem_api::internal::{SyncArea, Wire, check_slot};
 use shmem_api::{DType, ReduceOp, Result, Team};
 
 use crate::args::{CollectiveArgs, TurnArgs};
@@ -90,12 +90,12 @@ impl Gpu {
 pub(crate) struct GpuTeam {
     gpu: Arc<Gpu>,
     state: Arc<TeamState>,
-    board: Mutex<Board>,
+    board: Mutex<SyncArea>,
 }
 
 impl GpuTeam {
     /// Makes the world, node and shared teams. Collective; `board` is the world's.
-    pub fn builtin(gpu: &Arc<Gpu>, board: Board) -> Result<[Arc<Self>; Scope::SLOTS]> {
+    pub fn builtin(gpu: &Arc<Gpu>, board: SyncArea) -> Result<[Arc<Self>; Scope::SLOTS]> {
         let (routes, everyone) = (gpu.routes(), (0..gpu.bases.len()).collect::<Vec<_>>());
         let has_vendor = routes.needs_vendor(&everyone)
             && !routes.collects_by_puts
@@ -133,7 +133,7 @@ impl GpuTeam {
         slot: usize,
         members: Vec<usize>,
         vendor: Option<RawTeam>,
-        board: Option<Board>,
+        board: Option<SyncArea>,
     ) -> Result<Arc<Self>> {
         let scratch = gpu.layout.slots[slot].clone();
         // SAFETY: all of this lies in the slot.
@@ -142,7 +142,7 @@ impl GpuTeam {
                 gpu.fill(gpu.base + scratch.channel, scratch.members - scratch.channel, 0, stream)
             })?;
             gpu.post(scratch.members, bytemuck::cast_slice(&members))?;
-            board.map_or_else(|| Board::new(&**gpu, scratch.board), Ok)?
+            board.map_or_else(|| SyncArea::new(&**gpu, scratch.board), Ok)?
         };
         let rank = members.iter().position(|&pe| pe == gpu.rank).expect("only members make a team");
         let mut state =

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use shmem_api::backend::Signature;
-use shmem_api::support::Poller;
+use shmem_api::internal::Poller;
 use shmem_api::{Operation, Result, Team};
 
 use crate::gpu::Gpu;

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use shmem_api::backend::{Event, Place, Site};
-use shmem_api::support::{Poller, Wire};
+use shmem_api::internal::{Poller, Wire};
 use shmem_api::{Error, Operation, Result};
 
 use crate::gpu::{GRACE, Gpu};

@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::{Context, Result, bail, ensure};
-use shmem_api::support::Cache;
+use shmem_api::internal::Cache;
 use shmem_api::{Error, Settings};
 use shmem_gpu::{Builder, Compiler};
 

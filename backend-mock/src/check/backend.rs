@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use shmem_api::backend::{
     Atomic, Code, Module, Place, PrivateMemory, Scope, SignalUpdate, Signature, Site, Wait,
 };
-use shmem_api::support::{Cache, alloc_on_host, check_slot, is_bookkeeping, operation_of};
+use shmem_api::internal::{Cache, alloc_on_host, check_slot, is_bookkeeping, operation_of};
 use shmem_api::{
     DType, Device, Error, Operation, ReduceOp, Result, Shmem, Stream, Support, SymmetricAlloc, Team,
 };

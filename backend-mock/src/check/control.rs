@@ -11,7 +11,7 @@ use std::thread::ThreadId;
 use std::time::{Duration, Instant};
 
 use parking_lot::Condvar;
-use shmem_api::support::{as_fatal, last_words, peer_failed};
+use shmem_api::internal::{as_fatal, last_words, peer_failed};
 use shmem_api::{Error, Result};
 
 use super::Options;

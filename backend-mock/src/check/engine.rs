@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{process, thread};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use shmem_api::support::{is_bookkeeping, is_internal};
+use shmem_api::internal::{is_bookkeeping, is_internal};
 use shmem_api::{Error, Operation, Result, Settings};
 
 use super::control::{Control, Owner, Seat};

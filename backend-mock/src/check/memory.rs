@@ -6,7 +6,7 @@ use std::ptr;
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 use rustix::process::{Resource, getrlimit};
 use shmem_api::backend::Place;
-use shmem_api::support::Room;
+use shmem_api::internal::Room;
 use shmem_api::{Error, Result};
 
 /// The alignment of every heap, and a multiple of any page size.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use shmem_api::backend::{Argument, Event, Graph, Kernel, Op, Place, Site};
-use shmem_api::support::operation_of;
+use shmem_api::internal::operation_of;
 use shmem_api::{Error, Grid, Operation, Result, Stream};
 
 use super::NAME;

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use shmem_api::backend::{Argument, Atomic, Code, Kernel, Module, Transfer};
 use shmem_api::host::Transport;
-use shmem_api::support::{Kernels, Poller, Prepared, Wire};
+use shmem_api::internal::{Kernels, Poller, Prepared, Wire};
 use shmem_api::{AtomicOp, Error, Grid, Result, Support};
 
 use super::segment::Segment;
@@ -98,7 +98,7 @@ impl Worker<'_> {
         // Many blocks share each core.
         let poller = match self.launch.grid.is_cooperative() {
             true => Poller::without_spinning(),
-            false => self.world.patience().0,
+            false => self.world.polling().0,
         };
         Ok(poller.until(limit, || self.health(), || Ok(is_over().then_some(())))?.is_some())
     }
@@ -113,7 +113,7 @@ impl Worker<'_> {
             waiting_for: format!("{what}, in {}", self.launch.name_place(self.block, line)),
             last_calls: self.world.last_calls(&missing, &Vec::from_iter(0..self.segment.n_pes)),
             missing,
-            after: self.world.patience().1,
+            after: self.world.polling().1,
         }
     }
 
@@ -144,7 +144,7 @@ impl Worker<'_> {
             missing.retain(|&pe| self.segment.kernel_syncs(pe).load(Acquire) < entered);
             missing.is_empty()
         };
-        match self.until(self.world.patience().1, have_arrived)? {
+        match self.until(self.world.polling().1, have_arrived)? {
             true => Ok(()),
             false => Err(self.timed_out("a sync or barrier".into(), line, missing)),
         }
@@ -191,13 +191,13 @@ impl Host for Worker<'_> {
     }
 
     fn wait(&mut self, waits: &mut [WordWait], is_idle: bool) -> Option<()> {
-        let (me, timeout) = (self.launch.heaps.rank, self.world.patience().1);
+        let (me, timeout) = (self.launch.heaps.rank, self.world.polling().1);
         let left =
             timeout.saturating_sub(self.stuck_since.map_or(Duration::ZERO, |it| it.elapsed()));
         let is_any_over = || {
             for wait in waits.iter_mut() {
                 let fetch =
-                    shmem_api::support::atomic_on(me, wait.offset, wait.width, AtomicOp::Fetch);
+                    shmem_api::internal::atomic_on(me, wait.offset, wait.width, AtomicOp::Fetch);
                 wait.found = Some(self.atomic(fetch)).filter(|&value| wait.cmp.holds(value));
             }
             waits.iter().any(|wait| wait.found.is_some())

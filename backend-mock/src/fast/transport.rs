@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, fence};
 use std::time::Duration;
 
 use shmem_api::host::Transport;
-use shmem_api::support::{Cache, Kernels, Poller, Room};
+use shmem_api::internal::{Cache, Kernels, Poller, Room};
 use shmem_api::{AtomicOp, Error, Operation, Result, Settings, Support};
 
 use super::segment::Segment;

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use std::{env, fs, io};
 
 use parking_lot::Mutex;
-use shmem_api::support::{Cache, DEVICE_HEADER, DEVICE_PRIMITIVES, digest, includes_other_files};
+use shmem_api::internal::{Cache, DEVICE_HEADER, DEVICE_PRIMITIVES, digest, includes_other_files};
 use shmem_api::{Error, Result, Support};
 use tempfile::TempDir;
 

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use libloading::Library;
 use rustix::fs::{MemfdFlags, memfd_create};
 use shmem_api::backend::{Code, Kernel, Module};
-use shmem_api::support::Cache;
+use shmem_api::internal::Cache;
 use shmem_api::{Error, Operation, Result};
 
 use super::compiler::COMPILER;

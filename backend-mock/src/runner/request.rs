@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use shmem_api::backend::{Atomic, Transfer};
-use shmem_api::support::{atomic_on, contiguous};
+use shmem_api::internal::{atomic_on, contiguous};
 use shmem_api::{AtomicOp, Cmp};
 
 use super::Heaps;

@@ -68,7 +68,7 @@ fn parse_op(text: &str) -> Result<Op, String> {
 }
 
 fn parse_size(text: &str) -> Result<usize, String> {
-    shmem_api::support::parse_bytes(text.trim())
+    shmem_api::internal::parse_bytes(text.trim())
         .filter(|bytes| *bytes > 0 && bytes % 8 == 0)
         .ok_or_else(|| "expected a multiple of 8 bytes, such as 8, 4K or 1.5MiB".into())
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use rustix::thread::CpuSet;
 use shmem_api::Settings;
-use shmem_api::support::variables::is_chosen;
+use shmem_api::internal::variables::is_chosen;
 use shmem_backend_nvshmem::Nvshmem;
 use shmem_backend_rocshmem::Rocshmem;
 use shmem_platform::Vendor;

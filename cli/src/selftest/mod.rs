@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use anyshmem::{AnyShmem, Settings};
-use shmem_api::support::variables::is_chosen;
+use shmem_api::internal::variables::is_chosen;
 use shmem_conformance::Suite;
 
 use crate::arguments;
@@ -57,7 +57,7 @@ pub struct Args {
 }
 
 fn seed(text: &str) -> Result<u64, &'static str> {
-    shmem_api::support::parse_number(text).ok_or("expected a whole number")
+    shmem_api::internal::parse_number(text).ok_or("expected a whole number")
 }
 
 pub fn main(Args { n_pes, full, seed, list, options, filters }: Args) -> Result<ExitCode> {

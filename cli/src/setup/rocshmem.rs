@@ -91,7 +91,7 @@ pub fn relink(mut args: Args) -> Result<()> {
 
 fn link_command(args: &Args, archive: &Path, output: &Path) -> Command {
     let own = archive.ancestors().nth(2).map(Path::to_owned);
-    let named = shmem_api::support::variables::path_in("ROCM_PATH");
+    let named = shmem_api::internal::variables::path_in("ROCM_PATH");
     let roots = own.into_iter().chain(named).chain(["/opt/rocm".into()]);
     let prefixes: Vec<_> = roots.flat_map(|root| [root.clone(), root.join("core")]).collect();
     let below = |paths: &[&str]| -> Vec<_> {

@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 use std::{env, fs};
 
 use serde_json::Value;
-use shmem_api::support::digest;
+use shmem_api::internal::digest;
 
 pub const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/rocshmem/stand_in");
 const ABI: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../backend-rocshmem/abi");

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Deref;
 
-use super::memory::Room;
+use crate::internal::Room;
 
 /// The most that a stream or a graph holds: about 512 MiB of plain operations.
 const MOST: usize = 1 << 22;

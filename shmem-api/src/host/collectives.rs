@@ -15,8 +15,8 @@ use std::sync::Arc;
 use super::engine::Engine;
 use super::{BOUNCE, Transport};
 use crate::backend::{Collective, CollectiveKind as Kind};
+use crate::internal::SyncArea;
 use crate::reduce::Reducer;
-use crate::support::Board;
 use crate::{Error, ReduceOp, Result};
 
 /// Up to this many bytes from all members together, each member does a whole all-reduce itself.
@@ -27,7 +27,7 @@ const LEAST_SHARE: usize = 4 << 10;
 
 /// What one team's collectives run on.
 pub(super) struct Channel {
-    board: Board,
+    board: SyncArea,
     members: Arc<[usize]>,
     rank: usize,
     reducer: Reducer,
@@ -44,7 +44,7 @@ pub(super) struct Channel {
 impl Channel {
     pub fn new(
         transport: &impl Transport,
-        board: Board,
+        board: SyncArea,
         members: Arc<[usize]>,
         rank: usize,
     ) -> Self {
@@ -52,9 +52,9 @@ impl Channel {
         let bases = members.iter().map(|&pe| transport.base(pe).filter(|_| is_plain)).collect();
         // On plain memory a few PEs meet again sooner than the copies in their records change caches.
         let small = if is_plain { 64 * members.len().pow(2) } else { usize::MAX };
-        let small = small.min(Board::CAPACITY);
-        let has_workers = is_plain && Board::is_large(members.len());
-        let workers = if has_workers { Board::WORKERS } else { members.len() };
+        let small = small.min(SyncArea::CAPACITY);
+        let has_workers = is_plain && SyncArea::is_large(members.len());
+        let workers = if has_workers { SyncArea::WORKERS } else { members.len() };
         let reducer = Reducer::default();
         Self { board, members, rank, reducer, bases, small, workers, arrival: None }
     }
@@ -74,7 +74,7 @@ impl Channel {
 
     /// The part of an all-reduce of `bytes` that this member does.
     fn share_of(&self, bytes: usize) -> Range<usize> {
-        let parts = match Board::is_large(self.members.len()) {
+        let parts = match SyncArea::is_large(self.members.len()) {
             true => self.workers.min(bytes.div_ceil(LEAST_SHARE)),
             false => self.workers,
         };
@@ -124,7 +124,7 @@ impl<T: Transport> Engine<T> {
             && match call.kind {
                 Kind::AllToAllV { .. } => false,
                 Kind::Broadcast(_) => true,
-                _ if Board::is_large(size) => source.is_empty(),
+                _ if SyncArea::is_large(size) => source.is_empty(),
                 Kind::AllReduce(_) => source.len() * size <= REDUNDANT_REDUCTION,
                 _ => true,
             };

@@ -10,7 +10,7 @@ use super::engine::Engine;
 use super::queue::HostStream;
 use super::team::HostTeam;
 use crate::backend::{Atomic, Code, Module, Place, PrivateMemory, Scope, SignalUpdate, Site, Wait};
-use crate::support::alloc_on_host;
+use crate::internal::alloc_on_host;
 use crate::{
     Device, Error, Operation, Result, Settings, Shmem, Stream, Support, SymmetricAlloc, Team,
 };

@@ -10,8 +10,8 @@ use super::collectives::Channel;
 use super::queue::LastTurn;
 use super::{Lock, Transport};
 use crate::backend::Scope;
-use crate::support::{
-    Board, LAST_WORDS, LastCall, Poller, Wire, as_fatal, last_calls, last_words, peer_failed,
+use crate::internal::{
+    LAST_WORDS, LastCall, Poller, SyncArea, Wire, as_fatal, last_calls, last_words, peer_failed,
 };
 use crate::{Error, Result, Settings};
 
@@ -30,8 +30,8 @@ pub(super) const HOST_CAPACITY: usize = 64 << 10;
 
 // A team's slot.
 pub(super) const HOST_BOARD: usize = 0;
-pub(super) const STREAM_BOARD: usize = Board::bytes(HOST_CAPACITY);
-pub(super) const STAGING: usize = STREAM_BOARD + Board::BYTES;
+pub(super) const STREAM_BOARD: usize = SyncArea::bytes(HOST_CAPACITY);
+pub(super) const STAGING: usize = STREAM_BOARD + SyncArea::BYTES;
 pub(super) const SLOT_BYTES: usize = STAGING + (256 << 10);
 
 pub(super) struct Engine<T> {
@@ -112,7 +112,7 @@ impl<T: Transport> Engine<T> {
         peer_failed(pe, &message)
     }
 
-    pub fn kernels(&self) -> Result<&dyn crate::support::Kernels> {
+    pub fn kernels(&self) -> Result<&dyn crate::internal::Kernels> {
         self.transport.kernels().ok_or_else(|| crate::backend::no_kernels(self.transport.name()))
     }
 
@@ -158,7 +158,7 @@ impl<T: Transport> Wire for Engine<T> {
     }
 
     #[inline]
-    fn patience(&self) -> (Poller, Duration) {
+    fn polling(&self) -> (Poller, Duration) {
         (self.poller, self.timeout)
     }
 

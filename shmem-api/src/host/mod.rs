@@ -8,15 +8,14 @@ mod collectives;
 mod emulated;
 mod engine;
 mod event;
-pub(crate) mod memory;
 mod one_sided;
 mod queue;
 #[cfg(target_arch = "x86_64")]
 mod sums;
 mod team;
 
+pub use crate::internal::available_memory;
 pub use emulated::Emulated;
-pub use memory::available_memory;
 
 use crate::{AtomicOp, Operation, Result, Support};
 
@@ -163,7 +162,7 @@ pub unsafe trait Transport: Send + Sync + 'static {
 
     /// What runs the program's kernels, if anything does.
     #[doc(hidden)]
-    fn kernels(&self) -> Option<&dyn crate::support::Kernels> {
+    fn kernels(&self) -> Option<&dyn crate::internal::Kernels> {
         None
     }
 

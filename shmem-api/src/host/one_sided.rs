@@ -10,7 +10,7 @@ use std::{ptr, slice};
 use super::engine::Engine;
 use super::{BOUNCE, Transport, update};
 use crate::backend::{Atomic, Op, Place, SignalUpdate, Wait};
-use crate::support::{LastCall, Wire, scan_signals};
+use crate::internal::{LastCall, Wire, scan_signals};
 use crate::{Error, Result, SignalOp};
 
 impl<T: Transport> Engine<T> {

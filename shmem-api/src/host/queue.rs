@@ -17,7 +17,7 @@ use super::engine::Engine;
 use super::event::{HostEvent, Pending};
 use super::{Lock, Transport};
 use crate::backend::{Argument, Event, Graph, Kernel, Op, Site, Transfer, Turn};
-use crate::support::Prepared;
+use crate::internal::Prepared;
 use crate::{Error, Grid, Operation, Result, Stream};
 
 /// Up to this many bytes, moving them costs less than handing them to another thread.
@@ -244,7 +244,10 @@ impl<T: Transport> Queue<T> {
         while let Some(item) = state.items.pop() {
             drop(state);
             let ran = catch_unwind(AssertUnwindSafe(|| self.run(&item))).unwrap_or_else(|panic| {
-                Err(Error::Panicked { pe: self.engine.rank, message: crate::run::text_of(&*panic) })
+                Err(Error::Panicked {
+                    pe: self.engine.rank,
+                    message: crate::typed::pe::run::text_of(&*panic),
+                })
             });
             if let Err(error) = ran {
                 self.engine.fail(&error);

@@ -7,7 +7,7 @@ use super::collectives::Channel;
 use super::engine::{Engine, HOST_BOARD, HOST_CAPACITY, SLOT_BYTES, STAGING, STREAM_BOARD};
 use super::{Lock, Transport};
 use crate::backend::{Scope, Signature, Site};
-use crate::support::{Board, Neighbours, check_slot};
+use crate::internal::{Neighbours, SyncArea, check_slot};
 use crate::{DType, Operation, ReduceOp, Result, Team};
 
 pub(super) struct HostTeam<T> {
@@ -16,7 +16,7 @@ pub(super) struct HostTeam<T> {
     /// The offset of slot 0.
     slots: usize,
     slot: usize,
-    board: Lock<Board>,
+    board: Lock<SyncArea>,
 }
 
 impl<T: Transport> HostTeam<T> {
@@ -54,12 +54,12 @@ impl<T: Transport> HostTeam<T> {
         let mut channel = engine.channels[slot].lock();
         // SAFETY: both boards lie in the slot, which exists because its channel does.
         let board = |at, capacity| unsafe {
-            Board::with_capacity(&**engine, slots + slot * SLOT_BYTES + at, capacity)
+            SyncArea::with_capacity(&**engine, slots + slot * SLOT_BYTES + at, capacity)
         };
         let members: Arc<[usize]> = members.into();
         *channel = Some(Channel::new(
             &engine.transport,
-            board(STREAM_BOARD, Board::CAPACITY)?.on_stream(),
+            board(STREAM_BOARD, SyncArea::CAPACITY)?.on_stream(),
             members.clone(),
             rank,
         ));

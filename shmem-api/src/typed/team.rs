@@ -3,10 +3,10 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::lease::{Lease, Resource};
-use super::turns::Turns;
-use super::world::World;
 use crate::backend::Scope;
+use crate::typed::stream::turns::Turns;
+use crate::typed::world::World;
+use crate::typed::world::lease::{Lease, Resource};
 use crate::{Error, Result, Team};
 
 /// A rank within a team. World ranks are plain `usize`, so the two cannot be mixed up.

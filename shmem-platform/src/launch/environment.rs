@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use shmem_api::Result;
-use shmem_api::support::variables::unquoted;
+use shmem_api::internal::variables::unquoted;
 
 use super::launch_error;
 

@@ -25,7 +25,7 @@ use environment::Environment;
 use identity::AgentStore;
 pub use job_folder::{JobFolder, Membership};
 use launchers::{Launcher, Place, SRUN, TORCHRUN};
-use shmem_api::support::variables::expanded;
+use shmem_api::internal::variables::expanded;
 use shmem_api::{Error, Result};
 
 /// This process's place in a job that a launcher started.

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::Mutex;
 
 use anyhow::{Result, ensure};
-use shmem_api::support::Cache;
+use shmem_api::internal::Cache;
 use shmem_gpu::{Compiler, Program, VendorCalls};
 
 use super::LLVM;

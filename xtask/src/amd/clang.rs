@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::Result;
 use shmem_api::Error;
-use shmem_api::support::Cache;
+use shmem_api::internal::Cache;
 use shmem_gpu::{Compiler, Program, VendorCalls};
 
 use super::{LLVM, RUNTIME};

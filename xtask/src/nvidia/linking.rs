@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use shmem_api::Settings;
-use shmem_api::support::Cache;
+use shmem_api::internal::Cache;
 use shmem_gpu::Builder;
 
 use crate::link::Linker;

@@ -1,6 +1,6 @@
 //! Ending a run with a report before its history exhausts the process's memory.
 
-use shmem_api::support::Room;
+use shmem_api::internal::Room;
 
 use super::streams::Queued;
 use super::{Call, Checked, World};

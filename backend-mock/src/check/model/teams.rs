@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use shmem_api::backend::{Collective, CollectiveKind as Kind, Scope, Signature};
-use shmem_api::support::Reducer;
+use shmem_api::internal::Reducer;
 use shmem_api::{DType, Error, Operation, ReduceOp};
 
 use super::order::Clock;

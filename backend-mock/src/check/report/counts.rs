@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use shmem_api::support::is_bookkeeping;
+use shmem_api::internal::is_bookkeeping;
 
 use super::{Finding, name_pes};
 use crate::check::model::World;

@@ -12,7 +12,7 @@ use std::path::Path;
 use std::{env, fs};
 
 use shmem_api::backend::Site;
-use shmem_api::support::{Room, is_internal};
+use shmem_api::internal::{Room, is_internal};
 use shmem_api::{Error, Operation};
 
 use super::Options;

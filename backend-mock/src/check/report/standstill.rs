@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use shmem_api::Operation;
-use shmem_api::support::is_internal;
+use shmem_api::internal::is_internal;
 
 use super::{Finding, ReportKind, name_of, name_pes};
 use crate::check::model::hosts::Want;

@@ -1,0 +1,164 @@
+//! Parts that the host emulation shares with `shmem-gpu`, the mock and the bindings. This is not
+//! public API: it may change in any release.
+
+mod cache;
+mod kernels;
+mod last_call;
+mod neighbours;
+mod poll;
+mod private;
+mod room;
+mod sync_area;
+mod wire;
+
+use std::hash::{Hash, Hasher};
+
+pub use cache::{Cache, includes_other_files};
+pub use kernels::{Kernels, Prepared};
+pub use last_call::{LastCall, last_calls};
+pub use neighbours::Neighbours;
+pub use poll::Poller;
+pub use private::alloc_on_host;
+pub use sync_area::SyncArea;
+pub use wire::Wire;
+
+use crate::backend::{Atomic, Scope, Signature, Site, Transfer, Wait};
+pub use crate::dynamic::{
+    Untyped, alloc_elements, len_of, refuse, signals_in, staged_collective, symmetric_collective,
+};
+pub use crate::reduce::Reducer;
+pub use crate::settings::{bytes as parse_bytes, number as parse_number, variables};
+pub use crate::typed::memory::export::Export;
+pub use crate::typed::pe::{finish_or_abandon, second_handle};
+use crate::{AtomicOp, Cmp, Error, Operation, Result};
+pub use room::{Room, available_memory};
+
+/// The name and text of the header that kernels include.
+pub const DEVICE_HEADER: (&str, &str) = ("anyshmem.cuh", include_str!("../../device/anyshmem.cuh"));
+
+/// The name under which [`DEVICE_HEADER`] includes a backend's primitives.
+pub const DEVICE_PRIMITIVES: &str = "anyshmem_primitives.cuh";
+
+/// Whether `site` is a line of this crate, as for the start and finish that [`run`](crate::run) makes.
+pub fn is_internal(site: Site) -> bool {
+    file!().strip_suffix("internal/mod.rs").is_some_and(|folder| site.file().starts_with(folder))
+}
+
+/// The kind of collective that `call` describes.
+pub fn operation_of(call: &Signature) -> Option<Operation> {
+    call.operation()
+}
+
+/// Whether `operation` takes several host collectives, whose number is no business of the program's.
+#[inline]
+pub fn is_bookkeeping(operation: Operation) -> bool {
+    use Operation as O;
+    matches!(operation, O::Start | O::Finish | O::Alloc | O::Free | O::Split | O::Destroy)
+}
+
+/// A hash that is the same in every process, which `DefaultHasher` does not promise.
+pub fn digest(value: impl Hash) -> u64 {
+    struct Fnv(u64);
+    impl Hasher for Fnv {
+        fn write(&mut self, bytes: &[u8]) {
+            self.0 = bytes
+                .iter()
+                .fold(self.0, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
+        }
+        fn finish(&self) -> u64 {
+            self.0
+        }
+    }
+    let mut hasher = Fnv(0xcbf2_9ce4_8422_2325);
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+/// The room for the message that a failing PE leaves its peers.
+pub const LAST_WORDS: usize = 1016;
+
+/// What a failing PE tells its peers, padded with zeros.
+pub fn last_words(error: &Error) -> [u8; LAST_WORDS] {
+    let text = match error {
+        Error::Panicked { message, .. } => format!("it panicked: {message}"),
+        error => error.to_string(),
+    };
+    let mut bytes = [0; LAST_WORDS];
+    let len = text.len().min(LAST_WORDS);
+    bytes[..len].copy_from_slice(&text.as_bytes()[..len]);
+    bytes
+}
+
+/// The error for a peer that left these [`last_words`].
+pub fn peer_failed(pe: usize, last_words: &[u8]) -> Error {
+    let message = match String::from_utf8_lossy(last_words).trim_end_matches('\0') {
+        "" => "an operation on one of its streams failed".into(),
+        text => text.into(),
+    };
+    Error::PeerFailed { pe, message }
+}
+
+/// What `pe`'s own calls return once it has ended the world because of `error`. It is always fatal, so
+/// that a loop which retries other errors ends.
+pub fn as_fatal(pe: usize, error: &Error) -> Error {
+    if error.is_fatal() { error.clone() } else { peer_failed(pe, &last_words(error)) }
+}
+
+/// Checks a split's slot against the backend's number of `slots`, which may have come from other
+/// settings than the `Pe`'s.
+///
+/// # Errors
+/// [`Error::TeamLimit`].
+pub fn check_slot(slot: usize, slots: usize) -> Result<()> {
+    if slot < slots {
+        return Ok(());
+    }
+    Err(Error::TeamLimit { limit: slots - Scope::SLOTS, setting: "SHMEM_MAX_TEAMS" })
+}
+
+/// Looks at a wait's signals once, and gives the index and value of one that ends it. `first_unmet`
+/// starts at zero, and remembers how far a wait for all of them has come.
+///
+/// # Errors
+/// Those of `load`, which gives a signal's value by its index.
+#[inline]
+pub fn scan_signals(
+    wait: &Wait,
+    first_unmet: &mut usize,
+    load: impl Fn(usize) -> Result<u64>,
+) -> Result<Option<(usize, u64)>> {
+    for index in *first_unmet..wait.count {
+        let value = load(index)?;
+        if wait.cmp.holds(value) {
+            if wait.any || index + 1 == wait.count {
+                return Ok(Some((index, value)));
+            }
+        } else if !wait.any {
+            *first_unmet = index;
+            break;
+        }
+    }
+    Ok(None)
+}
+
+/// What a wait with these fields is waiting for.
+pub fn describe_wait(offset: usize, count: usize, cmp: Cmp, any: bool) -> String {
+    Wait { offset, count, cmp, any }.to_string()
+}
+
+/// A put or get of one run.
+#[inline]
+pub fn contiguous(pe: usize, dst: usize, src: usize, bytes: usize) -> Transfer {
+    Transfer::contiguous(pe, dst, src, bytes)
+}
+
+/// An atomic with these fields.
+#[inline]
+pub fn atomic_on(pe: usize, offset: usize, width: usize, op: AtomicOp<u64>) -> Atomic {
+    Atomic { pe, offset, width, op }
+}
+
+/// A PE's backend, for a watchdog on another thread.
+pub fn backend_of<B: crate::Shmem>(pe: &crate::Pe<B>) -> std::sync::Arc<B> {
+    pe.backend.clone()
+}

@@ -1,0 +1,64 @@
+//! Where the PEs are.
+
+use bytemuck::bytes_of;
+
+use super::{SyncArea, Wire, digest};
+use crate::backend::Signature;
+use crate::{Operation, Result};
+
+/// Which PEs share a host, and which have each other mapped.
+#[derive(Debug)]
+pub struct Neighbours {
+    /// By PE: a name for its host, and one for the set of PEs that it has mapped.
+    places: Vec<[u64; 2]>,
+}
+
+impl Neighbours {
+    /// Learns them on the world's board.
+    ///
+    /// # Errors
+    /// As for [`SyncArea::meet`].
+    pub fn discover(
+        board: &mut SyncArea,
+        wire: &impl Wire,
+        world: &[usize],
+        is_mapped: impl Fn(usize) -> bool,
+    ) -> Result<Self> {
+        let name = |file| std::fs::read(file).unwrap_or_default();
+        let host =
+            digest((name("/proc/sys/kernel/hostname"), name("/proc/sys/kernel/random/boot_id")));
+        let mapped: Vec<_> =
+            world.iter().filter(|&&pe| pe == wire.rank() || is_mapped(pe)).collect();
+        let mut places = vec![[0; 2]; world.len()];
+        let call = Signature::new(Operation::Start);
+        board.exchange(
+            wire,
+            world,
+            &call,
+            bytes_of(&[host, digest(mapped)]),
+            bytemuck::cast_slice_mut(&mut places),
+        )?;
+        Ok(Self { places })
+    }
+
+    /// The PEs on `pe`'s host.
+    pub fn node(&self, pe: usize) -> Vec<usize> {
+        self.alike(pe, 0)
+    }
+
+    /// The PEs that have the same PEs mapped as `pe`. Each counts itself, so they have each other.
+    pub fn shared(&self, pe: usize) -> Vec<usize> {
+        self.alike(pe, 1)
+    }
+
+    /// Whether all of these PEs have each other mapped.
+    pub fn are_mapped(&self, pes: &[usize]) -> bool {
+        pes.iter().all(|&pe| self.places[pe][1] == self.places[pes[0]][1])
+    }
+
+    fn alike(&self, pe: usize, aspect: usize) -> Vec<usize> {
+        (0..self.places.len())
+            .filter(|&other| self.places[other][aspect] == self.places[pe][aspect])
+            .collect()
+    }
+}

@@ -1,0 +1,75 @@
+//! An all-reduce of host memory, through a board's records. Members are combined in rank order.
+
+use super::{SyncArea, Wire};
+use crate::backend::Signature;
+use crate::reduce::Reducer;
+use crate::{DType, ReduceOp, Result};
+
+/// Up to this many bytes from all members together, each member reduces everything for itself.
+const ONE_SHOT: usize = 32 << 10;
+
+/// A smaller share costs more to fetch than to reduce.
+const LEAST_SHARE: usize = 1 << 10;
+
+impl SyncArea {
+    /// Replaces `values`, which are not empty, by their reduction over the members' hosts.
+    ///
+    /// # Errors
+    /// As for [`meet`](Self::meet).
+    pub fn all_reduce(
+        &mut self,
+        wire: &impl Wire,
+        members: &[usize],
+        call: &Signature,
+        values: &mut [u8],
+        dtype: DType,
+        op: ReduceOp,
+    ) -> Result<()> {
+        let (size, mut reducer) = (members.len(), Reducer::default());
+        // SAFETY: here and below, only ranges of a record's payload are passed.
+        let fetch =
+            |rank: usize, at, bytes: &mut [u8]| unsafe { wire.fetch(members[rank], at, bytes) };
+        // SAFETY: as above.
+        let post = |at, bytes: &[u8]| unsafe { wire.post(at, bytes) };
+
+        if !Self::is_large(size) && values.len() <= Reducer::CHUNK.min(ONE_SHOT / size) {
+            let payload = self.next_payload();
+            post(payload, values)?;
+            self.meet(wire, members, call)?;
+            let load = |rank, input: &mut [u8]| fetch(rank, payload, input);
+            values.copy_from_slice(reducer.reduce(dtype, op, size, values.len(), load)?);
+            return Ok(());
+        }
+
+        // The first few members each reduce a share of a chunk. A record holds its member's next chunk
+        // and its reduced share of the last, so that a chunk takes one meeting.
+        let owners = size.min(Self::WORKERS).min(self.capacity / LEAST_SHARE - 1);
+        let share = self.capacity / (owners + 1) / 64 * 64;
+        let (chunk, owned) =
+            (owners * share, members[..owners].iter().position(|&pe| pe == wire.rank()));
+        let mut unfinished: &mut [u8] = &mut [];
+        for (index, values) in values.chunks_mut(chunk).chain([Default::default()]).enumerate() {
+            let payload = self.next_payload();
+            if !values.is_empty() {
+                post(payload, values)?;
+            }
+            match index {
+                0 => self.meet(wire, members, call)?,
+                _ => self.meet_again(wire, members, call)?,
+            }
+            for (owner, reduced) in unfinished.chunks_mut(share).enumerate() {
+                fetch(owner, payload + chunk, reduced)?;
+            }
+            if let Some(start) =
+                owned.map(|rank| rank * share).filter(|&start| start < values.len())
+            {
+                let load = |rank, input: &mut [u8]| fetch(rank, payload + start, input);
+                let reduced =
+                    reducer.reduce(dtype, op, size, share.min(values.len() - start), load)?;
+                post(self.next_payload() + chunk, reduced)?;
+            }
+            unfinished = values;
+        }
+        Ok(())
+    }
+}

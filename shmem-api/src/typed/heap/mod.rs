@@ -1,0 +1,376 @@
+//! The protocol by which all PEs allocate the same block, and agree on which blocks to reuse.
+
+mod free_list;
+pub(crate) mod reclaim;
+
+use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::backend::{Place, Site};
+use crate::internal::digest;
+use crate::typed::world::lease::Lease;
+use crate::typed::world::{World, disagreement};
+use crate::{Error, Operation, Result, Team};
+use free_list::FreeList;
+use reclaim::{Reclaimer, Wait};
+
+/// Every block starts at a multiple of this, and is a multiple of it long.
+pub(crate) const GRAIN: usize = 256;
+
+/// The pause between two looks at a device that is about to let go of a block.
+const POLL: Duration = Duration::from_micros(100);
+
+/// How much symmetric memory each PE has and uses, in bytes. It is the same on all PEs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct HeapUsage {
+    /// Allocated, in blocks of 256 bytes. A dropped buffer counts until the next allocation after
+    /// every PE has dropped it, or on a GPU, if it was exported, until its memory is needed.
+    pub in_use: usize,
+    /// Taken from the backend, and kept until the finish.
+    pub reserved: usize,
+    /// The limit that `SHMEM_SYMMETRIC_SIZE` sets, or else the size of a heap that cannot grow.
+    /// `None` means unknown: the heap grows on demand.
+    pub capacity: Option<usize>,
+}
+
+/// What one PE wants to allocate.
+pub(crate) struct Request<'a> {
+    pub count: usize,
+    pub width: usize,
+    pub align: usize,
+    /// The element type, and the shape if there is one.
+    pub label: &'a str,
+    /// Whether the counts may differ, and the largest wins.
+    pub largest: bool,
+}
+
+/// What the PEs agreed on.
+pub(crate) struct Grant {
+    pub block: Range<usize>,
+    pub count: usize,
+    /// Whether any PE has values to write, which all must then wait for.
+    pub is_to_be_filled: bool,
+}
+
+/// A request as it travels.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Bid {
+    count: u64,
+    /// Covers everything but the count; zero if this PE refused its own request.
+    kind: u64,
+    align: u64,
+    largest: u64,
+    has_values: u64,
+    /// How many retired blocks it has to announce.
+    news: u64,
+    label: [u8; 48],
+}
+
+impl Bid {
+    fn describe(&self, with_alignment: bool) -> String {
+        let label = String::from_utf8_lossy(&self.label);
+        let label = label.trim_end_matches('\0');
+        let or_more = if self.largest == 0 { "" } else { " or the largest of any PE" };
+        let request = format!("asked for {} x {label}{or_more}", self.count);
+        match self.kind {
+            0 => "made a request that was refused".into(),
+            _ if with_alignment => format!("{request}, aligned to {}", self.align),
+            _ => request,
+        }
+    }
+}
+
+/// One host collective on the world, which is all that the protocol needs.
+#[derive(Clone, Copy)]
+pub(crate) struct Round<'a> {
+    pub world: &'a World,
+    pub team: &'a dyn Team,
+    pub operation: Operation,
+    pub site: Site,
+}
+
+impl Round<'_> {
+    pub fn gather<T: Pod>(&self, mine: &[T]) -> Result<Vec<T>> {
+        self.world.gather(self.team, self.operation, mine, self.site)
+    }
+
+    pub fn least(&self, mine: usize) -> Result<usize> {
+        Ok(self.gather(&[mine])?.into_iter().fold(mine, usize::min))
+    }
+
+    /// Agrees that every member gave up the last handle to the same thing, which `id` names.
+    pub fn agree_to_release(
+        &self,
+        what: &'static str,
+        id: Option<usize>,
+        held: bool,
+    ) -> Result<()> {
+        let all = self.gather(&[[id.map_or(0, |id| id + 1), usize::from(held)]])?;
+        if all.iter().any(|other| other[0] != all[0][0]) {
+            let calls = all.iter().map(|&[id, _]| match id {
+                0 => format!("gave an empty or refused {what}"),
+                id => format!("gave the {what} at {:#x}", id - 1),
+            });
+            return Err(disagreement(self.operation, self.team, calls));
+        }
+        let holders = self.team.members().iter().zip(&all).filter(|(_, [_, held])| *held != 0);
+        let pes: Vec<_> = holders.map(|(&pe, _)| pe).collect();
+        if pes.is_empty() { Ok(()) } else { Err(Error::StillHeld { what, pes }) }
+    }
+}
+
+/// How far the backend can grow the heap of every PE.
+#[derive(Clone, Copy)]
+struct Headroom {
+    bytes: usize,
+    /// What caps it, unless free memory does.
+    limit: Option<&'static str>,
+}
+
+impl Headroom {
+    fn agree(round: Round) -> Result<Self> {
+        let heap = round.world.backend.heap();
+        let (bytes, limit) = (heap.headroom() as u64, heap.headroom_limit());
+        let mine = [bytes, limit.map_or(0, |name| digest(name) | 1)];
+        let [bytes, cause] = round.gather(&[mine])?.into_iter().fold(mine, Ord::min);
+        let limit = match cause {
+            0 => None,
+            _ if cause == mine[1] => limit,
+            _ => Some("a limit on another PE"),
+        };
+        Ok(Self { bytes: bytes as usize / GRAIN * GRAIN, limit })
+    }
+}
+
+pub(crate) struct Allocator {
+    free: FreeList,
+    reclaimer: Reclaimer,
+    /// The starts of the blocks that `free` has taken out of `in_use`, and a device may still be using.
+    freed: HashSet<usize>,
+    usage: HeapUsage,
+    /// Where the last segment ends.
+    end: usize,
+    /// The largest alignment that the heap's base has on every PE.
+    max_align: usize,
+}
+
+impl Allocator {
+    pub fn new(limit: Option<usize>, max_align: usize) -> Self {
+        let capacity = limit.map(|limit| limit.min(isize::MAX as usize).next_multiple_of(GRAIN));
+        let usage = HeapUsage { in_use: 0, reserved: 0, capacity };
+        let (free, reclaimer, freed) = Default::default();
+        Self { free, reclaimer, freed, usage, end: 0, max_align }
+    }
+
+    pub fn usage(&self) -> HeapUsage {
+        self.usage
+    }
+
+    /// Gives a zeroed block. A PE that refuses its own request still takes part, so that the others get
+    /// an error and not a wait.
+    pub fn alloc(
+        &mut self,
+        round: Round,
+        request: Result<Request>,
+        has_values: bool,
+    ) -> Result<Grant> {
+        let request = request.and_then(|request| self.admit(round, request));
+        // A refusal may be for a capture, which any question to the driver could ruin.
+        if request.is_ok() {
+            self.reclaimer.glance(round)?;
+        }
+        let mut mine = Bid { news: self.reclaimer.news() as u64, ..Bid::zeroed() };
+        if let Ok(request) = &request {
+            let shown = &request.label.as_bytes()[request.label.len().saturating_sub(48)..];
+            mine.label[..shown.len()].copy_from_slice(shown);
+            mine.kind = digest((request.label, request.width, request.align, request.largest)) | 1;
+            (mine.count, mine.align) = (request.count as u64, request.align as u64);
+            (mine.largest, mine.has_values) = (request.largest.into(), has_values.into());
+        }
+        let bids = round.gather(&[mine])?;
+        let request = request?;
+        if bids
+            .iter()
+            .any(|bid| bid.kind != mine.kind || bid.count != mine.count && !request.largest)
+        {
+            let in_alignment = bids.iter().any(|bid| bid.kind != 0 && bid.align != mine.align);
+            let calls = bids.iter().map(|bid| bid.describe(in_alignment));
+            return Err(disagreement(Operation::Alloc, round.team, calls));
+        }
+        self.reclaim(round, bids.iter().map(|bid| bid.news as usize))?;
+
+        let count = bids.iter().fold(0, |count, bid| bid.count.max(count)) as usize;
+        if count == 0 {
+            return Ok(Grant { block: 0..0, count, is_to_be_filled: false });
+        }
+        let asked = count * request.width;
+        let block = self.place(round, asked, request.align.max(GRAIN))?;
+        self.zero(round, block.clone(), asked)?;
+        let first = Place::Heap { pe: round.world.rank, offset: block.start };
+        round.world.backend.heap().annotate(first, count, request.width, request.label, round.site);
+        Ok(Grant { block, count, is_to_be_filled: bids.iter().any(|bid| bid.has_values != 0) })
+    }
+
+    fn admit<'a>(&self, round: Round, request: Request<'a>) -> Result<Request<'a>> {
+        let Request { count, width, align, .. } = request;
+        round.world.check_not_capturing(Operation::Alloc)?;
+        if width == 0 {
+            let reason = format!("{} has no size; use a type that has bytes", request.label);
+            return Err(Error::invalid(Operation::Alloc, reason));
+        }
+        if !align.is_power_of_two() || align > self.max_align {
+            let reason =
+                format!("alignment {align} is not a power of two up to {}", self.max_align);
+            return Err(Error::invalid(Operation::Alloc, reason));
+        }
+        match count.checked_mul(width) {
+            Some(bytes) if bytes <= isize::MAX as usize => Ok(request),
+            _ => Err(Error::Overflow { count, size: width }),
+        }
+    }
+
+    /// A stream may be waiting for what the host does after this call, so it is waited for only when
+    /// the heap cannot grow, and dropped blocks could make the room.
+    fn place(&mut self, round: Round, asked: usize, align: usize) -> Result<Range<usize>> {
+        let bytes = asked.next_multiple_of(GRAIN);
+        if let Some(block) = self.take(bytes, align) {
+            return Ok(block);
+        }
+        let mut headroom = Headroom { bytes: 0, limit: None };
+        let growth = bytes.max(round.world.backend.heap().granularity());
+        for wait in [Wait::Briefly { since: Instant::now(), growth }, Wait::Streams, Wait::Device] {
+            if let Some(block) = self.reuse(round, wait, bytes, align)? {
+                return Ok(block);
+            }
+            headroom = Headroom::agree(round)?;
+            headroom.bytes = self.grow(round, bytes + (align - GRAIN), headroom.bytes)?;
+            if let Some(block) = self.take(bytes, align) {
+                return Ok(block);
+            }
+            let held = round.world.held_bytes.load(Relaxed);
+            if round.least(self.limit(headroom).0.saturating_sub(held))? < bytes {
+                break;
+            }
+        }
+        let (limit, setting) = self.limit(headroom);
+        Err(Error::OutOfMemory { asked, in_use: self.usage.in_use, limit, setting })
+    }
+
+    fn take(&mut self, bytes: usize, align: usize) -> Option<Range<usize>> {
+        self.free.take(bytes, align).inspect(|_| self.usage.in_use += bytes)
+    }
+
+    /// Looks for a gap among the dropped blocks, for as long as `wait` allows on any PE.
+    fn reuse(
+        &mut self,
+        round: Round,
+        wait: Wait,
+        bytes: usize,
+        align: usize,
+    ) -> Result<Option<Range<usize>>> {
+        loop {
+            let tries_again = self.reclaimer.search(round, wait)?;
+            let all = round.gather(&[[self.reclaimer.news(), tries_again.into()]])?;
+            self.reclaim(round, all.iter().map(|&[news, _]| news))?;
+            let block = self.take(bytes, align);
+            if block.is_some() || all.iter().all(|&[_, tries_again]| tries_again == 0) {
+                return Ok(block);
+            }
+            std::thread::sleep(POLL);
+        }
+    }
+
+    /// The most that the heap can hold, and the setting that says so.
+    fn limit(&self, headroom: Headroom) -> (usize, Option<&'static str>) {
+        let by_backend = self.usage.reserved.saturating_add(headroom.bytes);
+        match self.usage.capacity {
+            Some(capacity) if capacity <= by_backend => (capacity, Some("SHMEM_SYMMETRIC_SIZE")),
+            _ => (by_backend, headroom.limit),
+        }
+    }
+
+    /// Tries to make a gap of `bytes`. Gives back `headroom`, or zero if that has proved untrue.
+    fn grow(&mut self, round: Round, bytes: usize, headroom: usize) -> Result<usize> {
+        let heap = round.world.backend.heap();
+        let allowed = self.usage.capacity.map(|capacity| capacity - self.usage.reserved);
+        let tail = if heap.is_contiguous() { self.free.length_before(self.end) } else { 0 };
+        let needed = bytes.saturating_sub(tail);
+        let most = allowed.map_or(headroom, |allowed| allowed.min(headroom));
+        if needed > most {
+            return Ok(headroom);
+        }
+        let wanted = match allowed {
+            // Separate segments could not serve one allocation of the whole capacity.
+            Some(allowed) if !heap.is_contiguous() && allowed == most => allowed,
+            _ => needed.next_multiple_of(heap.granularity().next_multiple_of(GRAIN)).min(most),
+        };
+        // SAFETY: every PE works `wanted` out from the same agreed numbers.
+        let Some(start) = round.world.escalate(unsafe { heap.grow(wanted) })? else { return Ok(0) };
+        self.end = start + wanted;
+        self.usage.reserved += wanted;
+        self.free.give(start..self.end);
+        Ok(headroom)
+    }
+
+    /// Returns only once every PE has zeroed its copy, so that no early put is wiped.
+    fn zero(&mut self, round: Round, block: Range<usize>, asked: usize) -> Result<()> {
+        // SAFETY: the block came from the free list, which holds only the heap's segments.
+        let prepared = unsafe { round.world.backend.heap().prepare(block.clone(), round.site) };
+        let backed = match round.world.escalate(prepared) {
+            Err(Error::OutOfMemory { .. }) => 0,
+            other => other.map(|()| 1)?,
+        };
+        if round.least(backed)? == 0 {
+            self.release(round, block);
+            // The heap had room but no memory behind it, so only what is in use is known to fit.
+            let in_use = self.usage.in_use;
+            return Err(Error::OutOfMemory { asked, in_use, limit: in_use, setting: None });
+        }
+        Ok(())
+    }
+
+    /// Frees `block`, if every PE has its `last_handle`.
+    pub fn free(
+        &mut self,
+        round: Round,
+        block: Option<Range<usize>>,
+        last_handle: Option<Lease>,
+    ) -> Result<()> {
+        let held = last_handle.is_none();
+        if let Some(lease) = last_handle.filter(|_| block.is_some()) {
+            match lease.drain(round.site)? {
+                None => self.reclaimer.await_exports(round)?,
+                retired => self.reclaimer.note_retired(retired),
+            }
+        }
+        round.agree_to_release("buffer", block.as_ref().map(|block| block.start), held)?;
+        if let Some(block) = block {
+            self.usage.in_use -= block.len();
+            self.freed.insert(block.start);
+        }
+        let news = round.gather(&[self.reclaimer.news()])?;
+        self.reclaim(round, news.into_iter())
+    }
+
+    /// Frees the blocks that every PE has now retired, given how many each has to announce.
+    fn reclaim(&mut self, round: Round, news: impl Iterator<Item = usize>) -> Result<()> {
+        for block in self.reclaimer.announce(round, news)? {
+            self.release(round, block);
+        }
+        Ok(())
+    }
+
+    fn release(&mut self, round: Round, block: Range<usize>) {
+        round.world.backend.heap().release(block.clone());
+        if !self.freed.remove(&block.start) {
+            self.usage.in_use -= block.len();
+        }
+        self.free.give(block);
+    }
+}

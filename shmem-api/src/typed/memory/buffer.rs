@@ -1,0 +1,94 @@
+//! Typed handles to symmetric memory.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::RangeBounds;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+use super::operand::{Addressable, Operand, Reducible, Region, Symmetric, within};
+use crate::backend::Place;
+use crate::typed::world::lease::Lease;
+use crate::{DType, Element, Result};
+
+/// A handle to elements that every PE has a copy of, from [`Pe::alloc`](super::Pe::alloc).
+///
+/// Peers write the memory at any time, and on a GPU the host cannot read it, so a buffer lends out
+/// no reference: use [`Pe::read`](super::Pe::read) and [`Pe::write`](super::Pe::write).
+///
+/// Clones and sub-ranges share the allocation. Dropping never communicates: the memory is reused
+/// once every PE has dropped its last handle and its queued uses have landed.
+pub struct Buffer<T> {
+    pub(crate) lease: Arc<Lease>,
+    pub(crate) offset: usize,
+    pub(crate) len: usize,
+    element: PhantomData<fn() -> T>,
+}
+
+impl<T: Pod> Buffer<T> {
+    pub(crate) fn new(lease: Arc<Lease>, offset: usize, len: usize) -> Self {
+        Self { lease, offset, len, element: PhantomData }
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// A handle to some of the elements.
+    ///
+    /// # Errors
+    /// [`Error::OutOfBounds`](crate::Error::OutOfBounds).
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let range = within(range, self.len)?;
+        Ok(Self::new(self.lease.clone(), self.offset + range.start * size_of::<T>(), range.len()))
+    }
+
+    /// A handle to the same memory as bytes.
+    pub fn as_bytes(&self) -> Buffer<u8> {
+        Buffer::new(self.lease.clone(), self.offset, self.len * size_of::<T>())
+    }
+
+    /// The offset of one element.
+    #[inline]
+    pub(crate) fn offset_of(&self, index: usize) -> Result<usize> {
+        Ok(self.offset + within(index..=index, self.len)?.start * size_of::<T>())
+    }
+}
+
+impl<T: Pod> Symmetric for Buffer<T> {
+    #[inline]
+    fn operand(&self) -> Operand<'_> {
+        let Self { ref lease, offset, len, .. } = *self;
+        Operand { lease, offset, len, width: size_of::<T>(), dtype: DType::of::<T>(), shape: None }
+    }
+}
+
+impl<T: Element> Reducible for Buffer<T> {}
+
+impl<T: Pod> Addressable<T> for Buffer<T> {
+    #[inline]
+    fn region(&self) -> Region<'_> {
+        let place = Place::Heap { pe: self.lease.world.rank, offset: self.offset };
+        Region { lease: &self.lease, place, len: self.len }
+    }
+}
+
+impl<T> Clone for Buffer<T> {
+    fn clone(&self) -> Self {
+        Self { lease: self.lease.clone(), ..*self }
+    }
+}
+
+impl<T> fmt::Debug for Buffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let element = std::any::type_name::<T>();
+        write!(f, "Buffer({} x {element} at heap offset {:#x})", self.len, self.offset)
+    }
+}

@@ -1,0 +1,18 @@
+//! Handles to memory, and the checks that calls make on them.
+
+mod buffer;
+#[cfg(feature = "dlpack")]
+mod dlpack;
+pub(crate) mod export;
+pub(crate) mod operand;
+mod signal;
+pub(crate) mod tensor;
+mod view;
+
+pub use buffer::Buffer;
+#[cfg(feature = "dlpack")]
+pub use dlpack::DlPack;
+pub use operand::{Addressable, Reducible, Symmetric};
+pub use signal::{Signal, Signals};
+pub use tensor::{Tensor, TensorView};
+pub use view::View;

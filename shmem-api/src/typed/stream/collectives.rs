@@ -1,0 +1,385 @@
+//! Collectives on a stream.
+
+use std::panic::Location;
+
+use super::PeStream;
+use crate::backend::{Collective, CollectiveKind as Kind, Op, Signature};
+use crate::dynamic::Staged;
+use crate::internal::digest;
+use crate::typed::memory::operand::{Operand, Region, check_disjoint, check_len};
+use crate::typed::memory::{Addressable, Buffer, Reducible, Symmetric};
+use crate::typed::team::{PeTeam, TeamRank};
+use crate::{DType, Element, Error, Operation, ReduceOp, Result};
+
+/// Collectives. Every member of the team queues the same one with the same arguments, which includes
+/// the same ranges of the same buffers. A team's collectives take effect in the order in which the host
+/// queued them, whatever their streams, and that order must be the same on every member.
+///
+/// A collective that moves data touches a PE's buffers only while that PE's stream is inside it, so it
+/// needs no barrier before or after. It completes no earlier put.
+///
+/// If every member's arguments are refused, the world stays usable. Members that enter different
+/// collectives, which includes only some being refused, fail with [`Error::Mismatch`], or with an
+/// [`Error::PeerFailed`] that quotes it; one that never arrives is named by [`Error::Timeout`]. All are
+/// fatal, and come from a later call.
+impl PeStream {
+    /// A [`quiet`](Self::quiet), then a [`sync`](Self::sync) (`shmem_barrier_all` for the world).
+    ///
+    /// Collective over the team. On return it is only queued.
+    ///
+    /// # Errors
+    /// [`Error::OtherWorld`].
+    #[doc(alias = "shmem_barrier_all")]
+    #[track_caller]
+    pub fn barrier(&self, team: &PeTeam) -> Result<()> {
+        self.meet(team, Kind::Barrier, Signature::new(Operation::Barrier))
+    }
+
+    /// Holds later work until every member's stream has arrived (`shmem_team_sync`). It completes no put.
+    ///
+    /// Collective over the team. On return it is only queued.
+    ///
+    /// # Errors
+    /// [`Error::OtherWorld`].
+    #[doc(alias = "shmem_team_sync")]
+    #[track_caller]
+    pub fn sync(&self, team: &PeTeam) -> Result<()> {
+        self.meet(team, Kind::Sync, Signature::new(Operation::Sync))
+    }
+
+    /// Copies `root`'s `src` into every member's `dst`, the root's too (`shmem_broadcast`). In place,
+    /// `dst` is `src`.
+    ///
+    /// Collective over the team. On return it is only queued; locally complete, this member's `dst`
+    /// is filled and its `src` can be reused.
+    ///
+    /// # Errors
+    /// [`Error::NoSuchPe`], [`Error::Length`], [`Error::Overlap`] or [`Error::OtherWorld`]. For tensors,
+    /// also [`Error::Shape`] and [`Error::ElementType`].
+    #[doc(alias = "shmem_broadcast")]
+    #[track_caller]
+    pub fn broadcast<S: Symmetric>(
+        &self,
+        team: &PeTeam,
+        dst: &S,
+        src: &S,
+        root: TeamRank,
+    ) -> Result<()> {
+        self.collective(team, Kind::Broadcast(root.0), dst.operand(), src.operand())
+    }
+
+    /// Fills `dst` with every member's `src`, in rank order (`shmem_fcollect`). In place, `src` is this
+    /// member's part of `dst`.
+    ///
+    /// A tensor `dst` has `size` times the rows of `src`, or a new first dimension of `size`.
+    ///
+    /// Collective over the team. On return it is only queued; locally complete, this member's `dst`
+    /// is filled and its `src` can be reused.
+    ///
+    /// # Errors
+    /// As for [`broadcast`](Self::broadcast).
+    #[doc(alias = "shmem_fcollect")]
+    #[track_caller]
+    pub fn all_gather<S: Symmetric>(&self, team: &PeTeam, dst: &S, src: &S) -> Result<()> {
+        self.collective(team, Kind::AllGather, dst.operand(), src.operand())
+    }
+
+    /// Cuts `src` into equal parts and sends part `i` to member `i`; `dst` gets the parts received, in
+    /// rank order (`shmem_alltoall`). In place, `dst` is `src`.
+    ///
+    /// Collective over the team. On return it is only queued; locally complete, this member's `dst`
+    /// is filled and its `src` can be reused.
+    ///
+    /// # Errors
+    /// As for [`broadcast`](Self::broadcast), and [`Error::Invalid`] unless the team's size divides the
+    /// elements, or a tensor's rows.
+    #[doc(alias = "shmem_alltoall")]
+    #[track_caller]
+    pub fn all_to_all<S: Symmetric>(&self, team: &PeTeam, dst: &S, src: &S) -> Result<()> {
+        self.collective(team, Kind::AllToAll, dst.operand(), src.operand())
+    }
+
+    /// Reduces every member's `src`, and gives part `i` of the result to member `i`. In place, `dst` is
+    /// this member's part of `src`, and the other parts keep their values.
+    ///
+    /// Collective over the team. On return it is only queued; locally complete, this member's `dst`
+    /// is filled and its `src` can be reused.
+    ///
+    /// # Errors
+    /// As for [`all_reduce`](Self::all_reduce).
+    #[track_caller]
+    pub fn reduce_scatter<S: Reducible>(
+        &self,
+        team: &PeTeam,
+        dst: &S,
+        src: &S,
+        op: ReduceOp,
+    ) -> Result<()> {
+        self.collective(team, Kind::ReduceScatter(op), dst.operand(), src.operand())
+    }
+
+    /// Reduces every member's `src` into every member's `dst` (`shmem_sum_reduce` and the like). In
+    /// place, `dst` is `src`.
+    ///
+    /// Elements are combined in rank order, so all members and all backends get the same bits, apart
+    /// from NaN payloads. Only where a vendor's reduction is used may sums and products of floats round
+    /// differently.
+    ///
+    /// Collective over the team. On return it is only queued; locally complete, this member's `dst`
+    /// is filled and its `src` can be reused.
+    ///
+    /// # Errors
+    /// As for [`broadcast`](Self::broadcast), and [`Error::Reduction`].
+    #[doc(alias = "shmem_sum_reduce")]
+    #[inline]
+    #[track_caller]
+    pub fn all_reduce<S: Reducible>(
+        &self,
+        team: &PeTeam,
+        dst: &S,
+        src: &S,
+        op: ReduceOp,
+    ) -> Result<()> {
+        self.collective(team, Kind::AllReduce(op), dst.operand(), src.operand())
+    }
+
+    /// An [`all_reduce`](Self::all_reduce) of memory that need not be symmetric. It passes through the
+    /// team's symmetric scratch in chunks.
+    ///
+    /// Collective over the team. On return it is only queued; locally complete, this member's `dst`
+    /// is filled and its `src` can be reused.
+    ///
+    /// # Errors
+    /// As for `all_reduce`.
+    #[track_caller]
+    pub fn all_reduce_staged<T: Element>(
+        &self,
+        team: &PeTeam,
+        dst: &impl Addressable<T>,
+        src: &impl Addressable<T>,
+        op: ReduceOp,
+    ) -> Result<()> {
+        let (dst, src, width, dtype) = (dst.region(), src.region(), size_of::<T>(), Some(T::DTYPE));
+        team.in_world(&self.world)?;
+        let admitted = check_reduction(op, T::DTYPE).and_then(|()| {
+            Region::check_copy(&self.world, Operation::AllReduce, &dst, &src, width)
+        });
+        self.or_refuse(team, Operation::AllReduce, admitted)?;
+
+        let staged =
+            Staged { kind: Kind::AllReduce(op), count: src.len, width, dtype, src_len: src.len };
+        // SAFETY: both regions are this world's, and that long.
+        unsafe { self.stage(team, &staged, &dst, &src) }
+    }
+
+    /// An all-to-all of uneven parts, whose sizes never visit the host.
+    ///
+    /// `src` starts with `send_counts[0]` elements for member 0, followed by those for member 1, and so
+    /// on. `dst` gets the parts received, packed in rank order, and `recv_counts` their sizes; the rest
+    /// of `dst` keeps its values. For tensors, the counts are rows.
+    ///
+    /// Collective over the team. On return it is only queued; locally complete, this member's `dst`
+    /// is filled and its `src` can be reused.
+    ///
+    /// # Errors
+    /// [`Error::Length`] unless both count buffers have an element per member, [`Error::Overlap`] if
+    /// any two buffers overlap, [`Error::Unsupported`], and otherwise as for
+    /// [`broadcast`](Self::broadcast). Counts that exceed a buffer fail the stream with [`Error::Counts`].
+    #[track_caller]
+    pub fn all_to_all_v<S: Symmetric>(
+        &self,
+        team: &PeTeam,
+        dst: &S,
+        recv_counts: &Buffer<u64>,
+        src: &S,
+        send_counts: &Buffer<u64>,
+    ) -> Result<()> {
+        team.in_world(&self.world)?;
+        let operands = [dst.operand(), src.operand(), recv_counts.operand(), send_counts.operand()];
+        let collective =
+            self.or_refuse(team, Operation::AllToAllV, self.describe_uneven(team, &operands))?;
+        let [dst, src, recv_counts, send_counts] = operands.map(|operand| operand.lease);
+        let leases = [&team.lease, dst, src, recv_counts, send_counts];
+        // SAFETY: the description was checked against the operands; the backend checks the counts.
+        unsafe {
+            self.submit_collective(team, &Op::Collective(collective), &leases, Location::caller())
+        }
+    }
+
+    #[track_caller]
+    pub(crate) fn meet(&self, team: &PeTeam, kind: Kind, signature: Signature) -> Result<()> {
+        team.in_world(&self.world)?;
+        let op = Op::Collective(without_data(team, kind, signature));
+        // SAFETY: it names only the team, which is this world's.
+        unsafe { self.submit_collective(team, &op, &[&team.lease], Location::caller()) }
+    }
+
+    /// On a refusal, takes part all the same: the members that did not refuse then get an error, and
+    /// not a wait.
+    #[inline]
+    #[track_caller]
+    pub(crate) fn or_refuse<T>(
+        &self,
+        team: &PeTeam,
+        operation: Operation,
+        checked: Result<T>,
+    ) -> Result<T> {
+        if checked.is_err() {
+            self.meet(team, Kind::Sync, Signature::new(operation).refused())?;
+        }
+        checked
+    }
+
+    #[inline]
+    #[track_caller]
+    pub(crate) fn collective(
+        &self,
+        team: &PeTeam,
+        kind: Kind,
+        dst: Operand,
+        src: Operand,
+    ) -> Result<()> {
+        team.in_world(&self.world)?;
+        let op = match self.describe(team, kind, &dst, &src) {
+            Ok(collective) => Op::Collective(collective),
+            Err(error) => return self.or_refuse(team, kind.operation(), Err(error)),
+        };
+        let leases = [&team.lease, dst.lease, src.lease];
+        // SAFETY: the description was checked against the operands and the team.
+        unsafe { self.submit_collective(team, &op, &leases, Location::caller()) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn describe(
+        &self,
+        team: &PeTeam,
+        kind: Kind,
+        dst: &Operand,
+        src: &Operand,
+    ) -> Result<Collective> {
+        let (operation, size, width) = (kind.operation(), team.size(), dst.width);
+        Operand::check_pair(&self.world, dst, src)?;
+        let mut signature = Signature::new(operation);
+        match (kind, dst.dtype) {
+            (Kind::Broadcast(root), _) => {
+                team.world_rank(TeamRank(root))?;
+                signature = signature.extra(root as u64);
+            }
+            (Kind::AllReduce(op) | Kind::ReduceScatter(op), Some(dtype)) => {
+                check_reduction(op, dtype)?;
+                signature = signature.reduction(op);
+            }
+            _ => {}
+        }
+
+        let (whole, part) =
+            if matches!(kind, Kind::ReduceScatter(_)) { (src, dst) } else { (dst, src) };
+        let (count, in_place_at) = match kind {
+            Kind::AllGather | Kind::ReduceScatter(_) => {
+                if !stacks(whole, part, size) {
+                    return Err(Operand::shape_error(operation, dst, src));
+                }
+                let operand = if kind == Kind::AllGather { "destination" } else { "source" };
+                check_len(operation, operand, whole.len, part.len.saturating_mul(size))?;
+                (part.len, whole.offset + team.rank().0 * part.len * width)
+            }
+            _ => {
+                Operand::check_alike(operation, dst, src)?;
+                (if kind == Kind::AllToAll { share(src, size)? } else { src.len }, whole.offset)
+            }
+        };
+
+        let in_place = part.offset == in_place_at;
+        signature = signature.elements(src.len, width, dst.dtype);
+        signature = match (count, in_place) {
+            // Empty buffers have no place that matters.
+            (0, _) => signature,
+            (_, true) => signature.in_place(whole.offset),
+            (_, false) => {
+                check_disjoint(operation, dst.bytes(), src.bytes())?;
+                signature.buffers(dst.offset, src.offset)
+            }
+        };
+        let (dst, src, dtype) = (dst.offset, src.offset, dst.dtype);
+        Ok(Collective {
+            dst,
+            src,
+            count,
+            width,
+            dtype,
+            in_place,
+            ..without_data(team, kind, signature)
+        })
+    }
+
+    fn describe_uneven(&self, team: &PeTeam, operands: &[Operand; 4]) -> Result<Collective> {
+        let (operation, [dst, src, recv_counts, send_counts]) = (Operation::AllToAllV, operands);
+        Operand::check_pair(&self.world, dst, src)?;
+        Operand::check_pair(&self.world, recv_counts, send_counts)?;
+        check_len(operation, "send counts buffer", send_counts.len, team.size())?;
+        check_len(operation, "receive counts buffer", recv_counts.len, team.size())?;
+        for (index, first) in operands.iter().enumerate() {
+            operands[..index]
+                .iter()
+                .try_for_each(|second| check_disjoint(operation, first.bytes(), second.bytes()))?;
+        }
+        let (capacity, count, width) = match (dst.shape, src.shape) {
+            (Some([capacity, row @ ..]), Some([count, src_row @ ..])) if row == src_row => {
+                (*capacity, *count, row.iter().product::<usize>() * dst.width)
+            }
+            (None, None) => (dst.len, src.len, dst.width),
+            _ => return Err(Operand::shape_error(operation, dst, src)),
+        };
+        let (send_counts, recv_counts) = (send_counts.offset, recv_counts.offset);
+        let signature = Signature::new(operation)
+            .elements(count, width, dst.dtype.filter(|_| width == dst.width))
+            .buffers(dst.offset, src.offset)
+            .extra(digest((send_counts, recv_counts, capacity, dst.dtype)));
+        let kind = Kind::AllToAllV { send_counts, recv_counts, capacity };
+        Ok(Collective {
+            dst: dst.offset,
+            src: src.offset,
+            count,
+            width,
+            ..without_data(team, kind, signature)
+        })
+    }
+}
+
+#[inline]
+pub(crate) fn without_data(team: &PeTeam, kind: Kind, signature: Signature) -> Collective {
+    Collective {
+        team: team.slot,
+        kind,
+        dst: 0,
+        src: 0,
+        count: 0,
+        width: 1,
+        dtype: None,
+        in_place: false,
+        signature,
+    }
+}
+
+#[inline]
+pub(crate) fn check_reduction(op: ReduceOp, dtype: DType) -> Result<()> {
+    if op.is_bitwise() && dtype.is_float() { Err(Error::Reduction { op, dtype }) } else { Ok(()) }
+}
+
+/// Whether `size` tensors like `part`, concatenated or stacked, have the shape of `whole`.
+fn stacks(whole: &Operand, part: &Operand, size: usize) -> bool {
+    let (Some([rows, row @ ..]), Some(part)) = (whole.shape, part.shape) else { return true };
+    *rows == size && row == part || Some(*rows) == part[0].checked_mul(size) && *row == part[1..]
+}
+
+/// The elements that an all-to-all sends to each member.
+fn share(src: &Operand, size: usize) -> Result<usize> {
+    let (units, unit) = src.shape.map_or((src.len, "elements"), |shape| (shape[0], "rows"));
+    if units % size != 0 {
+        let reason = format!(
+            "{units} {unit} do not divide among {size} members; pad them, or use all_to_all_v"
+        );
+        return Err(Error::invalid(Operation::AllToAll, reason));
+    }
+    Ok(src.len / size)
+}

@@ -1,0 +1,115 @@
+//! Capturing a stream's operations, to replay them at less cost.
+
+use std::fmt;
+use std::panic::Location;
+use std::sync::Arc;
+
+use super::PeStream;
+use crate::typed::team::PeTeam;
+use crate::typed::world::World;
+use crate::typed::world::lease::Lease;
+use crate::{Operation, Result, backend};
+
+/// Operations from [`PeStream::capture`]: a CUDA or HIP graph on a GPU. It keeps their buffers and
+/// teams alive.
+pub struct Graph {
+    world: Arc<World>,
+    graph: Arc<dyn backend::Graph>,
+    captured: Captured,
+}
+
+/// What a graph's operations use.
+#[derive(Default)]
+pub(crate) struct Captured {
+    pub leases: Vec<Arc<Lease>>,
+    teams: Vec<PeTeam>,
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Graph(of PE {})", self.world.rank)
+    }
+}
+
+/// Ends a capture, even if its closure panics.
+struct Capture<'a>(&'a PeStream);
+
+impl Capture<'_> {
+    fn end(&self) -> Option<Result<Graph>> {
+        let stream = self.0;
+        let mut captured = stream.captured.take()?;
+        let graph = stream.stream.end_capture();
+        stream.timeline.set_capturing(false);
+        captured.leases.sort_unstable_by_key(Arc::as_ptr);
+        captured.leases.dedup_by_key(|lease| Arc::as_ptr(lease));
+        Some(graph.map(|graph| Graph { world: stream.world.clone(), graph, captured }))
+    }
+}
+
+impl Drop for Capture<'_> {
+    fn drop(&mut self) {
+        self.end();
+    }
+}
+
+/// Graphs.
+impl PeStream {
+    /// Records what `queue` queues on this stream, without running it. Not collective.
+    ///
+    /// Host calls in the closure run at once. Allocating, splitting, synchronizing, events and replays
+    /// are refused there with [`Error::Capturing`](crate::Error::Capturing).
+    ///
+    /// # Errors
+    /// The closure's error, after which the stream is usable and nothing was recorded.
+    #[track_caller]
+    pub fn capture(&self, queue: impl FnOnce(&Self) -> Result<()>) -> Result<Graph> {
+        let _span = self.world.span(Operation::Graph, Location::caller());
+        self.world.check()?;
+        self.check_not_capturing(Operation::Graph)?;
+        self.timeline.set_capturing(true);
+        self.world
+            .escalate(self.stream.begin_capture())
+            .inspect_err(|_| self.timeline.set_capturing(false))?;
+        self.captured.replace(Some(Captured::default()));
+        let capture = Capture(self);
+        queue(self)?;
+        self.world.escalate(capture.end().expect("only its guard ends a capture"))
+    }
+
+    /// Queues a graph's operations. Any stream of the PE that captured it will do.
+    ///
+    /// Collective only as far as its operations are. On return they are only queued. Among its teams'
+    /// collectives, the whole graph takes the place of this call.
+    ///
+    /// # Errors
+    /// [`Error::OtherWorld`](crate::Error::OtherWorld) or [`Error::Capturing`](crate::Error::Capturing).
+    #[track_caller]
+    pub fn replay(&self, graph: &Graph) -> Result<()> {
+        let site = Location::caller();
+        let _span = self.world.span(Operation::Graph, site);
+        self.world.check()?;
+        self.world.check_owns(&graph.world, "graph")?;
+        self.check_not_capturing(Operation::Graph)?;
+        let Captured { leases, teams } = &graph.captured;
+        let turns: Vec<_> =
+            teams.iter().map(|team| self.begin_turn(team, site)).collect::<Result<_>>()?;
+        // SAFETY: the graph holds the leases of its operations, and their use is noted below.
+        let replayed = unsafe { self.stream.replay(&graph.graph, site) };
+        self.note_uses(leases.iter());
+        let end = (!turns.is_empty()).then(|| self.stream.record_turn(site)).transpose();
+        if let Ok(Some(end)) = &end {
+            turns.iter().for_each(|turn| turn.ends_with(end.clone()));
+        }
+        self.world.escalate(replayed.and(end).map(drop))
+    }
+
+    /// Whether [`capture`](Self::capture) is at work. If so, its graph will take turns at `team`.
+    #[inline]
+    pub(crate) fn note_captured(&self, team: &PeTeam) -> bool {
+        let Some(Captured { teams, .. }) = &mut *self.captured.borrow_mut() else { return false };
+        if teams.iter().all(|known| known.slot != team.slot) {
+            teams.push(team.clone());
+        }
+        true
+    }
+}

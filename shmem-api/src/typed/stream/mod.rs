@@ -1,0 +1,199 @@
+//! Streams, and the events that order and time them.
+
+pub(crate) mod collectives;
+pub(crate) mod graph;
+pub(crate) mod transfers;
+pub(crate) mod turns;
+
+use std::cell::RefCell;
+use std::ffi::c_void;
+use std::fmt;
+use std::panic::Location;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use crate::backend::{self, Op, Site};
+use crate::typed::world::World;
+use crate::typed::world::lease::Lease;
+use crate::typed::world::timeline::Timeline;
+use crate::{Error, Operation, Result, Stream};
+use graph::Captured;
+
+/// A queue of operations that run in order, beside the host; from [`Pe::stream`](super::Pe::stream).
+///
+/// A call returns once its operation is queued, and never waits for a peer. Later work on the stream
+/// starts after the operation's *local* completion, which each method describes. Queued work keeps
+/// its buffers and teams alive, and dropping the stream cancels nothing.
+///
+/// A failure on the stream is fatal: every later call returns it.
+pub struct PeStream {
+    pub(crate) world: Arc<World>,
+    pub(crate) stream: Arc<dyn Stream>,
+    pub(crate) timeline: Arc<Timeline>,
+    pub(crate) number: u64,
+    pub(crate) captured: RefCell<Option<Captured>>,
+}
+
+impl PeStream {
+    pub(crate) fn new(world: &Arc<World>, stream: Arc<dyn Stream>) -> Self {
+        let timeline = Timeline::new(stream.clone());
+        world.timelines.lock().push(timeline.clone());
+        let (number, captured) = (timeline.id(), RefCell::new(None));
+        Self { world: world.clone(), stream, timeline, number, captured }
+    }
+
+    /// # Safety
+    /// `op` is valid, and names only memory and teams of this world that `leases` hold.
+    #[inline(always)]
+    pub(crate) unsafe fn submit(&self, op: &Op, leases: &[&Arc<Lease>], site: Site) -> Result<()> {
+        let _span = self.world.span(op.operation(), site);
+        self.world.check()?;
+        // SAFETY: noting the use keeps the leases' resources until the operation has landed.
+        let submitted = unsafe { self.stream.submit(op, site) };
+        // Even a failed call may have queued a part of its work.
+        self.note_uses(leases.iter().copied());
+        self.world.escalate(submitted)
+    }
+
+    #[inline(always)]
+    pub(crate) fn note_uses<'a>(&self, leases: impl Iterator<Item = &'a Arc<Lease>>) {
+        match &mut *self.captured.borrow_mut() {
+            Some(captured) => captured.leases.extend(leases.cloned()),
+            None => {
+                let number = self.timeline.advance();
+                for lease in leases {
+                    lease.note_use(&self.timeline, number);
+                }
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn check_not_capturing(&self, operation: Operation) -> Result<()> {
+        if self.captured.borrow().is_some() { Err(Error::Capturing { operation }) } else { Ok(()) }
+    }
+
+    /// Blocks until everything queued has run, and its puts, signals and atomics have landed.
+    ///
+    /// Not collective.
+    ///
+    /// # Errors
+    /// The fatal error of a queued operation, or [`Error::Capturing`].
+    #[inline]
+    #[track_caller]
+    pub fn synchronize(&self) -> Result<()> {
+        let site = Location::caller();
+        let _span = self.world.span(Operation::Synchronize, site);
+        // A peer's failure is left to the backend, which may have a more precise error of its own.
+        self.world.check_unfinished()?;
+        self.check_not_capturing(Operation::Synchronize)?;
+        self.world.escalate(self.stream.synchronize(site))?;
+        self.timeline.note_landed(self.timeline.submitted());
+        if self.world.has_dropped_private.load(Relaxed) {
+            self.world.collect_private(site)?;
+        }
+        Ok(())
+    }
+
+    /// Queues an event, which is done once the work before it is locally complete.
+    ///
+    /// Not collective.
+    ///
+    /// # Errors
+    /// [`Error::Capturing`].
+    #[track_caller]
+    pub fn record(&self) -> Result<Event> {
+        let site = Location::caller();
+        let _span = self.world.span(Operation::Event, site);
+        self.world.check()?;
+        self.check_not_capturing(Operation::Event)?;
+        let event = self.world.escalate(self.stream.record(site))?;
+        Ok(Event { world: self.world.clone(), event })
+    }
+
+    /// Makes later work on this stream wait for `event`, which another stream of this PE recorded.
+    ///
+    /// Not collective.
+    ///
+    /// # Errors
+    /// [`Error::OtherWorld`] or [`Error::Capturing`].
+    #[track_caller]
+    pub fn wait_event(&self, event: &Event) -> Result<()> {
+        let site = Location::caller();
+        let _span = self.world.span(Operation::Event, site);
+        self.world.check()?;
+        self.world.check_owns(&event.world, "event")?;
+        self.check_not_capturing(Operation::Event)?;
+        self.world.escalate(self.stream.wait_event(&event.event, site))
+    }
+
+    /// The `cudaStream_t` or `hipStream_t`, for queueing kernels of your own; `None` with no GPU.
+    /// It is valid while this handle lives.
+    pub fn as_raw(&self) -> Option<*mut c_void> {
+        self.stream.note_shared();
+        self.stream.raw()
+    }
+}
+
+impl Drop for PeStream {
+    fn drop(&mut self) {
+        self.timeline.note_handle_dropped();
+        self.stream.disown();
+    }
+}
+
+impl fmt::Debug for PeStream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "PeStream(of PE {})", self.world.rank)
+    }
+}
+
+/// A point in a stream, from [`PeStream::record`]. It is no quiet: earlier puts need not have landed.
+#[derive(Clone)]
+pub struct Event {
+    world: Arc<World>,
+    event: Arc<dyn backend::Event>,
+}
+
+impl Event {
+    /// Whether the stream has passed this point.
+    ///
+    /// # Errors
+    /// A fatal error.
+    #[track_caller]
+    pub fn is_done(&self) -> Result<bool> {
+        self.world.check()?;
+        self.world.escalate(self.event.is_done(Location::caller()))
+    }
+
+    /// Blocks until the stream has passed this point.
+    ///
+    /// # Errors
+    /// A fatal error.
+    #[track_caller]
+    pub fn synchronize(&self) -> Result<()> {
+        let site = Location::caller();
+        let _span = self.world.span(Operation::Synchronize, site);
+        self.world.check_unfinished()?;
+        self.world.escalate(self.event.synchronize(site))
+    }
+
+    /// Waits for both events, and gives the time from `earlier` to this one, or zero if it came later.
+    ///
+    /// # Errors
+    /// [`Error::OtherWorld`].
+    #[track_caller]
+    pub fn since(&self, earlier: &Self) -> Result<Duration> {
+        self.world.check_owns(&earlier.world, "event")?;
+        earlier.synchronize()?;
+        self.synchronize()?;
+        self.world.escalate(self.event.since(&*earlier.event))
+    }
+}
+
+impl fmt::Debug for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Event(of PE {})", self.world.rank)
+    }
+}

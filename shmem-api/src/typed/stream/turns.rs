@@ -1,0 +1,168 @@
+//! A team's collectives take effect in the order in which the host queued them, whatever their streams.
+//!
+//! Each call, or replay of a graph, is one *turn* at the team. Only a turn on another stream than the
+//! last one has to wait for anything.
+
+use std::panic::Location;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicU64};
+
+use parking_lot::Mutex;
+
+use super::PeStream;
+use crate::backend::{Event, Op, Site, Turn};
+use crate::typed::team::PeTeam;
+use crate::typed::world::lease::Lease;
+use crate::{Error, Result};
+
+const NO_STREAM: u64 = 0;
+const BEING_QUEUED: u64 = u64::MAX;
+
+/// What all handles to one team share.
+pub(crate) struct Turns {
+    /// The number of the stream that had the last turn, unless one is being queued.
+    stream: AtomicU64,
+    /// The call that is being queued, or the last one.
+    site: AtomicPtr<Location<'static>>,
+    /// The end of the last turn that the backend does not count by itself.
+    end: Mutex<Option<Arc<dyn Event>>>,
+}
+
+impl Turns {
+    pub fn new() -> Self {
+        let site = AtomicPtr::new(std::ptr::from_ref(Location::caller()).cast_mut());
+        Self { stream: NO_STREAM.into(), site, end: Mutex::default() }
+    }
+}
+
+/// A number that no other stream has.
+pub(crate) fn stream_number() -> u64 {
+    static LAST: AtomicU64 = AtomicU64::new(NO_STREAM);
+    LAST.fetch_add(1, Relaxed) + 1
+}
+
+/// While this lives, no other thread queues on the team.
+pub(crate) struct Queueing<'a> {
+    turns: &'a Turns,
+    stream: u64,
+}
+
+impl Queueing<'_> {
+    pub fn ends_with(&self, event: Arc<dyn Event>) {
+        *self.turns.end.lock() = Some(event);
+    }
+}
+
+impl Drop for Queueing<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.turns.stream.store(self.stream, Release);
+    }
+}
+
+impl PeStream {
+    /// Makes what is queued next follow the team's earlier turns.
+    #[inline]
+    pub(crate) fn begin_turn<'a>(&self, team: &'a PeTeam, site: Site) -> Result<Queueing<'a>> {
+        let turns = &*team.turns;
+        let last = turns.stream.swap(BEING_QUEUED, Acquire);
+        if last == BEING_QUEUED {
+            return Err(self.collide(turns, site));
+        }
+        turns.site.store(std::ptr::from_ref(site).cast_mut(), Relaxed);
+        let queueing = Queueing { turns, stream: self.number };
+        if last != self.number && last != NO_STREAM {
+            self.follow(team, site)?;
+        }
+        Ok(queueing)
+    }
+
+    #[cold]
+    fn follow(&self, team: &PeTeam, site: Site) -> Result<()> {
+        let end = team.turns.end.lock().take();
+        let followed = end.map_or(Ok(()), |end| self.stream.wait_event(&end, site));
+        // SAFETY: the turn that comes next keeps the team.
+        let followed = followed.and_then(|()| unsafe { self.stream.await_turns(team.slot, site) });
+        self.world.escalate(followed)
+    }
+
+    #[cold]
+    fn collide(&self, turns: &Turns, site: Site) -> Error {
+        // SAFETY: only static references are stored there.
+        let other = unsafe { &*turns.site.load(Relaxed) };
+        let calls = format!(
+            "two threads of PE {} queued collectives on one team at once, at {other} and at {site}; \
+             let them take turns in the same order on every PE, or give each a team of its own",
+            self.world.rank
+        );
+        self.world.raise(Error::Mismatch { calls })
+    }
+
+    /// Queues one collective call, whose operations `queue` submits.
+    ///
+    /// # Safety
+    /// As for [`submit`](Self::submit), of each operation. The team is among the leases.
+    #[inline(always)]
+    pub(crate) unsafe fn take_turn(
+        &self,
+        team: &PeTeam,
+        leases: &[&Arc<Lease>],
+        site: Site,
+        queue: impl FnOnce(&mut InTurn) -> Result<()>,
+    ) -> Result<()> {
+        self.world.check()?;
+        // A graph takes its turn when it is replayed.
+        let is_captured = self.note_captured(team) || self.stream.is_captured_by_owner();
+        let queueing = if is_captured { None } else { Some(self.begin_turn(team, site)?) };
+        let next = Turn { team: team.slot, opens: true, closes: false, is_captured };
+        let queued = queue(&mut InTurn { stream: self, queueing: &queueing, next, site });
+        // Even a failed call may have queued a part of its work.
+        self.note_uses(leases.iter().copied());
+        if let (Err(_), Some(queueing)) = (&queued, &queueing)
+            && let Ok(end) = self.stream.record_turn(site)
+        {
+            queueing.ends_with(end);
+        }
+        self.world.escalate(queued)
+    }
+
+    /// Queues a collective call that is one operation.
+    ///
+    /// # Safety
+    /// As for [`take_turn`](Self::take_turn).
+    #[inline(always)]
+    pub(crate) unsafe fn submit_collective(
+        &self,
+        team: &PeTeam,
+        op: &Op,
+        leases: &[&Arc<Lease>],
+        site: Site,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.take_turn(team, leases, site, |turn| turn.submit(op, true)) }
+    }
+}
+
+/// A turn that is being queued, from [`PeStream::take_turn`].
+pub(crate) struct InTurn<'a> {
+    stream: &'a PeStream,
+    queueing: &'a Option<Queueing<'a>>,
+    next: Turn,
+    site: Site,
+}
+
+impl InTurn<'_> {
+    #[inline(always)]
+    pub fn submit(&mut self, op: &Op, is_last: bool) -> Result<()> {
+        let _span = self.stream.world.span(op.operation(), self.site);
+        let turn = Turn { closes: is_last, ..self.next };
+        self.next.opens = false;
+        // SAFETY: whoever took the turn vouches for its operations, and their use is noted after it.
+        let end = unsafe { self.stream.stream.submit_in_turn(op, turn, self.site) }?;
+        if let (Some(end), Some(queueing)) = (end, self.queueing) {
+            queueing.ends_with(end);
+        }
+        Ok(())
+    }
+}

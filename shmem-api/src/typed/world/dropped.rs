@@ -1,0 +1,153 @@
+//! Resources with no handle left, each waiting for its last uses to land.
+
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, VecDeque};
+use std::mem;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::lease::Resource;
+use super::timeline::Timeline;
+use super::timelines::{GLANCE, retain_in_turn};
+use crate::backend::Site;
+use crate::{Error, Result};
+
+/// A stream, and the number of its last operation that names a resource.
+pub(crate) type Use = (Arc<Timeline>, u64);
+
+pub(crate) struct Dropped {
+    pub resource: Resource,
+    pub uses: Vec<Use>,
+}
+
+impl Dropped {
+    /// Blocks until each use has landed, but for those on a stream under capture.
+    pub fn wait(&self, site: Site) -> Result<()> {
+        self.uses.iter().try_for_each(|(timeline, last)| match timeline.wait(*last, site) {
+            Err(Error::Capturing { .. }) => Ok(()),
+            waited => waited,
+        })
+    }
+}
+
+/// What to do about a dropped resource whose last use has not landed yet.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Patience {
+    Skip,
+    Wait,
+}
+
+/// Dropped resources of one kind. An error loses some, which then leak: it has ended the world.
+#[derive(Default)]
+pub(crate) struct DropList {
+    /// It has its own lock, so that a drop never waits for a thread that is asking a stream.
+    fresh: Mutex<Vec<Dropped>>,
+    waiting: Mutex<Waiting>,
+}
+
+/// Each resource is queued behind one of its uses. A stream's work lands in order, so only the head of
+/// its queue need be asked about.
+#[derive(Default)]
+struct Waiting {
+    /// By the timeline's id, then by the operation's number.
+    queues: BTreeMap<u64, BTreeMap<u64, Vec<Dropped>>>,
+    /// The timelines that have a queue, with the one that was asked longest ago first.
+    timelines: VecDeque<Arc<Timeline>>,
+}
+
+impl Waiting {
+    fn add(&mut self, dropped: Dropped, (timeline, last): Use) {
+        let queue = self.queues.entry(timeline.id());
+        if matches!(queue, Entry::Vacant(_)) {
+            self.timelines.push_back(timeline);
+        }
+        queue.or_default().entry(last).or_default().push(dropped);
+    }
+
+    /// Takes the resources whose use has landed. It stops after `most_busy` streams that hold some back.
+    fn take_passed(&mut self, most_busy: usize, site: Site) -> Result<Vec<Dropped>> {
+        let mut passed = Vec::new();
+        retain_in_turn(&mut self.timelines, most_busy, |timeline| {
+            let Entry::Occupied(mut queue) = self.queues.entry(timeline.id()) else {
+                return Ok(false);
+            };
+            while let Some(head) = queue.get_mut().first_entry() {
+                if !has_landed(timeline, *head.key(), site)? {
+                    return Ok(true);
+                }
+                passed.extend(head.remove());
+            }
+            queue.remove();
+            Ok::<_, Error>(false)
+        })?;
+        Ok(passed)
+    }
+}
+
+/// A stream under capture cannot be asked now, which is no failure.
+fn has_landed(timeline: &Timeline, number: u64, site: Site) -> Result<bool> {
+    match timeline.poll(number, site) {
+        Err(Error::Capturing { .. }) => Ok(false),
+        answer => answer,
+    }
+}
+
+impl DropList {
+    pub(crate) fn push(&self, dropped: Dropped) {
+        self.fresh.lock().push(dropped);
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.waiting.lock().timelines.is_empty() && self.fresh.lock().is_empty()
+    }
+
+    /// Takes resources whose uses have all landed, in a time that does not grow with those that stay.
+    /// Where many streams are busy, some are left for later calls.
+    pub(crate) fn glance(&self, site: Site) -> Result<Vec<Resource>> {
+        self.take_landed(GLANCE, site)
+    }
+
+    fn take_landed(&self, most_busy: usize, site: Site) -> Result<Vec<Resource>> {
+        let mut waiting = self.waiting.lock();
+        let mut moving = waiting.take_passed(most_busy, site)?;
+        let fresh = mem::take(&mut *self.fresh.lock());
+        // Asking marks a stream, and the sooner that is, the less later work lies before the mark.
+        for (timeline, last) in fresh.iter().flat_map(|dropped| dropped.uses.iter().rev().skip(1)) {
+            has_landed(timeline, *last, site)?;
+        }
+        moving.extend(fresh);
+
+        let mut retired = Vec::new();
+        for mut dropped in moving {
+            while let Some((timeline, last)) = dropped.uses.last()
+                && has_landed(timeline, *last, site)?
+            {
+                dropped.uses.pop();
+            }
+            match dropped.uses.last().cloned() {
+                Some(next) => waiting.add(dropped, next),
+                None => retired.push(dropped.resource),
+            }
+        }
+        Ok(retired)
+    }
+}
+
+/// Takes every resource whose uses have all landed, after waiting for the `awaited` ones if patient.
+pub(crate) fn retire(
+    list: &DropList,
+    awaited: impl Fn(&Resource) -> bool,
+    patience: Patience,
+    site: Site,
+) -> Result<Vec<Resource>> {
+    let mut retired = list.take_landed(usize::MAX, site)?;
+    if patience == Patience::Wait {
+        let waiting = list.waiting.lock();
+        let all = waiting.queues.values().flat_map(BTreeMap::values).flatten();
+        all.filter(|dropped| awaited(&dropped.resource)).try_for_each(|it| it.wait(site))?;
+        drop(waiting);
+        retired.extend(list.take_landed(usize::MAX, site)?);
+    }
+    Ok(retired)
+}

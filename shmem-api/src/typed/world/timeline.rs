@@ -1,0 +1,161 @@
+//! How far a stream's work is known to have landed.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+
+use parking_lot::Mutex;
+
+use crate::backend::{Event, Site};
+use crate::typed::stream::turns::stream_number;
+use crate::{Error, Operation, Result, Stream};
+
+/// Numbers one stream's operations from 1, so that a use of memory is just a number.
+pub(crate) struct Timeline {
+    id: u64,
+    submitted: AtomicU64,
+    landed: AtomicU64,
+    state: Mutex<State>,
+}
+
+struct State {
+    /// `None` once the handle is gone and everything has landed.
+    stream: Option<Arc<dyn Stream>>,
+    /// An event, and the last operation that it vouches for.
+    marker: Option<(Arc<dyn Event>, u64)>,
+    capturing: bool,
+    /// How many of the PE's streams have `capturing` set.
+    captures: Option<Arc<AtomicUsize>>,
+    has_handle: bool,
+}
+
+impl State {
+    fn is_capturing(&self) -> bool {
+        let by_owner = || self.stream.as_ref().is_some_and(|stream| stream.is_captured_by_owner());
+        self.capturing || self.has_handle && by_owner()
+    }
+}
+
+impl Timeline {
+    pub fn new(stream: Arc<dyn Stream>) -> Arc<Self> {
+        let state = Mutex::new(State {
+            stream: Some(stream),
+            marker: None,
+            capturing: false,
+            captures: None,
+            has_handle: true,
+        });
+        Arc::new(Self { id: stream_number(), submitted: 0.into(), landed: 0.into(), state })
+    }
+
+    /// Unlike an address, it orders a PE's streams in the same way in every run.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// Counts an operation that the backend has taken. Only the stream's handle calls this.
+    #[inline]
+    pub fn advance(&self) -> u64 {
+        let number = self.submitted.load(Ordering::Relaxed) + 1;
+        self.submitted.store(number, Ordering::Release);
+        number
+    }
+
+    #[inline]
+    pub fn submitted(&self) -> u64 {
+        self.submitted.load(Ordering::Acquire)
+    }
+
+    /// A racing store of an older number only makes a later question place another marker.
+    #[inline]
+    pub fn note_landed(&self, number: u64) {
+        self.landed.store(number, Ordering::Release);
+    }
+
+    pub fn is_known_landed(&self, number: u64) -> bool {
+        self.landed.load(Ordering::Acquire) >= number
+    }
+
+    /// Whether operation `number` has landed. If not, it arranges to know when asked again.
+    pub fn poll(&self, number: u64, site: Site) -> Result<bool> {
+        if self.is_known_landed(number) {
+            return Ok(true);
+        }
+        let Some((event, vouched)) = self.marker(0, site)? else {
+            return Ok(self.state.lock().stream.is_none());
+        };
+        if !event.is_done(site)? {
+            return Ok(false);
+        }
+        self.pass(vouched);
+        if vouched >= number { Ok(true) } else { self.poll(number, site) }
+    }
+
+    /// Blocks until operation `number` has landed.
+    pub fn wait(&self, number: u64, site: Site) -> Result<()> {
+        if self.poll(number, site)? {
+            return Ok(());
+        }
+        let capturing = Error::Capturing { operation: Operation::Synchronize };
+        let (event, vouched) = self.marker(number, site)?.ok_or(capturing)?;
+        event.synchronize(site)?;
+        self.pass(vouched);
+        Ok(())
+    }
+
+    /// A marker for at least `number`, unless the stream cannot take one.
+    fn marker(&self, number: u64, site: Site) -> Result<Option<(Arc<dyn Event>, u64)>> {
+        let mut state = self.state.lock();
+        if state.marker.as_ref().is_none_or(|&(_, vouched)| vouched < number) {
+            let Some(stream) = state.stream.as_ref().filter(|_| !state.is_capturing()) else {
+                return Ok(None);
+            };
+            let vouched = self.submitted();
+            state.marker = Some((stream.record_landing(site)?, vouched));
+        }
+        Ok(state.marker.clone())
+    }
+
+    fn pass(&self, vouched: u64) {
+        self.landed.fetch_max(vouched, Ordering::AcqRel);
+        self.state.lock().marker.take_if(|&mut (_, marked)| marked <= vouched);
+    }
+
+    pub fn is_capturing(&self) -> bool {
+        self.state.lock().is_capturing()
+    }
+
+    /// While this is on, no marker enters the stream: it would become part of the graph.
+    pub fn set_capturing(&self, capturing: bool) {
+        let mut state = self.state.lock();
+        match (std::mem::replace(&mut state.capturing, capturing), &state.captures) {
+            (false, Some(count)) if capturing => count.fetch_add(1, Ordering::Relaxed),
+            (true, Some(count)) if !capturing => count.fetch_sub(1, Ordering::Relaxed),
+            _ => 0,
+        };
+    }
+
+    pub fn count_captures_in(&self, captures: &Arc<AtomicUsize>) {
+        self.state.lock().captures = Some(captures.clone());
+    }
+
+    /// Whether the program can still reach the stream through the vendor's handle.
+    pub fn has_raw_handle(&self) -> bool {
+        let state = self.state.lock();
+        state.has_handle && state.stream.as_ref().is_some_and(|stream| stream.raw().is_some())
+    }
+
+    pub fn note_handle_dropped(&self) {
+        self.state.lock().has_handle = false;
+    }
+
+    /// Lets go of the backend's stream, if nothing can need it again.
+    pub fn try_close(&self, site: Site) -> Result<bool> {
+        let has_handle = self.state.lock().has_handle;
+        if has_handle || !self.poll(self.submitted(), site)? {
+            return Ok(false);
+        }
+        let mut state = self.state.lock();
+        (state.stream, state.marker) = (None, None);
+        Ok(true)
+    }
+}
