@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use shmem_api::{DType, Error, ReduceOp, Result, SignalOp};
-use shmem_gpu::joining::{Claim, Gate, check_place};
-use shmem_gpu::{Driver, Library, RawStream};
+use shmem_gpu::internal::bootstrap::{Claim, Gate, check_place};
+use shmem_gpu::internal::{Driver, Library, RawStream};
 
 use crate::exits;
 use crate::gpu::Gpu;

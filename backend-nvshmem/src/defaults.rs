@@ -4,7 +4,7 @@ use std::env;
 use std::path::Path;
 
 use shmem_api::{Collectives, Settings};
-use shmem_gpu::search;
+use shmem_gpu::internal::search;
 
 use crate::{links, network};
 

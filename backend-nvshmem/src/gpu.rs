@@ -5,7 +5,7 @@ use std::ptr::{NonNull, null_mut};
 use std::time::Duration;
 
 use shmem_api::{Device, Error, Result};
-use shmem_gpu::{DeviceFacts, Driver, Loader, RawEvent, RawGraph, RawKernel, RawStream};
+use shmem_gpu::internal::{DeviceFacts, Driver, Loader, RawEvent, RawGraph, RawKernel, RawStream};
 
 use crate::cuda::{CudaDriver, call};
 use crate::links;
@@ -232,10 +232,6 @@ impl Driver for Gpu {
 
     unsafe fn copy(&self, dst: usize, src: usize, bytes: usize, stream: RawStream) -> Result<()> {
         within!(self, cuMemcpyAsync(dst as _, src as _, bytes, stream.0 as _))
-    }
-
-    unsafe fn zero(&self, dst: usize, bytes: usize, stream: RawStream) -> Result<()> {
-        within!(self, cuMemsetD8Async(dst as _, 0, bytes, stream.0 as _))
     }
 
     fn create_event(&self) -> Result<RawEvent> {

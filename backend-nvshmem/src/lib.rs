@@ -27,8 +27,9 @@ use std::sync::{Arc, OnceLock};
 use shmem_api::backend::{Join, Provider};
 use shmem_api::platform::{Arch, Requirement};
 use shmem_api::{Error, Operation, Result, Settings, Support};
-use shmem_gpu::joining::device_for;
-use shmem_gpu::{Compiler, GpuShmem, Toolchain, interfaces, search};
+use shmem_gpu::GpuShmem;
+use shmem_gpu::internal::bootstrap::device_for;
+use shmem_gpu::internal::{Compiler, Toolchain, interfaces, search};
 
 use crate::bootstrap::Id;
 use crate::cuda::CudaDriver;
@@ -99,7 +100,7 @@ impl Provider for Nvshmem {
     }
 
     fn supports(&self, operation: Operation, all_mapped: bool) -> Option<Support> {
-        Some(shmem_gpu::expected_support(operation, all_mapped))
+        Some(shmem_gpu::internal::expected_support(operation, all_mapped))
     }
 
     fn probe(&self, _settings: &Settings) -> Result<String> {

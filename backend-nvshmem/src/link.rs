@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
 
 use shmem_api::{Error, Result};
-use shmem_gpu::{search, source};
+use shmem_gpu::internal::{search, source};
 
 use crate::sys::nvjitlink::*;
 

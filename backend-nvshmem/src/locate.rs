@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use shmem_api::platform::Arch;
 use shmem_api::{Error, Result};
-use shmem_gpu::search::{self, Search};
+use shmem_gpu::internal::search::{self, Search};
 
 use crate::nvrtc::{Nvrtc, Target};
 use crate::sys::{nvshmem::Nvshmem, reductions::Reductions, version::Version};

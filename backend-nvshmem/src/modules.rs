@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 
 use shmem_api::{Error, Grid, Operation, Result};
-use shmem_gpu::{KernelFacts, Loader, RawKernel, RawModule, RawStream};
+use shmem_gpu::internal::{KernelFacts, Loader, RawKernel, RawModule, RawStream};
 
 use crate::cuda::call;
 use crate::gpu::{Gpu, within};

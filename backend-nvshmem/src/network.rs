@@ -7,8 +7,8 @@ use std::{env, fs};
 
 use libloading::Library;
 use shmem_api::Result;
-use shmem_gpu::search::{self, Search};
-use shmem_gpu::{Atomics, Driver, Loader, RawModule};
+use shmem_gpu::internal::search::{self, Search};
+use shmem_gpu::internal::{Atomics, Driver, Loader, RawModule};
 
 use crate::gpu::Gpu;
 use crate::heap::is_on;

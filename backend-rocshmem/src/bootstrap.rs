@@ -6,8 +6,8 @@ use std::sync::Arc;
 use shmem_api::backend::Join;
 use shmem_api::internal::digest;
 use shmem_api::{Error, Result, Settings};
-use shmem_gpu::Driver;
-use shmem_gpu::joining::{Claim, Gate, check_place};
+use shmem_gpu::internal::Driver;
+use shmem_gpu::internal::bootstrap::{Claim, Gate, check_place};
 
 use crate::gpu::Gpu;
 use crate::installation::Loaded;

@@ -5,7 +5,7 @@ use std::env;
 
 use shmem_api::backend::Scope;
 use shmem_api::{Error, Result, Settings};
-use shmem_gpu::search;
+use shmem_gpu::internal::search;
 
 use crate::queues;
 
@@ -24,7 +24,7 @@ pub const RESERVE: usize = 8 << 20;
 const PLANNED_PES: usize = 4096;
 
 fn heap_needed(settings: &Settings) -> usize {
-    let scratch = shmem_gpu::scratch_bytes(PLANNED_PES, settings.max_teams);
+    let scratch = shmem_gpu::internal::scratch_bytes(PLANNED_PES, settings.max_teams);
     let needed = settings.symmetric_size.unwrap_or(0).saturating_add(scratch + 2 * RESERVE);
     needed.checked_next_multiple_of(2 << 20).unwrap_or(needed)
 }

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use shmem_api::internal::Cache;
 use shmem_api::{Error, Result};
-use shmem_gpu::rtc::Rtc;
-use shmem_gpu::{Compiler, Program, VendorCalls, search, source};
+use shmem_gpu::internal::rtc::Rtc;
+use shmem_gpu::internal::{Compiler, Program, VendorCalls, search, source};
 
 use crate::sys::hiprtc as sys;
 

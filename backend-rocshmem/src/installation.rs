@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use shmem_api::{Error, Result, Settings};
-use shmem_gpu::search;
+use shmem_gpu::internal::search;
 
 use crate::environment::{self, Limits};
 use crate::hip::Runtime;

@@ -25,8 +25,9 @@ use std::sync::Arc;
 use shmem_api::backend::{Join, Provider};
 use shmem_api::platform::{Arch, Generation, Requirement};
 use shmem_api::{Error, Operation, Result, Settings, Support};
-use shmem_gpu::joining::device_for;
-use shmem_gpu::{GpuShmem, Toolchain, interfaces, search};
+use shmem_gpu::GpuShmem;
+use shmem_gpu::internal::bootstrap::device_for;
+use shmem_gpu::internal::{Toolchain, interfaces, search};
 
 use crate::bootstrap::Id;
 use crate::gpu::Gpu;
@@ -85,7 +86,7 @@ impl Provider for Rocshmem {
     }
 
     fn supports(&self, operation: Operation, all_mapped: bool) -> Option<Support> {
-        Some(shmem_gpu::expected_support(operation, all_mapped))
+        Some(shmem_gpu::internal::expected_support(operation, all_mapped))
     }
 
     fn probe(&self, settings: &Settings) -> Result<String> {

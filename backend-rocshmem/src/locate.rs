@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use shmem_api::platform::Arch;
 use shmem_api::{Error, Result};
-use shmem_gpu::search::{self, Search};
+use shmem_gpu::internal::search::{self, Search};
 
 use crate::unavailable;
 

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::io::Write;
 use std::sync::{Mutex, Once, PoisonError};
 
-use shmem_gpu::RawStream;
+use shmem_gpu::internal::RawStream;
 
 const LIMIT: &str = "GPU_MAX_HW_QUEUES";
 const HIPS_LIMIT: usize = 4;

@@ -3,7 +3,7 @@
 use std::{env, fs};
 
 use shmem_api::{Error, Result};
-use shmem_gpu::search::{Search, folder_in};
+use shmem_gpu::internal::search::{Search, folder_in};
 
 use crate::coherence::ALLOCATOR;
 

@@ -12,7 +12,6 @@ use shmem_api::internal::{Cache, LAST_WORDS, Poller, as_fatal, last_words, peer_
 use shmem_api::{Error, Operation, Result};
 
 use crate::args::THREADS;
-use crate::deadline::Slot;
 use crate::kernels::{Basic, Direct};
 use crate::lane::Lane;
 use crate::last_calls::Noted;
@@ -23,11 +22,9 @@ use crate::routes::Routes;
 use crate::spent::Spent;
 use crate::team::TeamState;
 use crate::turns::CapturedTurns;
+use crate::vendor::deadline::{COMPILING, Deadline, GRACE, OWN_WORK, Slot};
 use crate::vendor_teams::VendorTeams;
 use crate::{Compiler, Driver, Library, RawKernel, RawModule, RawStream};
-
-/// How long a failure may take to release this PE's kernels and to reach its peers.
-pub(crate) const GRACE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Gpu {
     pub name: &'static str,
@@ -229,5 +226,35 @@ impl Gpu {
         let limit =
             if self.own_error.get().is_some() { GRACE } else { self.timeout.max(10 * GRACE) };
         (limit, !self.has_failed() && self.routes.get().is_some_and(|routes| !routes.uses_vendor))
+    }
+}
+
+impl Gpu {
+    /// Makes a call that can wait for other PEs or for the device. `what` names it, as in "barrier".
+    pub fn wait_in_library<T: Send + 'static>(
+        &self,
+        what: &str,
+        call: impl FnOnce(&mut dyn Library) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let has_started = self.linked.get().is_some();
+        let deadline = Deadline {
+            pe: self.rank,
+            waiting_for: format!("{}'s {what}", self.name),
+            after: self.timeout.saturating_add(if has_started { OWN_WORK } else { COMPILING }),
+        };
+        // The caller may hold the lane, so this asks nothing of the device.
+        let failure = || match self.own_error.get() {
+            // The finish marks the world as ended before its last calls.
+            Some(Error::Finished) => None,
+            Some(error) => Some(error.clone()),
+            None => (self.kernels_failure())
+                .or_else(|| Some(peer_failed(self.report.culprit()?, &[0; LAST_WORDS]))),
+        };
+        deadline.lend(&mut self.library.lock(), failure, call)
+    }
+
+    /// Blocks the host until every PE's host has arrived.
+    pub fn host_barrier(&self) -> Result<()> {
+        self.wait_in_library("barrier", |library| library.host_barrier())
     }
 }

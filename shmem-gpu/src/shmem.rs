@@ -14,7 +14,6 @@ use shmem_api::{
 };
 
 use crate::args::ControlBlock;
-use crate::deadline::{COMPILING, Deadline};
 use crate::gpu::Gpu;
 use crate::heap::Heap;
 use crate::lane::Lane;
@@ -27,6 +26,7 @@ use crate::spent::Spent;
 use crate::stream::GpuStream;
 use crate::team::GpuTeam;
 use crate::turns::CapturedTurns;
+use crate::vendor::deadline::{COMPILING, Deadline};
 use crate::vendor_teams::VendorTeams;
 use crate::{Atomics, Driver, Library, RawStream, Toolchain, kernels};
 

@@ -8,7 +8,8 @@ use shmem_api::backend::{Event, Place, Site};
 use shmem_api::internal::{Poller, Wire};
 use shmem_api::{Error, Operation, Result};
 
-use crate::gpu::{GRACE, Gpu};
+use crate::gpu::Gpu;
+use crate::vendor::deadline::GRACE;
 
 impl Gpu {
     /// Blocks until the device `is_done` with something on a user's stream.

@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::{Context, Result, bail, ensure};
 use shmem_api::internal::Cache;
 use shmem_api::{Error, Settings};
-use shmem_gpu::{Builder, Compiler};
+use shmem_gpu::internal::{Builder, Compiler};
 
 use crate::output::root;
 

@@ -1,8 +1,8 @@
 //! Which atomics a job has, on links and networks that lack some.
 
 use shmem_api::SignalOp;
-use shmem_gpu::search::Search;
-use shmem_gpu::{Atomics, Driver, Library};
+use shmem_gpu::internal::search::Search;
+use shmem_gpu::internal::{Atomics, Driver, Library};
 
 use super::calls::{HEAP, ON, start};
 use super::*;

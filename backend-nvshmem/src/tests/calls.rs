@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use shmem_api::{DType, ReduceOp, SignalOp};
-use shmem_gpu::{Driver, Library, RawStream};
+use shmem_gpu::internal::{Driver, Library, RawStream};
 
 use super::*;
 use crate::bootstrap::{self, Id};

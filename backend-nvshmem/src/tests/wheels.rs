@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use shmem_gpu::Compiler;
+use shmem_gpu::internal::Compiler;
 
 use super::*;
 

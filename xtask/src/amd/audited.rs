@@ -6,7 +6,7 @@ use std::sync::Mutex;
 
 use anyhow::{Result, ensure};
 use shmem_api::internal::Cache;
-use shmem_gpu::{Compiler, Program, VendorCalls};
+use shmem_gpu::internal::{Compiler, Program, VendorCalls};
 
 use super::LLVM;
 use crate::audit::amdgcn;

@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::Result;
 use shmem_api::Error;
 use shmem_api::internal::Cache;
-use shmem_gpu::{Compiler, Program, VendorCalls};
+use shmem_gpu::internal::{Compiler, Program, VendorCalls};
 
 use super::{LLVM, RUNTIME};
 use crate::hiprtc;

@@ -10,8 +10,8 @@ use std::path::Path;
 use std::sync::Mutex;
 
 use anyhow::{Result, ensure};
-use shmem_gpu::rtc::Rtc;
-use shmem_gpu::{Compiler, search, source};
+use shmem_gpu::internal::rtc::Rtc;
+use shmem_gpu::internal::{Compiler, search, source};
 
 use self::audited::Audited;
 use self::clang::Clang;

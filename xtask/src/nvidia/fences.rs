@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use shmem_api::Settings;
 use shmem_api::internal::Cache;
-use shmem_gpu::{Builder, Compiler, Program, VendorCalls, source};
+use shmem_gpu::internal::{Builder, Compiler, Program, VendorCalls, source};
 
 use crate::audit::ptx::Rule::{self, Guarded, Sequence};
 use crate::audit::ptx::Step;

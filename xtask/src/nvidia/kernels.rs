@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::thread;
 
 use anyhow::{Result, ensure};
-use shmem_gpu::{Compiler, source};
+use shmem_gpu::internal::{Compiler, source};
 
 use super::{OLDEST_NVSHMEM, RECENT_NVSHMEM, linking};
 use crate::nvrtc::{Nvrtc, Target};

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use shmem_api::Settings;
 use shmem_api::internal::Cache;
-use shmem_gpu::Builder;
+use shmem_gpu::internal::Builder;
 
 use crate::link::Linker;
 use crate::nvrtc::{Nvrtc, Target};
