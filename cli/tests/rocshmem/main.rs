@@ -1,4 +1,4 @@
-//! The rocSHMEM backend, through the real `dlopen` path, over the libraries in `stand_in/`.
+//! The rocSHMEM backend, through the real `dlopen` path, over the libraries in `../stand_in/`.
 //!
 //! They need more than Rust, so they are ignored unless asked for. Those that look for a library in
 //! vain need a machine whose system folders hold no ROCm.
@@ -8,6 +8,7 @@ mod exports;
 mod fences;
 mod fewer_atomics;
 mod loading;
+#[path = "../stand_in/machine.rs"]
 mod machine;
 mod real_hip;
 mod running;

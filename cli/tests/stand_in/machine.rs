@@ -11,7 +11,7 @@ use std::{env, fs};
 use serde_json::Value;
 use shmem_api::internal::digest;
 
-pub const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/rocshmem/stand_in");
+pub const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stand_in");
 const ABI: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../backend-rocshmem/abi");
 
 /// The folder of the built stand-ins, which is kept between runs until their sources change.
