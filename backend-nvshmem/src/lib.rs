@@ -3,20 +3,9 @@
 //! It finds and loads NVSHMEM, the CUDA driver and NVRTC at run time, so it builds without any of
 //! them. Programs reach it through the `anyshmem` crate; docs/nvshmem.md is its manual.
 
-mod bootstrap;
+mod compiler;
 mod cuda;
-mod defaults;
-mod exits;
-mod gpu;
-mod heap;
 mod library;
-mod link;
-mod links;
-mod locate;
-mod locate_link;
-mod modules;
-mod network;
-mod nvrtc;
 mod sys;
 #[cfg(test)]
 mod tests;
@@ -31,15 +20,16 @@ use shmem_gpu::GpuShmem;
 use shmem_gpu::internal::bootstrap::device_for;
 use shmem_gpu::internal::{Compiler, Toolchain, interfaces, search};
 
-use crate::bootstrap::Id;
-use crate::cuda::CudaDriver;
-use crate::gpu::Gpu;
-use crate::locate::Installation;
+use crate::cuda::driver::CudaDriver;
+use crate::cuda::gpu::Gpu;
+use crate::library::bootstrap::Id;
+use crate::library::installation::Installation;
+use crate::library::{bootstrap, installation, variables};
 
 const NAME: &str = "nvshmem";
 
 /// The basic kernels for a machine with no NVRTC, from `cargo xtask kernels`.
-const PREBUILT_BASIC: &str = concat!(include_str!("basic.ptx"), "\0");
+const PREBUILT_BASIC: &str = concat!(include_str!("compiler/basic.ptx"), "\0");
 
 /// Starts the NVSHMEM backend, which has one PE per process, and one world in a process's life.
 #[derive(Clone, Copy, Debug)]
@@ -49,8 +39,8 @@ impl Nvshmem {
     /// The variables that a job should have, unless the user has set them. All its PEs must agree on them.
     #[doc(hidden)]
     pub fn variables(settings: &Settings, is_one_host: bool) -> Vec<(&'static str, &'static str)> {
-        let mut variables = if is_one_host { defaults::one_host() } else { Vec::new() };
-        variables.extend(defaults::multicast(settings));
+        let mut variables = if is_one_host { variables::one_host() } else { Vec::new() };
+        variables.extend(variables::multicast(settings));
         variables
     }
 
@@ -59,7 +49,7 @@ impl Nvshmem {
     /// It must come before [`probe`](Provider::probe), which starts the driver and so its threads.
     #[doc(hidden)]
     pub fn prepare(settings: &Settings, is_one_host: bool) {
-        search::set_defaults(defaults::multicast(settings).as_slice());
+        search::set_defaults(variables::multicast(settings).as_slice());
         if is_one_host {
             Self::stay_on_this_host();
         }
@@ -69,8 +59,8 @@ impl Nvshmem {
     #[doc(hidden)]
     pub fn stay_on_this_host() {
         // This one goes first, in case NVML leaves a thread behind.
-        if search::set_defaults(&[defaults::LOOPBACK]) {
-            search::set_defaults(&defaults::one_host());
+        if search::set_defaults(&[variables::LOOPBACK]) {
+            search::set_defaults(&variables::one_host());
         }
     }
 
@@ -80,7 +70,7 @@ impl Nvshmem {
     /// # Errors
     /// [`Error::Unavailable`] with the places tried, or [`Error::Setting`] for a wrong `NVSHMEM_HOME`.
     pub fn device_bitcode(arch: Arch) -> Result<PathBuf> {
-        locate::bitcode(arch)
+        installation::bitcode(arch)
     }
 }
 
@@ -187,7 +177,7 @@ fn check_interface() -> Result<()> {
 }
 
 fn mention_loopback() {
-    search::mention_unset("to keep this one-host job off the network", &defaults::one_host());
+    search::mention_unset("to keep this one-host job off the network", &variables::one_host());
 }
 
 fn unavailable(reason: String) -> Error {

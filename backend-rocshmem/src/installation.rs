@@ -7,14 +7,15 @@ use std::sync::OnceLock;
 use shmem_api::{Error, Result, Settings};
 use shmem_gpu::internal::search;
 
-use crate::environment::{self, Limits};
-use crate::hip::Runtime;
-use crate::hiprtc::Hiprtc;
+use crate::compiler::Hiprtc;
+use crate::hip::runtime::Runtime;
+use crate::library::coherence;
+use crate::library::variables::{self, Limits};
 use crate::locate::{self, ARCHIVE, SHARED_OBJECT};
 use crate::setup::{self, Relinked};
 use crate::sys::optional::Optional;
 use crate::sys::rocshmem::{Rocshmem, rocshmem_team_t};
-use crate::{coherence, unavailable};
+use crate::unavailable;
 
 /// rocSHMEM, and the very copy of HIP that it uses.
 pub struct Installation {
@@ -100,7 +101,7 @@ impl Loaded {
                 if path.ends_with(ARCHIVE) {
                     path = Relinked::of(&path)?.existing()?;
                 }
-                environment::set_defaults(settings);
+                variables::set_defaults(settings);
                 path
             }
         };

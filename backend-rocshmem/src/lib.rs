@@ -3,21 +3,14 @@
 //! It finds and loads rocSHMEM, HIP and hiprtc at run time, so it builds without any of them.
 //! Programs reach it through the `anyshmem` crate; docs/rocshmem.md is its manual.
 
-mod bootstrap;
-mod coherence;
-mod environment;
-mod gpu;
+mod compiler;
 mod hip;
-mod hiprtc;
 mod installation;
 mod library;
 mod locate;
-mod modules;
-mod queues;
 #[doc(hidden)]
 pub mod setup;
 mod sys;
-mod transport;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -29,9 +22,10 @@ use shmem_gpu::GpuShmem;
 use shmem_gpu::internal::bootstrap::device_for;
 use shmem_gpu::internal::{Toolchain, interfaces, search};
 
-use crate::bootstrap::Id;
-use crate::gpu::Gpu;
+use crate::hip::gpu::Gpu;
 use crate::installation::Installation;
+use crate::library::bootstrap::Id;
+use crate::library::{bootstrap, variables};
 
 const NAME: &str = "rocshmem";
 
@@ -57,7 +51,7 @@ impl Rocshmem {
     /// have no value, but only while the process has one thread, so a launcher should set them.
     #[doc(hidden)]
     pub fn variables(settings: &Settings) -> Vec<(&'static str, String)> {
-        environment::variables(settings)
+        variables::variables(settings)
     }
 
     /// The file of rocSHMEM's device functions for an AMD architecture, for kernels that call them.

@@ -7,10 +7,11 @@ use shmem_api::internal::digest;
 use shmem_api::{Error, Result};
 use shmem_gpu::internal::search::folder_in;
 
-use crate::hip::Runtime;
+use crate::hip::runtime::Runtime;
 use crate::installation::Loaded;
+use crate::library::coherence;
 use crate::locate::{self, ARCHIVE, SHARED_OBJECT};
-use crate::{coherence, unavailable};
+use crate::unavailable;
 
 /// The folder for one archive's shared object. It is named after the archive's path, size and time,
 /// so that an upgrade of ROCm cannot leave a stale one in use.

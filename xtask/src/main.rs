@@ -14,11 +14,11 @@ mod programs;
 
 // The backends' own compilers. Depending on those crates would keep this one from regenerating their
 // bindings whenever they are stale. They come through links, so that this crate can be packaged.
-#[path = "../backends/rocshmem/hiprtc.rs"]
+#[path = "../backends/rocshmem/compiler/mod.rs"]
 mod hiprtc;
-#[path = "../backends/nvshmem/link.rs"]
-mod link;
-#[path = "../backends/nvshmem/nvrtc.rs"]
+#[path = "../backends/nvshmem/compiler/linker.rs"]
+mod linker;
+#[path = "../backends/nvshmem/compiler/nvrtc.rs"]
 mod nvrtc;
 mod sys;
 

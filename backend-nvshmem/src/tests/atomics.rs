@@ -101,7 +101,10 @@ fn one_host_keeps_its_transport_only_where_that_brings_atomics() {
             }
         },
         |&(.., is_kept)| {
-            assert_eq!(crate::defaults::no_network(here("dev").as_ref()).is_none(), is_kept);
+            assert_eq!(
+                crate::library::variables::no_network(here("dev").as_ref()).is_none(),
+                is_kept
+            );
         },
     );
 }
@@ -109,6 +112,9 @@ fn one_host_keeps_its_transport_only_where_that_brings_atomics() {
 #[test]
 fn ucx_has_no_atomics_with_neither_an_adapter_nor_gdrcopy() {
     isolated!(|machine| machine.set("NVSHMEM_REMOTE_TRANSPORT", "ucx"), {
-        assert_eq!([false, true].map(crate::network::atomics), [Atomics::None, Atomics::All]);
+        assert_eq!(
+            [false, true].map(crate::library::network::atomics),
+            [Atomics::None, Atomics::All]
+        );
     });
 }

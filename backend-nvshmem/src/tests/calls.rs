@@ -7,9 +7,9 @@ use shmem_api::{DType, ReduceOp, SignalOp};
 use shmem_gpu::internal::{Driver, Library, RawStream};
 
 use super::*;
-use crate::bootstrap::{self, Id};
-use crate::gpu::Gpu;
-use crate::library::Started;
+use crate::cuda::gpu::Gpu;
+use crate::library::bootstrap::{self, Id};
+use crate::library::started::Started;
 
 const GIB: usize = 1 << 30;
 pub(super) const HEAP: usize = 1 << 40;

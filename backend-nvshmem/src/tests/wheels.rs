@@ -18,7 +18,7 @@ fn real_releases_load_their_plugin_and_time_out_on_an_absent_pe() {
         &["3.4.5", "3.9.1"],
         |version, machine| {
             let home = wheel(&format!("nvidia-nvshmem-cu13-{version}/nvidia/nvshmem"));
-            machine.set("NVSHMEM_HOME", home).command.envs(crate::defaults::one_host());
+            machine.set("NVSHMEM_HOME", home).command.envs(crate::library::variables::one_host());
         },
         |version| {
             assert_mentions(probe().unwrap(), &[&format!("NVSHMEM {version} ")]);

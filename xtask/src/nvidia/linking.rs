@@ -7,7 +7,7 @@ use shmem_api::Settings;
 use shmem_api::internal::Cache;
 use shmem_gpu::internal::Builder;
 
-use crate::link::Linker;
+use crate::linker::Linker;
 use crate::nvrtc::{Nvrtc, Target};
 use crate::packages::Package;
 

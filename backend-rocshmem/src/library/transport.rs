@@ -5,7 +5,7 @@ use std::{env, fs};
 use shmem_api::{Error, Result};
 use shmem_gpu::internal::search::{Search, folder_in};
 
-use crate::coherence::ALLOCATOR;
+use crate::library::coherence::ALLOCATOR;
 
 /// `is_remote` says that PE 0 is on another host.
 pub fn admit(n_pes: usize, is_remote: bool) -> Result<()> {

@@ -10,8 +10,8 @@ use shmem_api::Result;
 use shmem_gpu::internal::search::{self, Search};
 use shmem_gpu::internal::{Atomics, Driver, Loader, RawModule};
 
-use crate::gpu::Gpu;
-use crate::heap::is_on;
+use crate::cuda::gpu::Gpu;
+use crate::library::heap::is_on;
 
 /// Where `job_connectivity` lies in the device state, whose layout is part of NVSHMEM's ABI.
 const CONNECTIVITY: usize = 32;

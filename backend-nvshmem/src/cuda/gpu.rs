@@ -7,8 +7,8 @@ use std::time::Duration;
 use shmem_api::{Device, Error, Result};
 use shmem_gpu::internal::{DeviceFacts, Driver, Loader, RawEvent, RawGraph, RawKernel, RawStream};
 
-use crate::cuda::{CudaDriver, call};
-use crate::links;
+use crate::cuda::driver::{CudaDriver, call};
+use crate::cuda::nvml;
 use crate::sys::cuda::*;
 
 pub struct Gpu {
@@ -148,7 +148,7 @@ impl Driver for Gpu {
         unsafe {
             // A launcher may show each PE only its own GPU.
             if (api.cuDeviceGetByPCIBusId)(&mut peer, id.as_ptr()) != CUDA_SUCCESS {
-                return links::has_atomics_between(&own.to_string_lossy(), &id.to_string_lossy());
+                return nvml::has_atomics_between(&own.to_string_lossy(), &id.to_string_lossy());
             }
             (api.cuDeviceGetP2PAttribute)(&mut native, attribute, self.device, peer) == CUDA_SUCCESS
                 && native != 0

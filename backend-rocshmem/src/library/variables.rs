@@ -7,7 +7,7 @@ use shmem_api::backend::Scope;
 use shmem_api::{Error, Result, Settings};
 use shmem_gpu::internal::search;
 
-use crate::queues;
+use crate::hip::queues;
 
 const HEAP_SIZE: &str = "ROCSHMEM_HEAP_SIZE";
 const MAX_TEAMS: &str = "ROCSHMEM_MAX_NUM_TEAMS";

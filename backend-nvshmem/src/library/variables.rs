@@ -6,7 +6,8 @@ use std::path::Path;
 use shmem_api::{Collectives, Settings};
 use shmem_gpu::internal::search;
 
-use crate::{links, network};
+use crate::cuda::nvml;
+use crate::library::network;
 
 pub type Variable = (&'static str, &'static str);
 
@@ -28,7 +29,7 @@ pub fn no_network(devices: &Path) -> Option<Variable> {
     let is_of_use = env::var_os(NAME).is_none_or(|chosen| chosen.is_empty())
         && network::has_adapter(devices)
         && search::expand(devices, "nvidia*").iter().filter(|file| is_gpu(file)).count() > 1
-        && links::some_lack_atomics();
+        && nvml::some_lack_atomics();
     (!is_of_use).then_some((NAME, "none"))
 }
 

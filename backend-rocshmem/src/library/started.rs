@@ -12,9 +12,9 @@ use shmem_api::{DType, Error, Operation, ReduceOp, Result, SignalOp};
 use shmem_gpu::internal::search::root_cause;
 use shmem_gpu::internal::{Driver, Library, Loader, RawModule, RawStream, RawTeam};
 
-use crate::environment::RESERVE;
-use crate::gpu::Gpu;
+use crate::hip::gpu::Gpu;
 use crate::installation::Loaded;
+use crate::library::variables::RESERVE;
 use crate::sys::rocshmem::*;
 
 /// A stream call takes its block size from its bytes as an `int`, so 0 and 2 GiB launch nothing.

@@ -9,7 +9,7 @@ use shmem_api::{Error, Result};
 use shmem_gpu::internal::rtc::Rtc;
 use shmem_gpu::internal::{Compiler, Program, VendorCalls, search};
 
-use crate::link::Linker;
+use super::linker::Linker;
 use crate::sys::nvrtc::{self as sys, NVRTC_SUCCESS, nvrtcResult};
 
 /// NVRTC, set up for one architecture.

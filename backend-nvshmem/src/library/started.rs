@@ -10,11 +10,11 @@ use shmem_api::{DType, Error, Operation, ReduceOp, Result, SignalOp};
 use shmem_gpu::internal::search::root_cause;
 use shmem_gpu::internal::{Atomics, Driver, Library, Loader, RawModule, RawStream, RawTeam};
 
-use crate::gpu::Gpu;
-use crate::heap::{self, Heap};
-use crate::locate::Installation;
+use crate::cuda::gpu::Gpu;
+use crate::library::heap::{self, Heap};
+use crate::library::installation::Installation;
+use crate::library::{exits, network};
 use crate::sys::nvshmem::*;
-use crate::{exits, network};
 
 /// NVSHMEM's collective kernels keep offsets and counts in an `int`.
 const LARGEST_COLLECTIVE: usize = 1 << 30;

@@ -7,9 +7,10 @@ use shmem_api::platform::Arch;
 use shmem_api::{Error, Result};
 use shmem_gpu::internal::search::{self, Search};
 
-use crate::nvrtc::{Nvrtc, Target};
+use crate::compiler::nvrtc::{Nvrtc, Target};
+use crate::library::network;
 use crate::sys::{nvshmem::Nvshmem, reductions::Reductions, version::Version};
-use crate::{network, unavailable};
+use crate::unavailable;
 
 const FILE: &str = "libnvshmem_host.so.3";
 const HPC_SDK: &str = "/opt/nvidia/hpc_sdk";

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use shmem_api::{Error, Result};
 use shmem_gpu::internal::search::{self, Search};
 
-use crate::link::Linker;
-use crate::locate::{Installation, site_packages};
+use super::linker::Linker;
+use crate::library::installation::{Installation, site_packages};
 
 /// A header of each package that NVSHMEM's headers include.
 const CUDA_HEADERS: [&str; 3] = ["cuda_runtime.h", "crt/host_defines.h", "cuda/std/type_traits"];

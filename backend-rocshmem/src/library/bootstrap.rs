@@ -9,11 +9,11 @@ use shmem_api::{Error, Result, Settings};
 use shmem_gpu::internal::Driver;
 use shmem_gpu::internal::bootstrap::{Claim, Gate, check_place};
 
-use crate::gpu::Gpu;
+use crate::hip::gpu::Gpu;
 use crate::installation::Loaded;
-use crate::library::{Started, check};
+use crate::library::started::{Started, check};
+use crate::library::{transport, variables};
 use crate::sys::rocshmem::*;
-use crate::{environment, transport};
 
 /// The sole right to call rocSHMEM before a world owns it.
 fn claim(found: &Loaded) -> Result<Claim> {
@@ -69,7 +69,7 @@ pub fn join(
     found.limits.admit(settings, gpu.free_memory()?)?;
     transport::admit(join.n_pes, id.0[ADDRESS..] != this_host())?;
     if join.rank == 0 && join.n_pes > 1 {
-        environment::mention_impatience();
+        variables::mention_impatience();
     }
     // SAFETY: the gate keeps every other caller out.
     claim.join(place, settings.timeout, move || unsafe { start(found, gpu, id, place) })

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::ffi::c_int;
 use std::io::Write;
 
-use crate::heap::is_on;
+use crate::library::heap::is_on;
 
 unsafe extern "C" {
     safe fn atexit(handler: extern "C" fn()) -> c_int;

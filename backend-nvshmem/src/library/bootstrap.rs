@@ -10,10 +10,10 @@ use shmem_api::{DType, Error, ReduceOp, Result, SignalOp};
 use shmem_gpu::internal::bootstrap::{Claim, Gate, check_place};
 use shmem_gpu::internal::{Driver, Library, RawStream};
 
-use crate::exits;
-use crate::gpu::Gpu;
-use crate::library::{Started, check};
-use crate::locate::Installation;
+use crate::cuda::gpu::Gpu;
+use crate::library::exits;
+use crate::library::installation::Installation;
+use crate::library::started::{Started, check};
 use crate::sys::nvshmem::*;
 
 /// NVSHMEM's structs begin with their version and size.

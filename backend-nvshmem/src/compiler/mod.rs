@@ -1,0 +1,5 @@
+//! NVRTC, and nvJitLink for kernels that call NVSHMEM.
+
+mod linker;
+mod locate;
+pub mod nvrtc;
