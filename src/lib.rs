@@ -24,6 +24,7 @@
 //! | queue transfers, signals, collectives and kernels | [`PeStream`] |
 //! | find races and deadlocks in a test | `mock::run` |
 //! | choose a backend, a heap size or a timeout | [`Settings`] |
+//! | redirect or silence warnings | [`warnings`] |
 //! | ask about the machine | [`platform`], [`backends`] |
 //!
 //! The features `mock`, `nvshmem` and `rocshmem` are backends, and are on by default. `openshmem` is one
@@ -56,7 +57,7 @@ pub use shmem_api::{
     Event, Graph, Grid, HeapUsage, Kernel, KernelArg, Module, Operation, OtherError, PeStream,
     PeTeam, Pod, ReduceOp, Reducible, Result, Settings, Shmem, Signal, SignalOp, Signals, Stream,
     Strides, Support, Symmetric, SymmetricAlloc, Team, TeamRank, Tensor, TensorView, UniqueId,
-    View, Zeroable, bf16, bytemuck, f16,
+    View, Zeroable, bf16, bytemuck, f16, warnings,
 };
 pub use start::{join, run, run_with, unique_id};
 pub use survey::{BackendInfo, backends};

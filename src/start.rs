@@ -1,6 +1,5 @@
 //! The ways into a world: running a closure, or joining by unique id.
 
-use std::io::Write;
 use std::sync::Once;
 
 use shmem_api::backend::Join;
@@ -54,7 +53,7 @@ pub(crate) fn choose(settings: &Settings, launch: Option<&Launch>) -> Result<Can
     static WARNED: Once = Once::new();
     let selection = select_for(settings, launch)?;
     if let Some(warning) = &selection.warning {
-        WARNED.call_once(|| drop(writeln!(std::io::stderr(), "anyshmem: {warning}")));
+        WARNED.call_once(|| crate::warnings::warn(warning));
     }
     Ok(selection.provider)
 }

@@ -17,6 +17,7 @@ mod reduce;
 mod settings;
 mod typed;
 mod vocabulary;
+pub mod warnings;
 
 pub use backend::{Shmem, Stream, SymmetricAlloc, Team, UniqueId};
 pub use bytemuck::{self, Pod, Zeroable};

@@ -1,6 +1,5 @@
 //! Explains ranks that have not come to the rendezvous, long before the timeout does.
 
-use std::io::Write;
 use std::time::{Duration, Instant};
 
 use shmem_api::{Error, Result};
@@ -79,8 +78,7 @@ impl<'a> Lookout<'a> {
         let waited = self.start.elapsed();
         self.has_explained = waited >= QUIET_IN_COMPANY || waited >= QUIET_ALONE && is_alone();
         if self.has_explained {
-            let line = format!("anyshmem: waiting for {}\n", launch.describe_start());
-            let _ = std::io::stderr().write_all(line.as_bytes());
+            shmem_api::warnings::warn(format_args!("waiting for {}", launch.describe_start()));
         }
     }
 }
