@@ -39,9 +39,7 @@ pub fn run_with<T: Send>(
         #[cfg(feature = "nvshmem")]
         shmem_backend_nvshmem::Nvshmem::prepare(settings, is_one_host);
         #[cfg(feature = "rocshmem")]
-        if is_one_host {
-            shmem_backend_rocshmem::Rocshmem::stay_on_this_host();
-        }
+        shmem_backend_rocshmem::Rocshmem::prepare(is_one_host);
     }
     match launch {
         None => shmem_api::run(choose(settings, None)?.start(settings)?, settings, program),

@@ -18,7 +18,8 @@ use shmem_api::platform::{Arch, Requirement};
 use shmem_api::{Error, Operation, Result, Settings, Support};
 use shmem_gpu::GpuShmem;
 use shmem_gpu::internal::bootstrap::device_for;
-use shmem_gpu::internal::{Compiler, Toolchain, interfaces, search};
+use shmem_gpu::internal::{Compiler, Toolchain, interfaces};
+use shmem_platform::internal::environment;
 
 use crate::cuda::driver::CudaDriver;
 use crate::cuda::gpu::Gpu;
@@ -36,31 +37,21 @@ const PREBUILT_BASIC: &str = concat!(include_str!("compiler/basic.ptx"), "\0");
 pub struct Nvshmem;
 
 impl Nvshmem {
-    /// The variables that a job should have, unless the user has set them. All its PEs must agree on them.
-    #[doc(hidden)]
-    pub fn variables(settings: &Settings, is_one_host: bool) -> Vec<(&'static str, &'static str)> {
-        let mut variables = if is_one_host { variables::one_host() } else { Vec::new() };
-        variables.extend(variables::multicast(settings));
-        variables
+    /// The variables that a launcher should give every PE of a job, where the user has not set them.
+    pub fn variables(settings: &Settings, is_one_host: bool) -> Vec<(&'static str, String)> {
+        let one_host = if is_one_host { variables::one_host() } else { Vec::new() };
+        let all = one_host.into_iter().chain(variables::multicast(settings));
+        all.map(|(name, value)| (name, value.into())).collect()
     }
 
     /// Sets those [`variables`](Self::variables) that have no value, if the process has one thread.
     ///
     /// It must come before [`probe`](Provider::probe), which starts the driver and so its threads.
-    #[doc(hidden)]
     pub fn prepare(settings: &Settings, is_one_host: bool) {
-        search::set_defaults(variables::multicast(settings).as_slice());
-        if is_one_host {
-            Self::stay_on_this_host();
-        }
-    }
-
-    /// The part of [`prepare`](Self::prepare) that keeps a one-host job off the network.
-    #[doc(hidden)]
-    pub fn stay_on_this_host() {
-        // This one goes first, in case NVML leaves a thread behind.
-        if search::set_defaults(&[variables::LOOPBACK]) {
-            search::set_defaults(&variables::one_host());
+        environment::set_defaults(variables::multicast(settings).as_slice());
+        // The loopback goes first, in case NVML leaves a thread behind.
+        if is_one_host && environment::set_defaults(&[variables::LOOPBACK]) {
+            environment::set_defaults(&variables::one_host());
         }
     }
 
@@ -177,7 +168,7 @@ fn check_interface() -> Result<()> {
 }
 
 fn mention_loopback() {
-    search::mention_unset("to keep this one-host job off the network", &variables::one_host());
+    environment::warn_if_unset("to keep this one-host job off the network", &variables::one_host());
 }
 
 fn unavailable(reason: String) -> Error {

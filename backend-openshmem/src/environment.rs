@@ -4,6 +4,7 @@ use std::env;
 
 use shmem_api::backend::Join;
 use shmem_api::{Error, Result};
+use shmem_platform::internal::environment;
 
 use crate::library::Library;
 
@@ -47,11 +48,7 @@ pub(crate) fn prepare(library: &Library, join: &Join, heap_bytes: usize) -> Resu
 
     let size = format!("{}M", heap_bytes.div_ceil(1 << 20));
     let sizes = HEAP_SIZES.map(|name| (name, size.as_str()));
-    if has_one_thread() {
-        for (name, value) in defaults.into_iter().chain(sizes) {
-            // SAFETY: there is no other thread to read the environment.
-            unsafe { env::set_var(name, value) };
-        }
+    if environment::set(&[&defaults[..], &sizes].concat()) {
         return Ok(());
     }
     // The heap then has whatever size the library gives it, which must be one that it can read.
@@ -72,10 +69,4 @@ pub(crate) fn prepare(library: &Library, join: &Join, heap_bytes: usize) -> Resu
             settings.join(" ")
         ),
     })
-}
-
-/// Listing the tasks would miss some while another exits.
-fn has_one_thread() -> bool {
-    std::fs::read_to_string("/proc/self/status")
-        .is_ok_and(|status| status.contains("\nThreads:\t1\n"))
 }

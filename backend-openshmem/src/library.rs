@@ -1,12 +1,13 @@
 //! Finding and loading the library.
 
 use std::ffi::{CStr, c_int, c_void};
+use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
-use std::{env, fmt};
 
 use libloading::os::unix::Library as Handle;
 use shmem_api::{Error, Result};
+use shmem_platform::internal::search;
 
 use crate::sys::{self, Api};
 use crate::unavailable;
@@ -51,9 +52,9 @@ impl Library {
         let mut tried = String::new();
         for path in candidates() {
             // SAFETY: the file is named as an OpenSHMEM library, whose constructors start nothing.
-            match unsafe { libloading::Library::new(&path) } {
+            match unsafe { search::load(&path) } {
                 Ok(handle) => return Self::read(handle, path),
-                Err(error) => tried += &format!("\n  {}", explain(&error)),
+                Err(why) => tried += &format!("\n  {why}"),
             }
         }
         Err(unavailable(format!(
@@ -62,18 +63,17 @@ impl Library {
         )))
     }
 
-    fn read(handle: libloading::Library, path: PathBuf) -> Result<Self> {
-        // SAFETY: that function takes and gives nothing, and the handle is never closed.
+    fn read(handle: Handle, path: PathBuf) -> Result<Self> {
+        // SAFETY: that function takes and gives nothing, and the library is never unloaded.
         let progress = unsafe { handle.get("opal_progress") }.ok().map(|symbol| *symbol);
-        std::mem::forget(handle);
-        // SAFETY: it is loaded already, and the names have the standard's prototypes.
-        let api = unsafe { libloading::Library::new(&path).and_then(|it| Api::from_library(it)) };
+        // SAFETY: the names have the standard's prototypes.
+        let api = unsafe { Api::from_library(handle) };
         let api = api.map_err(|error| {
             let (major, minor) = OLDEST;
             unavailable(format!(
                 "{} is no OpenSHMEM {major}.{minor} library ({}); set {VARIABLE} to one",
                 path.display(),
-                explain(&error)
+                search::root_cause(&error)
             ))
         })?;
 
@@ -107,23 +107,13 @@ impl fmt::Display for Library {
 
 /// A library works only with its own launcher, so the one beside `oshrun` comes before the system's.
 fn candidates() -> Vec<PathBuf> {
-    if let Some(path) = env::var_os(VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from) {
-        let at_home =
-            path.strip_prefix("~").ok().and_then(|rest| Some(env::home_dir()?.join(rest)));
-        return vec![at_home.unwrap_or(path)];
+    if let Some(path) = search::folder_in(VARIABLE) {
+        return vec![path];
     }
-    let search = env::var_os("PATH").unwrap_or_default();
-    let launcher = env::split_paths(&search)
-        .filter(|folder| folder.is_absolute())
-        .find_map(|folder| folder.join("oshrun").canonicalize().ok());
+    let launcher = search::programs("oshrun").find_map(|file| file.canonicalize().ok());
     let prefix = launcher.as_deref().and_then(Path::parent).and_then(Path::parent);
     let folders = prefix.into_iter().flat_map(|prefix| [prefix.join("lib"), prefix.join("lib64")]);
     folders.chain([PathBuf::new()]).flat_map(|folder| FILES.map(|file| folder.join(file))).collect()
-}
-
-/// The dynamic loader's own words, which name the file or symbol.
-fn explain(error: &libloading::Error) -> String {
-    std::error::Error::source(error).map_or_else(|| error.to_string(), |cause| cause.to_string())
 }
 
 /// Open MPI registers all writable memory below `_end` as static data. If the executable does not

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use shmem_api::{Error, Result, Settings};
-use shmem_gpu::internal::search;
+use shmem_platform::internal::{environment, search};
 
 use crate::compiler::Hiprtc;
 use crate::hip::runtime::Runtime;
@@ -93,7 +93,8 @@ unsafe impl Sync for Loaded {}
 
 impl Loaded {
     fn find(settings: &Settings) -> Result<Self> {
-        let path = match locate::loaded_rocshmem() {
+        // A second copy would fight the first over the GPU.
+        let path = match search::loaded(SHARED_OBJECT) {
             Some(path) => coherence::admit_build(&path).map(|()| path)?,
             None => {
                 let mut path = locate::rocshmem(&[SHARED_OBJECT, "librocshmem.so.3", ARCHIVE])?;
@@ -101,7 +102,7 @@ impl Loaded {
                 if path.ends_with(ARCHIVE) {
                     path = Relinked::of(&path)?.existing()?;
                 }
-                variables::set_defaults(settings);
+                environment::set_defaults(&variables::for_any_job(settings));
                 path
             }
         };

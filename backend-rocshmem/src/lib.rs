@@ -20,12 +20,14 @@ use shmem_api::platform::{Arch, Generation, Requirement};
 use shmem_api::{Error, Operation, Result, Settings, Support};
 use shmem_gpu::GpuShmem;
 use shmem_gpu::internal::bootstrap::device_for;
-use shmem_gpu::internal::{Toolchain, interfaces, search};
+use shmem_gpu::internal::{Toolchain, interfaces};
+use shmem_platform::internal::environment;
 
 use crate::hip::gpu::Gpu;
 use crate::installation::Installation;
+use crate::library::bootstrap;
 use crate::library::bootstrap::Id;
-use crate::library::{bootstrap, variables};
+use crate::library::variables::{self, LOOPBACK};
 
 const NAME: &str = "rocshmem";
 
@@ -34,24 +36,17 @@ const NAME: &str = "rocshmem";
 pub struct Rocshmem;
 
 impl Rocshmem {
-    /// The variable without which a one-host job listens on an outward interface.
-    #[doc(hidden)]
-    pub const ONE_HOST: &[(&str, &str)] = &[("ROCSHMEM_BOOTSTRAP_SOCKET_IFNAME", "lo")];
-
-    /// Sets [`ONE_HOST`](Self::ONE_HOST) if it has no value and the process has one thread.
-    ///
-    /// Whoever knows that the job has one host calls this before [`probe`](Provider::probe), because
-    /// rocSHMEM reads its variables as it is loaded.
-    #[doc(hidden)]
-    pub fn stay_on_this_host() {
-        search::set_defaults(Self::ONE_HOST);
+    /// The variables that a launcher should give every PE of a job, where the user has not set them.
+    pub fn variables(settings: &Settings, is_one_host: bool) -> Vec<(&'static str, String)> {
+        let loopback = is_one_host.then(|| (LOOPBACK.0, LOOPBACK.1.into()));
+        variables::for_any_job(settings).into_iter().chain(loopback).collect()
     }
 
-    /// The variables that rocSHMEM needs for a job with these settings. Loading it sets those that
-    /// have no value, but only while the process has one thread, so a launcher should set them.
-    #[doc(hidden)]
-    pub fn variables(settings: &Settings) -> Vec<(&'static str, String)> {
-        variables::variables(settings)
+    /// Keeps a one-host job off the network, if the process has one thread. Loading rocSHMEM sets the
+    /// other [`variables`](Self::variables), and reads them all, so this must come before
+    /// [`probe`](Provider::probe).
+    pub fn prepare(is_one_host: bool) {
+        environment::set_defaults(is_one_host.then_some(LOOPBACK).as_slice());
     }
 
     /// The file of rocSHMEM's device functions for an AMD architecture, for kernels that call them.
@@ -106,7 +101,7 @@ impl Provider for Rocshmem {
     }
 
     fn start(&self, settings: &Settings) -> Result<Vec<GpuShmem>> {
-        Self::stay_on_this_host();
+        Self::prepare(true);
         let join = Join::new(self.unique_id(settings)?, 0, 1)?;
         mention_loopback();
         Ok(vec![self.join(&join, settings)?])
@@ -134,11 +129,11 @@ impl Provider for Rocshmem {
 }
 
 fn check_interface() -> Result<()> {
-    interfaces::check("ROCSHMEM_BOOTSTRAP_SOCKET_IFNAME", "ROCSHMEM_BOOTSTRAP_SOCKET_FAMILY")
+    interfaces::check(LOOPBACK.0, "ROCSHMEM_BOOTSTRAP_SOCKET_FAMILY")
 }
 
 fn mention_loopback() {
-    search::mention_unset("to keep this one-host job off the network", Rocshmem::ONE_HOST);
+    environment::warn_if_unset("to keep this one-host job off the network", &[LOOPBACK]);
 }
 
 fn unavailable(reason: String) -> Error {

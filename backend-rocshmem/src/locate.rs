@@ -1,28 +1,26 @@
 //! Where rocSHMEM, its device bitcode, HIP and hiprtc are installed.
 
-use std::env;
 use std::path::{Path, PathBuf};
 
 use shmem_api::platform::Arch;
 use shmem_api::{Error, Result};
-use shmem_gpu::internal::search::{self, Search};
+use shmem_platform::internal::search::{self, Search};
 
 use crate::unavailable;
 
 pub const SHARED_OBJECT: &str = "librocshmem.so";
 pub const ARCHIVE: &str = "librocshmem.a";
+const IN_HOME: &[&str] = &["lib", "lib64", "."];
 const HIP: &[&str] = &["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so"];
 const HIPRTC: &[&str] = &["libhiprtc.so.7", "libhiprtc.so.6", "libhiprtc.so"];
 
 /// Looks wherever a part of ROCm may be. It loads nothing, since rocSHMEM reads its variables then.
 fn in_rocm(search: &mut Search) -> Option<PathBuf> {
     const IN_PYTHON: &[&str] = &["amd/rocshmem/lib", "_rocm_sdk_devel/lib", "_rocm_sdk_core/lib"];
-    let library_path = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-    let library_path = env::split_paths(&library_path).filter(|folder| folder.is_absolute());
     (search.pip(IN_PYTHON))
         .or_else(|| search.conda(IN_PYTHON))
         .or_else(|| search.under(search::folder_in("ROCM_PATH"), &["lib", "lib64", "core*/lib"]))
-        .or_else(|| search.under(library_path, &["."]))
+        .or_else(|| search.under(search::folders_in("LD_LIBRARY_PATH"), &["."]))
         .or_else(|| search.under(search::folder_in("HOME"), &["rocshmem/lib"]))
         .or_else(|| search.under(["/opt"], &["rocm/lib", "rocm/core*/lib", "rocm-*/lib"]))
         .or_else(|| search.under(["/usr"], &["local/lib", "lib64", "lib/*-linux-gnu", "lib"]))
@@ -30,27 +28,11 @@ fn in_rocm(search: &mut Search) -> Option<PathBuf> {
         .or_else(|| Path::new("/dev/kfd").exists().then(|| search.ask_python(IN_PYTHON))?)
 }
 
-fn in_home(search: &mut Search) -> Option<PathBuf> {
-    search.under(search::folder_in("ROCSHMEM_HOME"), &["lib", "lib64", "."])
-}
-
-fn wrong_folder(name: &'static str, folder: &Path, file: &str) -> Error {
-    let expected = format!("a folder that holds {file}; unset it to search elsewhere");
-    Error::Setting { name, value: folder.display().to_string(), expected }
-}
-
-/// A copy of rocSHMEM that this process has loaded. A second one would fight it over the GPU.
-pub fn loaded_rocshmem() -> Option<PathBuf> {
-    Search::new(&[SHARED_OBJECT]).loaded()
-}
-
 /// The first file with one of these names.
 pub fn rocshmem(names: &[&str]) -> Result<PathBuf> {
     let (mut search, wanted) = (Search::new(names), names.join(" or "));
-    if let Some(home) = search::folder_in("ROCSHMEM_HOME") {
-        let missing =
-            || wrong_folder("ROCSHMEM_HOME", &home, &format!("lib/{}", names.join(" or lib/")));
-        return in_home(&mut search).ok_or_else(missing);
+    if let Some(path) = search.required_in("ROCSHMEM_HOME", IN_HOME)? {
+        return Ok(path);
     }
     let found = search.under(search::folder_in("ROCSHMEM_LIB_DIR"), &["."]);
     found.or_else(|| in_rocm(&mut search)).ok_or_else(|| {
@@ -66,11 +48,11 @@ pub fn bitcode(arch: Arch) -> Result<PathBuf> {
     let file = format!("librocshmem_device_{arch}.bc");
     let names = [file.as_str()];
     let mut search = Search::new(&names);
-    if let Some(folder) = search::folder_in("ROCSHMEM_LIB_DIR") {
-        let found = search.under([&folder], &["."]);
-        return found.ok_or_else(|| wrong_folder("ROCSHMEM_LIB_DIR", &folder, &file));
+    if let Some(path) = search.required_in("ROCSHMEM_LIB_DIR", &["."])? {
+        return Ok(path);
     }
-    in_home(&mut search).or_else(|| in_rocm(&mut search)).ok_or_else(|| {
+    let found = search.under(search::folder_in("ROCSHMEM_HOME"), IN_HOME);
+    found.or_else(|| in_rocm(&mut search)).ok_or_else(|| {
         unavailable(format!(
             "{file} was not found; set ROCSHMEM_LIB_DIR to its folder. Tried:{search}"
         ))

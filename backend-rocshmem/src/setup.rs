@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use shmem_api::internal::digest;
 use shmem_api::{Error, Result};
-use shmem_gpu::internal::search::folder_in;
+use shmem_platform::internal::search::folder_in;
 
 use crate::hip::runtime::Runtime;
 use crate::installation::Loaded;

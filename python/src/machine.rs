@@ -35,17 +35,11 @@ pub fn vendor_variables(is_one_host: Option<bool>) -> PyResult<Vec<(&'static str
         Some(known) => known,
         None => Launch::detect().map_err(exception)?.is_none_or(|launch| launch.is_one_host()),
     };
-    let mut variables = Vec::new();
-    for vendor in shmem_platform::gpus_present() {
-        let fixed = if vendor == Vendor::Amd {
-            variables.extend(Rocshmem::variables(&settings));
-            if is_one_host { Rocshmem::ONE_HOST.to_vec() } else { Vec::new() }
-        } else {
-            Nvshmem::variables(&settings, is_one_host)
-        };
-        variables.extend(fixed.into_iter().map(|(name, value)| (name, value.into())));
-    }
-    Ok(variables)
+    let variables = |vendor| match vendor {
+        Vendor::Amd => Rocshmem::variables(&settings, is_one_host),
+        _ => Nvshmem::variables(&settings, is_one_host),
+    };
+    Ok(shmem_platform::gpus_present().into_iter().flat_map(variables).collect())
 }
 
 /// The vendor's device functions for an architecture such as `sm_90` or `gfx942`.

@@ -17,6 +17,12 @@
 //! ```
 
 mod gpus;
+/// For the backends' crates, which are released together with this one.
+#[doc(hidden)]
+pub mod internal {
+    pub mod environment;
+    pub mod search;
+}
 mod launch;
 
 pub use gpus::{detect, detect_topology, detect_vendor, gpus_present, with_platform};

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
 
 use shmem_api::{Error, Result};
-use shmem_gpu::internal::{search, source};
+use shmem_gpu::internal::source;
+use shmem_platform::internal::search;
 
 use crate::sys::nvjitlink::*;
 

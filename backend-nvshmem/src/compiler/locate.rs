@@ -1,11 +1,10 @@
 //! Where the parts are that link NVSHMEM's device calls: its archive and headers, CUDA's headers, and
 //! nvJitLink. A machine may have some as wheels and others in a toolkit.
 
-use std::env;
 use std::path::{Path, PathBuf};
 
 use shmem_api::{Error, Result};
-use shmem_gpu::internal::search::{self, Search};
+use shmem_platform::internal::search::{self, Search};
 
 use super::linker::Linker;
 use crate::library::installation::{Installation, site_packages};
@@ -56,9 +55,7 @@ impl Installation {
             .iter()
             .flatten()
             .flat_map(|nvidia| wheels.iter().map(|wheel| nvidia.join(wheel)));
-        let path = env::var_os("PATH").unwrap_or_default();
-        let nvcc = env::split_paths(&path).filter(|folder| folder.is_absolute());
-        let nvcc = nvcc.filter_map(|folder| folder.join("nvcc").canonicalize().ok());
+        let nvcc = search::programs("nvcc").filter_map(|file| file.canonicalize().ok());
         let prefixes = (above(nvrtc, 2).into_iter().chain(wheels))
             .chain(
                 ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"]

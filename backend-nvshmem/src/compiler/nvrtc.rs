@@ -7,7 +7,8 @@ use std::sync::LazyLock;
 use shmem_api::internal::Cache;
 use shmem_api::{Error, Result};
 use shmem_gpu::internal::rtc::Rtc;
-use shmem_gpu::internal::{Compiler, Program, VendorCalls, search};
+use shmem_gpu::internal::{Compiler, Program, VendorCalls};
+use shmem_platform::internal::search;
 
 use super::linker::Linker;
 use crate::sys::nvrtc::{self as sys, NVRTC_SUCCESS, nvrtcResult};

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::ptr::null;
 
 use shmem_api::{Error, Result};
-use shmem_gpu::internal::search;
+use shmem_platform::internal::search;
 
 use crate::sys::cuda::*;
 use crate::sys::recent::Recent;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use shmem_api::platform::Arch;
 use shmem_api::{Error, Result};
-use shmem_gpu::internal::search::{self, Search};
+use shmem_platform::internal::search::{self, Search};
 
 use crate::compiler::nvrtc::{Nvrtc, Target};
 use crate::library::network;
@@ -132,13 +132,8 @@ fn find_nvshmem(cuda: i32) -> Result<PathBuf> {
     if let Some(path) = search.loaded() {
         return Ok(path);
     }
-    if let Some(home) = search::folder_in("NVSHMEM_HOME") {
-        let found = search.under([&home], &["lib", "lib64", "."]);
-        return found.ok_or_else(|| Error::Setting {
-            name: "NVSHMEM_HOME",
-            value: home.display().to_string(),
-            expected: format!("a folder that holds lib/{FILE}; unset it to search elsewhere"),
-        });
+    if let Some(path) = search.required_in("NVSHMEM_HOME", &["lib", "lib64", "."])? {
+        return Ok(path);
     }
     // The HPC SDK and NVIDIA's system packages keep a build for each CUDA version. A driver runs
     // those of its own major version and earlier ones.

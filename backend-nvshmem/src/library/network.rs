@@ -1,14 +1,14 @@
 //! Which atomics NVSHMEM's network transport has. It has no query for that, and answers a missing one
 //! by ending the process, or by a GPU atomic over a link that has none.
 
+use std::env;
 use std::ffi::{c_int, c_void};
 use std::path::Path;
-use std::{env, fs};
 
 use libloading::Library;
 use shmem_api::Result;
-use shmem_gpu::internal::search::{self, Search};
 use shmem_gpu::internal::{Atomics, Driver, Loader, RawModule};
+use shmem_platform::internal::search;
 
 use crate::cuda::gpu::Gpu;
 use crate::library::heap::is_on;
@@ -36,8 +36,7 @@ pub fn has_adapter(devices: &Path) -> bool {
 /// The atomics of a transport that is running. With GDRCopy, the target's CPU does them.
 pub fn atomics(has_adapter: bool) -> Atomics {
     // NVSHMEM unloads an IBGDA that fails to start, and goes on without it.
-    let maps = fs::read("/proc/self/maps").unwrap_or_default();
-    let runs_ibgda = String::from_utf8_lossy(&maps).contains("/nvshmem_transport_ibgda.so");
+    let runs_ibgda = search::loaded("nvshmem_transport_ibgda.so").is_some();
     match &*transport() {
         _ if runs_ibgda || uses_gdrcopy() => Atomics::All,
         "ibrc" => Atomics::Adds,
@@ -48,7 +47,7 @@ pub fn atomics(has_adapter: bool) -> Atomics {
 
 /// NVSHMEM unloads a GDRCopy that it cannot use. Other code may have loaded one, so it is tried too.
 fn uses_gdrcopy() -> bool {
-    let Some(path) = Search::new(&["libgdrapi.so.2"]).loaded() else { return false };
+    let Some(path) = search::loaded("libgdrapi.so.2") else { return false };
     // SAFETY: the library is loaded already, and these are its prototypes.
     let opens = || unsafe {
         let library = Library::new(&path)?;

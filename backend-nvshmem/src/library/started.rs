@@ -7,8 +7,8 @@ use std::ptr::null;
 use std::sync::Arc;
 
 use shmem_api::{DType, Error, Operation, ReduceOp, Result, SignalOp};
-use shmem_gpu::internal::search::root_cause;
 use shmem_gpu::internal::{Atomics, Driver, Library, Loader, RawModule, RawStream, RawTeam};
+use shmem_platform::internal::search::root_cause;
 
 use crate::cuda::gpu::Gpu;
 use crate::library::heap::{self, Heap};

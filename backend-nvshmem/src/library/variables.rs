@@ -4,7 +4,7 @@ use std::env;
 use std::path::Path;
 
 use shmem_api::{Collectives, Settings};
-use shmem_gpu::internal::search;
+use shmem_platform::internal::search;
 
 use crate::cuda::nvml;
 use crate::library::network;

@@ -1,8 +1,8 @@
 //! Which atomics a job has, on links and networks that lack some.
 
 use shmem_api::SignalOp;
-use shmem_gpu::internal::search::Search;
 use shmem_gpu::internal::{Atomics, Driver, Library};
+use shmem_platform::internal::search;
 
 use super::calls::{HEAP, ON, start};
 use super::*;
@@ -27,7 +27,7 @@ fn no_signal_add_reaches_the_library_unless_a_transport_runs() {
         |&(.., has_adds)| {
             let (mut library, _) = start();
             assert_eq!(library.network_atomics() != Atomics::None, has_adds);
-            assert_eq!(Search::new(&[PLUGIN]).loaded().is_some(), has_adds);
+            assert_eq!(search::loaded(PLUGIN).is_some(), has_adds);
             // SAFETY: the stand-in touches no memory.
             let both = |op| unsafe {
                 [

@@ -59,7 +59,7 @@ fn a_library_that_the_process_has_loaded_wins_over_all() {
     isolated!(|machine| machine.with_nvshmem().install("torch"), {
         let file = here(&format!("torch/{NVSHMEM_FILE}"));
         // SAFETY: the stand-in has no constructor.
-        unsafe { shmem_gpu::internal::search::load(Path::new(&file)) }.unwrap();
+        unsafe { shmem_platform::internal::search::load(Path::new(&file)) }.unwrap();
         assert_mentions(probe().unwrap(), &[&file]);
     });
 }

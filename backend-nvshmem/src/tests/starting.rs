@@ -79,7 +79,7 @@ fn loopback_is_set_only_before_the_driver_makes_threads() {
         |&(in_time, expected)| {
             with_one_thread(|| {
                 if in_time {
-                    Nvshmem::stay_on_this_host();
+                    Nvshmem::prepare(&Settings::default(), true);
                 }
                 probe().unwrap();
                 assert!(Nvshmem.start(&Settings::default()).is_err());

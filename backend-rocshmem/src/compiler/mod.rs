@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use shmem_api::internal::Cache;
 use shmem_api::{Error, Result};
 use shmem_gpu::internal::rtc::Rtc;
-use shmem_gpu::internal::{Compiler, Program, VendorCalls, search, source};
+use shmem_gpu::internal::{Compiler, Program, VendorCalls, source};
+use shmem_platform::internal::search;
 
 use crate::sys::hiprtc as sys;
 

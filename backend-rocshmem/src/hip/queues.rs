@@ -2,9 +2,9 @@
 //! stream's wait cannot end that wait.
 
 use std::collections::HashSet;
-use std::io::Write;
 use std::sync::{Mutex, Once, PoisonError};
 
+use shmem_api::warnings::warn;
 use shmem_gpu::internal::RawStream;
 
 const LIMIT: &str = "GPU_MAX_HW_QUEUES";
@@ -33,11 +33,10 @@ impl Queues {
         let (limit, needed) = (self.limit, streams.len() + 1);
         if needed > limit {
             WARNING.call_once(|| {
-                let _ = writeln!(
-                    std::io::stderr(),
-                    "anyshmem: {needed} streams, with HIP's own, share {limit} hardware queues, so one \
-                     that waits can hold up another; use fewer, or raise {LIMIT} before the program starts"
-                );
+                warn(format_args!(
+                    "{needed} streams, with HIP's own, share {limit} hardware queues, so one that waits \
+                     can hold up another; use fewer, or raise {LIMIT} before the program starts"
+                ));
             });
         }
     }

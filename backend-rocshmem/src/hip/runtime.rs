@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::path::Path;
 
 use shmem_api::{Error, Result};
-use shmem_gpu::internal::search;
+use shmem_platform::internal::search;
 
 use crate::sys::hip::*;
 use crate::unavailable;

@@ -8,11 +8,13 @@ use shmem_api::internal::digest;
 use shmem_api::{Error, Result, Settings};
 use shmem_gpu::internal::Driver;
 use shmem_gpu::internal::bootstrap::{Claim, Gate, check_place};
+use shmem_platform::internal::environment::warn_if_unset;
 
 use crate::hip::gpu::Gpu;
 use crate::installation::Loaded;
 use crate::library::started::{Started, check};
-use crate::library::{transport, variables};
+use crate::library::transport;
+use crate::library::variables::BOOTSTRAP_TIMEOUT;
 use crate::sys::rocshmem::*;
 
 /// The sole right to call rocSHMEM before a world owns it.
@@ -69,7 +71,7 @@ pub fn join(
     found.limits.admit(settings, gpu.free_memory()?)?;
     transport::admit(join.n_pes, id.0[ADDRESS..] != this_host())?;
     if join.rank == 0 && join.n_pes > 1 {
-        variables::mention_impatience();
+        warn_if_unset("so that rocSHMEM waits over 5 s for a late PE", &[BOOTSTRAP_TIMEOUT]);
     }
     // SAFETY: the gate keeps every other caller out.
     claim.join(place, settings.timeout, move || unsafe { start(found, gpu, id, place) })

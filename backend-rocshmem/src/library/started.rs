@@ -9,8 +9,8 @@ use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
 use shmem_api::{DType, Error, Operation, ReduceOp, Result, SignalOp};
-use shmem_gpu::internal::search::root_cause;
 use shmem_gpu::internal::{Driver, Library, Loader, RawModule, RawStream, RawTeam};
+use shmem_platform::internal::search::root_cause;
 
 use crate::hip::gpu::Gpu;
 use crate::installation::Loaded;

@@ -3,7 +3,7 @@
 use std::{env, fs};
 
 use shmem_api::{Error, Result};
-use shmem_gpu::internal::search::{Search, folder_in};
+use shmem_platform::internal::search::{folder_in, loaded};
 
 use crate::library::coherence::ALLOCATOR;
 
@@ -14,10 +14,8 @@ pub fn admit(n_pes: usize, is_remote: bool) -> Result<()> {
     // rocSHMEM looks for these words anywhere in the value, in this order.
     let chosen =
         ["gda", "ro", "ipc"].into_iter().find(|word| transport.to_lowercase().contains(word));
-    let has_mpi = || {
-        value("OMPI_COMM_WORLD_SIZE").parse() == Ok(n_pes)
-            || Search::new(&["libmpi.so"]).loaded().is_some()
-    };
+    let has_mpi =
+        || value("OMPI_COMM_WORLD_SIZE").parse() == Ok(n_pes) || loaded("libmpi.so").is_some();
     let needs_mpi = match chosen {
         Some("ro") => Some(format!("ROCSHMEM_BACKEND={transport}")),
         _ => (value("ROCSHMEM_UNIQUEID_WITH_MPI") == "1")

@@ -5,7 +5,6 @@ use std::env;
 
 use shmem_api::backend::Scope;
 use shmem_api::{Error, Result, Settings};
-use shmem_gpu::internal::search;
 
 use crate::hip::queues;
 
@@ -14,8 +13,11 @@ const MAX_TEAMS: &str = "ROCSHMEM_MAX_NUM_TEAMS";
 const DEFAULT_HEAP: usize = 1 << 30;
 const DEFAULT_TEAMS: usize = 40;
 
+/// Otherwise rocSHMEM listens on an outward interface.
+pub const LOOPBACK: (&str, &str) = ("ROCSHMEM_BOOTSTRAP_SOCKET_IFNAME", "lo");
+
 /// rocSHMEM gives up on a late PE after 5 s. With a year, `SHMEM_TIMEOUT` always comes first.
-const PATIENCE: (&str, &str) = ("ROCSHMEM_BOOTSTRAP_TIMEOUT", "31622400");
+pub const BOOTSTRAP_TIMEOUT: (&str, &str) = ("ROCSHMEM_BOOTSTRAP_TIMEOUT", "31622400");
 
 /// The part of the heap that is left for rocSHMEM's own use, and for padding.
 pub const RESERVE: usize = 8 << 20;
@@ -35,18 +37,13 @@ fn teams_needed(settings: &Settings) -> usize {
     settings.max_teams + Scope::SLOTS + 2
 }
 
-pub fn variables(settings: &Settings) -> Vec<(&'static str, String)> {
+pub fn for_any_job(settings: &Settings) -> Vec<(&'static str, String)> {
     let (heap, teams) = (heap_needed(settings), teams_needed(settings));
     let heap = settings.symmetric_size.map(|_| (HEAP_SIZE, heap.to_string()));
     let teams = (teams > DEFAULT_TEAMS).then(|| (MAX_TEAMS, teams.to_string()));
-    let fixed = [PATIENCE].into_iter().chain((!settings.share_gpu).then_some(queues::RAISED));
+    let fixed =
+        [BOOTSTRAP_TIMEOUT].into_iter().chain((!settings.share_gpu).then_some(queues::RAISED));
     fixed.map(|(name, value)| (name, value.into())).chain(heap).chain(teams).collect()
-}
-
-/// Sets the [`variables`] that have no value, if the process has one thread.
-pub fn set_defaults(settings: &Settings) {
-    let variables = variables(settings);
-    search::set_defaults(&Vec::from_iter(variables.iter().map(|(name, value)| (*name, &**value))));
 }
 
 /// What rocSHMEM found in the environment.
@@ -97,8 +94,4 @@ impl Limits {
         }
         Ok(())
     }
-}
-
-pub fn mention_impatience() {
-    search::mention_unset("so that rocSHMEM waits over 5 s for a late PE", &[PATIENCE]);
 }

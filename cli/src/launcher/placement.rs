@@ -88,17 +88,13 @@ impl Placement {
         if let Some(backend) = &self.options.backend {
             plan.set("SHMEM_BACKEND", backend);
         }
-        // The vendors' libraries read these, and a program with threads cannot set them itself.
-        for (name, value) in
-            [&Nvshmem::variables(&self.settings, true), Rocshmem::ONE_HOST].concat()
-        {
-            plan.suggest(name, value);
-        }
         let mut settings = self.settings.clone();
         if !self.gpus.is_empty() {
             settings.share_gpu = n_pes > self.gpus.len();
         }
-        for (name, value) in Rocshmem::variables(&settings) {
+        // The vendors' libraries read these, and a program with threads cannot set them itself.
+        let vendors = [Nvshmem::variables, Rocshmem::variables];
+        for (name, value) in vendors.into_iter().flat_map(|variables| variables(&settings, true)) {
             plan.suggest(name, value);
         }
         if self.gpus.is_empty() {

@@ -98,9 +98,7 @@ fn link_command(args: &Args, archive: &Path, output: &Path) -> Command {
         let all = prefixes.iter().flat_map(|prefix| paths.iter().map(|path| prefix.join(path)));
         all.filter(|path| path.exists()).collect()
     };
-    let on_path = std::env::var_os("PATH").unwrap_or_default();
-    let on_path = std::env::split_paths(&on_path).map(|folder| folder.join("amdclang++"));
-    let on_path = on_path.filter(|path| path.is_absolute() && path.exists());
+    let on_path = shmem_platform::internal::search::programs("amdclang++");
     let compiler = args.compiler.clone().into_iter().chain(below(&COMPILERS)).chain(on_path).next();
 
     let mut command = Command::new(compiler.unwrap_or("hipcc".into()));

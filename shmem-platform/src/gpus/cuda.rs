@@ -3,10 +3,11 @@
 use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::path::Path;
 
-use libloading::Library;
+use libloading::os::unix::Library;
 use shmem_api::platform::{Arch, Feature, Gpu, Platform};
 
 use super::nvidia;
+use crate::internal::search;
 
 const NO_DEVICE: c_int = 100;
 
@@ -24,7 +25,7 @@ enum Attribute {
     HandleTypePosixFileDescriptorSupported = 103,
 }
 
-struct Driver(&'static Library);
+struct Driver(Library);
 
 /// Calls a driver function, given each argument with its type, and gives its status.
 macro_rules! call {
@@ -43,12 +44,9 @@ struct Status {
 
 pub(super) fn platform(library: &Path) -> Result<Platform, String> {
     // SAFETY: NVIDIA's driver library is safe to load at any time.
-    let loaded = unsafe { Library::new(library) }.map_err(|error| {
-        let cause = std::error::Error::source(&error).map_or(error.to_string(), |e| e.to_string());
-        format!("cannot load it: {cause}")
-    })?;
-    // The driver starts threads, so it can never be unloaded.
-    let driver = Driver(Box::leak(Box::new(loaded)));
+    let loaded =
+        unsafe { search::load(library) }.map_err(|why| format!("cannot load it: {why}"))?;
+    let driver = Driver(loaded);
     let devices = driver.devices()?;
 
     let mut platform = Platform::default();

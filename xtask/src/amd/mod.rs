@@ -11,7 +11,8 @@ use std::sync::Mutex;
 
 use anyhow::{Result, ensure};
 use shmem_gpu::internal::rtc::Rtc;
-use shmem_gpu::internal::{Compiler, search, source};
+use shmem_gpu::internal::{Compiler, source};
+use shmem_platform::internal::search;
 
 use self::audited::Audited;
 use self::clang::Clang;

@@ -1,8 +1,8 @@
-//! Finding, loading and configuring a vendor's shared library.
+//! Finding and loading a vendor's shared library.
 
 use std::cmp::Reverse;
-use std::ffi::{OsStr, c_void};
-use std::io::{Read, Seek, Write};
+use std::ffi::OsStr;
+use std::io::{Read, Seek};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use std::{env, fmt, fs, thread};
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+use shmem_api::Error;
 pub use shmem_api::internal::variables::path_in as folder_in;
 
 /// A search for one library. Each step gives the file if it finds it, and the search displays as
@@ -30,7 +31,7 @@ impl<'a> Search<'a> {
     /// Looks among the libraries that this process has already loaded.
     pub fn loaded(&mut self) -> Option<PathBuf> {
         self.note("the libraries that this process has loaded".into());
-        self.names.iter().find_map(|name| mapped_file(name))
+        self.names.iter().find_map(|name| loaded(name))
     }
 
     /// Looks in each of the `folders` of each root. A folder may hold `*`, as for [`expand`].
@@ -53,10 +54,30 @@ impl<'a> Search<'a> {
         None
     }
 
+    /// Looks in the `folders` of the root that `variable` names, if it is set.
+    ///
+    /// # Errors
+    /// [`Error::Setting`] if the file is not there, since the user would not expect another copy.
+    pub fn required_in(
+        &mut self,
+        variable: &'static str,
+        folders: &[&str],
+    ) -> Result<Option<PathBuf>, Error> {
+        let Some(root) = folder_in(variable) else { return Ok(None) };
+        self.under([&root], folders).map(Some).ok_or_else(|| {
+            let files =
+                self.names.iter().map(|name| format!("{}/{name}", folders[0]).replace("./", ""));
+            let files = Vec::from_iter(files).join(" or ");
+            let expected = format!("a folder that holds {files}; unset it to search elsewhere");
+            Error::Setting { name: variable, value: root.display().to_string(), expected }
+        })
+    }
+
     /// Looks in the packages of `VIRTUAL_ENV`, and of the prefix that holds the `python3` on
     /// `PATH`, without starting Python.
     pub fn pip(&mut self, folders: &[&str]) -> Option<PathBuf> {
-        let beside_python = python().and_then(|path| Some(path.parent()?.parent()?.to_owned()));
+        let beside_python =
+            programs("python3").next().and_then(|path| Some(path.parent()?.parent()?.to_owned()));
         self.under(
             folder_in("VIRTUAL_ENV").into_iter().chain(beside_python).flat_map(packages),
             folders,
@@ -79,7 +100,7 @@ impl<'a> Search<'a> {
             // SAFETY: the caller vouches for libraries of these names.
             unsafe { load(Path::new(name)) }.ok()?;
             // The bare name serves for loading too, where /proc is hidden.
-            Some(mapped_file(name).unwrap_or_else(|| name.into()))
+            Some(loaded(name).unwrap_or_else(|| name.into()))
         })
     }
 
@@ -134,7 +155,7 @@ fn children(folder: &Path, pattern: &str) -> Vec<PathBuf> {
     names.iter().map(|name| folder.join(name)).collect()
 }
 
-/// Loads a library for good, and gives its `dlopen` handle. Vendors' libraries leave threads and
+/// Loads a library for good. Vendors' libraries leave threads and
 /// exit handlers behind, so closing the handle does not unload it.
 ///
 /// # Errors
@@ -142,11 +163,11 @@ fn children(folder: &Path, pattern: &str) -> Vec<PathBuf> {
 ///
 /// # Safety
 /// The library's constructors run, and must be sound.
-pub unsafe fn load(path: &Path) -> Result<*mut c_void, String> {
+pub unsafe fn load(path: &Path) -> Result<Library, String> {
     const RTLD_NODELETE: i32 = 0x1000;
     // SAFETY: the caller vouches for the library.
     let library = unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE) };
-    library.map(Library::into_raw).map_err(|error| root_cause(&error))
+    library.map_err(|error| root_cause(&error))
 }
 
 /// Loads a library for good and fills a table from it, or gives the dynamic loader's complaint,
@@ -161,8 +182,8 @@ pub unsafe fn open<T>(
     path: &Path,
     from_library: unsafe fn(Library) -> Result<T, libloading::Error>,
 ) -> Result<T, String> {
-    // SAFETY: the caller vouches for the library and its prototypes, and the handle is ours alone.
-    unsafe { from_library(Library::from_raw(load(path)?)) }.map_err(|error| root_cause(&error))
+    // SAFETY: the caller vouches for the library and its prototypes.
+    unsafe { from_library(load(path)?) }.map_err(|error| root_cause(&error))
 }
 
 /// The message of the innermost error, which for a failed load is the dynamic loader's own.
@@ -170,35 +191,8 @@ pub fn root_cause(error: &dyn std::error::Error) -> String {
     error.source().map_or_else(|| error.to_string(), root_cause)
 }
 
-/// Gives each of these variables its value unless it has one, and says whether all now have one.
-///
-/// Changing the environment is unsound beside other threads, so this changes nothing if there are
-/// any. Starting a GPU driver makes some.
-pub fn set_defaults(variables: &[(&str, &str)]) -> bool {
-    let mut unset = variables.iter().filter(|(name, _)| env::var_os(name).is_none());
-    // Listing the tasks would miss some while another exits.
-    if !fs::read_to_string("/proc/self/status")
-        .is_ok_and(|status| status.contains("\nThreads:\t1\n"))
-    {
-        return unset.next().is_none();
-    }
-    for (name, value) in unset {
-        // SAFETY: this is the only thread, and it starts no other meanwhile.
-        unsafe { env::set_var(name, value) };
-    }
-    true
-}
-
-/// Says, in one line on standard error, which of these variables have no value, and what they are for.
-pub fn mention_unset(purpose: &str, variables: &[(&str, &str)]) {
-    let unset = variables.iter().filter(|(name, _)| env::var_os(name).is_none());
-    let unset: Vec<_> = unset.map(|(name, value)| format!("{name}={value}")).collect();
-    if !unset.is_empty() {
-        let _ = writeln!(std::io::stderr(), "anyshmem: {purpose}, set {}", unset.join(" "));
-    }
-}
-
-fn mapped_file(name: &str) -> Option<PathBuf> {
+/// The file of a library that this process has loaded.
+pub fn loaded(name: &str) -> Option<PathBuf> {
     let maps = fs::read("/proc/self/maps").ok()?;
     let mut files = maps.split(|&byte| byte == b'\n').filter_map(|line| {
         let start = line.iter().position(|&byte| byte == b'/')?;
@@ -216,21 +210,28 @@ fn packages(prefix: PathBuf) -> Vec<PathBuf> {
     expand(&prefix, "lib/python3*/site-packages")
 }
 
-fn python() -> Option<PathBuf> {
-    // A relative entry would run a program from whatever folder the user happens to be in.
-    env::split_paths(&env::var_os("PATH")?)
-        .map(|folder| folder.join("python3"))
-        .find(|file| file.is_absolute() && file.is_file())
+/// The folders of a variable such as `PATH`. A relative one would take files from wherever the user is.
+pub fn folders_in(variable: &str) -> Vec<PathBuf> {
+    let list = env::var_os(variable).unwrap_or_default();
+    env::split_paths(&list).filter(|folder| folder.is_absolute()).collect()
+}
+
+/// Each program of this name on `PATH`.
+pub fn programs(name: &str) -> impl Iterator<Item = PathBuf> {
+    folders_in("PATH")
+        .into_iter()
+        .map(move |folder| folder.join(name))
+        .filter(|file| file.is_file())
 }
 
 fn import_path() -> Option<Vec<PathBuf>> {
-    const PATIENCE: Duration = Duration::from_secs(20);
+    const TIMEOUT: Duration = Duration::from_secs(20);
     // Start-up hooks may print too, so each folder gets a NUL on both sides. `sys` is built in,
     // and so cannot be replaced by a file in the current folder.
     const SCRIPT: &str = "import sys; print('', *sys.path, '', sep='\\0')";
     // A file needs no reading thread, and cannot be held open against us by a grandchild.
     let mut output = tempfile::tempfile().ok()?;
-    let mut child = Command::new(python()?)
+    let mut child = Command::new(programs("python3").next()?)
         .args(["-c", SCRIPT])
         .stdin(Stdio::null())
         .stdout(output.try_clone().ok()?)
@@ -239,7 +240,7 @@ fn import_path() -> Option<Vec<PathBuf>> {
         .ok()?;
     let started = Instant::now();
     while let Ok(None) = child.try_wait() {
-        if started.elapsed() > PATIENCE {
+        if started.elapsed() > TIMEOUT {
             child.kill().ok()?;
         }
         thread::sleep(Duration::from_millis(2));
@@ -277,11 +278,5 @@ mod tests {
     fn a_loaded_library_is_found_by_its_whole_name() {
         assert!(Search::new(&["libc.so.6"]).loaded().unwrap().is_file());
         assert_eq!(Search::new(&["libc.s"]).loaded(), None);
-    }
-
-    #[test]
-    fn the_environment_is_left_alone_beside_other_threads() {
-        let set = thread::spawn(|| set_defaults(&[("SHMEM_NEVER_SET", "1")])).join().unwrap();
-        assert_eq!((set, env::var_os("SHMEM_NEVER_SET")), (false, None));
     }
 }
