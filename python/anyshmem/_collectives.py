@@ -8,11 +8,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
-from . import _native, _world
-from ._refusal import as_int64, take_part
+from . import _eager
 from ._teams import Team, number_of
-from ._tensors import Tensor, describe_all, is_compiling, note_written, raw_stream, untraced
-from ._threads import alone
+from ._tensors import Tensor, is_compiling, untraced
 
 if TYPE_CHECKING:
     from torch.cuda import Stream
@@ -22,12 +20,12 @@ Reduction: TypeAlias = Literal["sum", "product", "min", "max", "and", "or", "xor
 
 def barrier(*, team: Team | None = None, stream: Stream | None = None) -> None:
     """A `quiet`, after which later work waits until every member's stream has arrived."""
-    untraced(_meet, "barrier", number_of(team), stream)
+    untraced(_eager.sync_or_barrier, "barrier", number_of(team), stream)
 
 
 def sync(*, team: Team | None = None, stream: Stream | None = None) -> None:
     """Later work waits until every member's stream has arrived. It completes no put."""
-    untraced(_meet, "sync", number_of(team), stream)
+    untraced(_eager.sync_or_barrier, "sync", number_of(team), stream)
 
 
 def broadcast(
@@ -101,48 +99,4 @@ def _run(
 
         _operators.trace(name, dst, src, number_of(team), op, root)
     else:
-        untraced(run_now, name, dst, src, number_of(team), op, root, stream)
-
-
-def run_now(
-    name: str,
-    dst: Tensor,
-    src: Tensor | None,
-    team: int,
-    op: str,
-    root: int,
-    stream: Stream | None = None,
-) -> None:
-    alone(team, name, _submit, name, dst, src, team, op, root, stream)
-
-
-def _submit(
-    name: str, dst: Tensor, src: Tensor | None, team: int, op: str, root: int, stream: Stream | None
-) -> None:
-    world = _world.running()
-    raw = _stream_for(name, team, stream)
-    try:
-        if not isinstance(op, str):
-            raise TypeError(f'{name}: op must be a name such as "sum" or "max", not {op!r}')
-        call = (name, op, as_int64("root", root))
-        described = describe_all((dst,) if src is None else (dst, src), stream, raw)
-    except Exception:
-        take_part(_native.refuse, world, raw, team, name)
-        raise
-    if _native.collective(world, raw, described[0], described[-1], team, call):
-        note_written(dst)
-
-
-def _meet(name: str, team: int, stream: Stream | None) -> None:
-    raw = _stream_for(name, team, stream)
-    alone(team, name, _native.meet, _world.running(), raw, team, name == "barrier")
-
-
-def _stream_for(name: str, team: int, stream: Stream | None) -> int:
-    world = _world.running()
-    try:
-        return raw_stream(stream, world.device)
-    except Exception:
-        current = raw_stream(None, world.device)
-        take_part(_native.refuse, world, current, team, name)
-        raise
+        untraced(_eager.collective, name, dst, src, number_of(team), op, root, stream)

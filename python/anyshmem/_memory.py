@@ -1,4 +1,4 @@
-"""Symmetric tensors, and other memory that a PE's device can reach."""
+"""Symmetric tensors, and other memory that a PE's device can access."""
 
 from __future__ import annotations
 
@@ -26,10 +26,7 @@ def zeros(shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch
     On return every PE's copy is zero. The tensor and its views keep the memory, and a later
     allocation reuses it once every PE has dropped them.
     """
-    require_torch()
-    import torch
-
-    world = _world.outside_capture("zeros")
+    torch, world = require_torch(), _world.outside_capture("zeros")
     with taking_part_if_refused(_refuse_allocation, world):
         dtype = torch.get_default_dtype() if dtype is None else dtype
         if not isinstance(dtype, torch.dtype):
@@ -56,9 +53,7 @@ def _reduce_array(array: Array) -> tuple[Any, tuple[Any]]:
         import numpy
 
         return numpy.asarray, (numpy.from_dlpack(array),)
-    require_torch()
-    import torch
-
+    torch = require_torch()
     return torch.Tensor.detach, (torch.from_dlpack(array),)
 
 
@@ -134,15 +129,12 @@ def heap_bases() -> torch.Tensor:
 
     A kernel finds PE `p`'s copy of an address at `address - bases[rank] + bases[p]`.
     """
-    require_torch()
-    import torch
-
-    world = _world.outside_capture("heap_bases")
+    torch, world = require_torch(), _world.outside_capture("heap_bases")
     return torch.tensor(_native.heap_bases(world), dtype=torch.int64, device=world.device)
 
 
 def register_host_memory(tensor: Tensor) -> HostRegistration:
-    """Pins a contiguous CPU tensor, and lets this PE's GPU reach it. Not collective.
+    """Pins a contiguous CPU tensor, and lets this PE's GPU access it. Not collective.
 
     Keep the result while a kernel may use its `device_ptr`. Once it is dropped, the next registration
     or the end of the world unpins the memory.

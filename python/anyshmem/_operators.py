@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _world
-from ._collectives import run_now
-
-_Result = TypeVar("_Result")
+from . import _eager, _world
+from ._tensors import untraced
 
 # Every operator claims to write this tensor. A compiler can then neither reorder two collectives nor
 # drop one whose result this PE ignores, which would leave the members in different calls. As a
@@ -27,13 +24,13 @@ _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
 
 
 def _run(name: str, dst: Tensor, src: Tensor | None, order: Tensor, *call: Any) -> None:
-    run_now(name, dst, src, *call)
+    _eager.collective(name, dst, src, *call)
 
 
 def _run_or_expand(name: str, dst: Tensor, src: Tensor | None, order: Tensor, *call: Any) -> None:
     """A compiler misplaces some views that a custom operator writes, but none that `copy_` does."""
     if type(dst).__torch_dispatch__ is Tensor.__torch_dispatch__:
-        run_now(name, dst, src, *call)
+        _eager.collective(name, dst, src, *call)
     else:
         result, src = dst.new_empty(dst.shape), dst if src is None else src
         getattr(torch.ops.anyshmem, f"{name}_into_new")(result, src, order, *call)
@@ -67,9 +64,4 @@ def trace(name: str, dst: object, src: object, team: int, op: str, root: int) ->
     if _is_traceable(dst) and (src is None or _is_traceable(src)):
         getattr(torch.ops.anyshmem, f"{name}_into")(dst, src, _order, team, op, root)
     else:
-        untraced(run_now, name, dst, src, team, op, root)
-
-
-def untraced(call: Callable[..., _Result], *arguments: object) -> _Result:
-    """Breaks the graph: a compiler does not know that peers write tensors, and would move reads."""
-    return torch.compiler.disable(call)(*arguments)
+        untraced(_eager.collective, name, dst, src, team, op, root)

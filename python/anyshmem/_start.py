@@ -38,7 +38,7 @@ def init(
     if group is None:
         raise ValueError("group is None; call torch.distributed.init_process_group before init")
     if group is not _NO_GROUP and (unique_id, rank, n_pes) == (None, None, None):
-        world = _hip.start(_native.join, *_meet(group), watchdog)
+        world = _hip.start(_native.join, *_bootstrap(group), watchdog)
     elif group is _NO_GROUP and unique_id is not None and rank is not None and n_pes is not None:
         _prepare_vendor(is_one_host=False)
         world = _hip.start(_native.join, unique_id, rank, n_pes, watchdog)
@@ -84,7 +84,7 @@ def _prepare_vendor(is_one_host: bool | None) -> None:
     _hip.load_pytorchs()
 
 
-def _meet(group: ProcessGroup) -> tuple[bytes, int, int]:
+def _bootstrap(group: ProcessGroup) -> tuple[bytes, int, int]:
     import torch.distributed as dist
 
     rank, size = dist.get_rank(group), dist.get_world_size(group)

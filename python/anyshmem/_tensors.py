@@ -29,12 +29,13 @@ class Tensor(Protocol):
     def __dlpack_device__(self) -> tuple[Any, int]: ...
 
 
-def require_torch() -> None:
+def require_torch() -> Any:
     try:
-        import torch  # noqa: F401
+        import torch
     except ImportError as error:
         message = "this call needs PyTorch; run `pip install torch`, or use anyshmem.zeros_array"
         raise ImportError(message) from error
+    return torch
 
 
 def is_compiling() -> bool:
@@ -52,15 +53,13 @@ def is_capturing() -> bool:
 
 
 def untraced(call: Callable[..., _Result], *arguments: object) -> _Result:
-    """Makes a call outside any graph that is being compiled."""
+    """Breaks the graph: a compiler does not know that peers write tensors, and would move reads."""
     torch = sys.modules.get("torch")
     # Where Dynamo has given up on this frame, it would still trace those that it calls.
     if torch is not None and (
         torch.compiler.is_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback()
     ):
-        from . import _operators
-
-        return _operators.untraced(call, *arguments)
+        return torch.compiler.disable(call)(*arguments)
     return call(*arguments)
 
 

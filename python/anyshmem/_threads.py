@@ -23,7 +23,7 @@ _HOST = -1
 _callers: dict[int, tuple[int, str]] = {}
 
 
-def alone(team: int, name: str, call: Callable[..., _Result], *arguments: object) -> _Result:
+def exclusively(team: int, name: str, call: Callable[..., _Result], *arguments: object) -> _Result:
     """Makes a collective call, or ends the world if another thread is in one on this team.
 
     A lock would let each PE pick its own order, and so pair one thread's data with another's.
@@ -44,7 +44,7 @@ def host_collective(call: Callable[_Arguments, _Result]) -> Callable[_Arguments,
 
     @functools.wraps(call)
     def marked(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
-        return untraced(alone, _HOST, call.__name__, lambda: call(*arguments, **options))
+        return untraced(exclusively, _HOST, call.__name__, lambda: call(*arguments, **options))
 
     return marked
 

@@ -3,7 +3,7 @@
 import anyshmem
 import numpy
 import pytest
-from anyshmem import _collectives, _one_sided, _tensors
+from anyshmem import _eager, _one_sided, _tensors
 
 CPU, CUDA, ROCM = 1, 2, 10
 
@@ -51,7 +51,7 @@ def world(monkeypatch):
 )
 def test_the_producer_hears_of_the_stream(monkeypatch, kind, device_type, raw, is_capturing, named):
     dst, src = kind(device_type), kind(device_type)
-    for module in (_collectives, _one_sided):
+    for module in (_eager, _one_sided):
         monkeypatch.setattr(module, "raw_stream", lambda stream, device: raw)
     monkeypatch.setattr(_tensors, "is_capturing", lambda: is_capturing)
     anyshmem.put(dst, src, 0)

@@ -50,7 +50,7 @@ def _signal(signal: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _gather_stores() -> None:
+def _release_stores() -> None:
     """A barrier after which one thread's call covers the earlier stores of all."""
     _extern("release")
     tl.debug_barrier()
@@ -71,7 +71,7 @@ def n_pes() -> tl.tensor:
 @triton.jit
 def put(dst: tl.tensor, src: tl.tensor, count: tl.tensor, pe: tl.tensor) -> None:
     """Copies elements to `pe`. They have landed after this program's `quiet` or `barrier`."""
-    _gather_stores()
+    _release_stores()
     _extern("put", _word(dst), _word(src), _bytes(dst, src, count), _word(pe))
     tl.debug_barrier()
 
@@ -79,7 +79,7 @@ def put(dst: tl.tensor, src: tl.tensor, count: tl.tensor, pe: tl.tensor) -> None
 @triton.jit
 def get(dst: tl.tensor, src: tl.tensor, count: tl.tensor, pe: tl.tensor) -> None:
     """Copies elements from `pe`."""
-    _gather_stores()
+    _release_stores()
     _extern("get", _word(dst), _word(src), _bytes(dst, src, count), _word(pe))
     tl.debug_barrier()
 
@@ -87,7 +87,7 @@ def get(dst: tl.tensor, src: tl.tensor, count: tl.tensor, pe: tl.tensor) -> None
 @triton.jit
 def get_nbi(dst: tl.tensor, src: tl.tensor, count: tl.tensor, pe: tl.tensor) -> None:
     """Starts a `get`, which this program's `quiet` or `barrier` must complete."""
-    _gather_stores()
+    _release_stores()
     _extern("get_nbi", _word(dst), _word(src), _bytes(dst, src, count), _word(pe))
 
 
@@ -106,7 +106,7 @@ def put_signal(
     if op == "add":
         _require_adds()
     size, adds = _bytes(dst, src, count), _word(1 if op == "add" else 0)
-    _gather_stores()
+    _release_stores()
     _extern(
         "put_signal", _word(dst), _word(src), size, _signal(signal), adds, _word(value), _word(pe)
     )
@@ -116,7 +116,7 @@ def put_signal(
 @triton.jit
 def signal_set(signal: tl.tensor, value: tl.tensor, pe: tl.tensor) -> None:
     """Sets `pe`'s signal. It vouches for earlier stores, and after a `fence` for earlier puts."""
-    _gather_stores()
+    _release_stores()
     _extern("signal", _signal(signal), _word(0), _word(value), _word(pe))
 
 
@@ -124,7 +124,7 @@ def signal_set(signal: tl.tensor, value: tl.tensor, pe: tl.tensor) -> None:
 def signal_add(signal: tl.tensor, value: tl.tensor, pe: tl.tensor) -> None:
     """Like `signal_set`, but adds `value`, once for the program."""
     _require_adds()
-    _gather_stores()
+    _release_stores()
     _extern("signal", _signal(signal), _word(1), _word(value), _word(pe))
 
 
@@ -153,7 +153,7 @@ def wait_until(word: tl.tensor, cmp: tl.constexpr, value: tl.tensor) -> None:
 @triton.jit
 def fence() -> None:
     """This program's earlier puts and signals to a PE land before its later ones to that PE."""
-    _gather_stores()
+    _release_stores()
     _extern("fence")
     tl.debug_barrier()
 
@@ -161,15 +161,15 @@ def fence() -> None:
 @triton.jit
 def quiet() -> None:
     """Waits until this program's earlier puts, signals and non-blocking gets have landed."""
-    _gather_stores()
+    _release_stores()
     _extern("quiet")
     tl.debug_barrier()
 
 
 @triton.jit
 def sync() -> None:
-    """Meets one program of every PE. It completes no put."""
-    _gather_stores()
+    """Waits for one program of every PE. It completes no put."""
+    _release_stores()
     _extern("sync")
     tl.debug_barrier()
 
@@ -177,6 +177,6 @@ def sync() -> None:
 @triton.jit
 def barrier() -> None:
     """A `quiet`, then a `sync`."""
-    _gather_stores()
+    _release_stores()
     _extern("barrier")
     tl.debug_barrier()
