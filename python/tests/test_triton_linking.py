@@ -1,11 +1,13 @@
 """Compiles and links the kernels with no GPU. It needs Triton and NVSHMEM's wheel."""
 
 import re
+from pathlib import Path
 
 import anyshmem.triton as shmem
 import pytest
 import triton
 import triton.language as tl
+from anyshmem.triton import _bitcode, _library
 from compiling import EXCHANGE, HOPPER, after_a_store, build, plug_in, steps
 from in_job import kernels
 
@@ -39,6 +41,20 @@ def test_every_call_links_with_nvshmem():
     assert not re.search(r"\.extern \.func .*shmem", compiled.asm["ptx"])
     # The time to compile follows this size. With every transport of NVSHMEM 3.9.1 it is 2.5 MB.
     assert len(compiled.asm["ptx"]) < 600_000
+
+
+def test_a_lazy_link_gives_what_a_whole_one_gives():
+    shim, rounds = Path(_library.__file__).with_name("nvshmem.ll"), []
+
+    def link(path):
+        rounds.append(_library._link(shim, path))
+        return rounds[-1]
+
+    bitcode = _library._native.device_bitcode("sm_90")
+    lazy = _bitcode.link_lazily(bitcode.read_bytes(), link)
+    assert len(rounds[0]) < len(lazy) / 10, "the first round must have had stubs"
+    is_same = lazy == link(str(bitcode))  # pytest would take minutes to show a difference
+    assert is_same
 
 
 def test_a_fence_waits_for_the_network():

@@ -1,11 +1,12 @@
-"""Makes the library that kernels link: a shim, and the part of the vendor's bitcode that it reaches.
+"""Makes the library that kernels link: a shim, and the part of the vendor's bitcode that it calls.
 
-Triton reads all of a library for each kernel, and NVSHMEM's takes many seconds. The excerpt is made
+Triton reads all of a library for each kernel, and NVSHMEM's takes many seconds. The pruned one is made
 once, by Triton's own LLVM, and kept in Triton's cache.
 """
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import re
 import tempfile
@@ -17,14 +18,13 @@ from triton.runtime.cache import get_cache_manager
 
 from .. import _mapped, _native
 from .._native import ShmemError
+from ._bitcode import link_lazily
 
 # Triton for AMD links only the libraries whose names occur in a symbol that the kernel calls.
 NAME = "anyshmem"
 
 # The file's name in a job where NVSHMEM would add to a signal over a link that has no atomics.
 WITHOUT_ADDS = "nvshmem_without_adds.ll"
-
-_RELEASE = tuple(map(int, triton.__version__.split(".")[:2]))
 
 # The transports of NVSHMEM in which a GPU drives the network card itself.
 _GPU_TRANSPORTS = ("ibgda", "gpunetio")
@@ -38,13 +38,13 @@ _WORKING_PAIRS = {
 def library(arch: int | str, has_atomics: bool = True, is_all_mapped: bool = True) -> str:
     """The path for one of Triton's architectures, such as 90 or "gfx942", in the running job."""
     if isinstance(arch, int):
-        return _for_nvshmem(_excerpt("nvshmem", f"sm_{arch}"), has_atomics, is_all_mapped)
-    if _RELEASE < (3, 8):
+        return _for_nvshmem(_pruned("nvshmem", f"sm_{arch}"), has_atomics, is_all_mapped)
+    if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 8):
         raise ShmemError(
             f"kernels for {arch} need Triton 3.8 or later: {triton.__version__} cannot read the "
             "bitcode of ROCm 7.14, and lets a signal overtake its data; upgrade Triton"
         )
-    return _store(_excerpt("rocshmem", arch), "rocshmem.ll")
+    return _store(_pruned("rocshmem", arch), "rocshmem.ll")
 
 
 def _for_nvshmem(text: str, has_atomics: bool, is_all_mapped: bool) -> str:
@@ -70,16 +70,17 @@ def _store(text: str, name: str) -> str:
     return str(cache.get_file(name) or cache.put(text, name, binary=False))
 
 
-def _excerpt(vendor: str, target: str) -> str:
+def _pruned(vendor: str, target: str) -> str:
     shim, bitcode = Path(__file__).with_name(f"{vendor}.ll"), _native.device_bitcode(target)
+    contents = bitcode.read_bytes()
     key = hashlib.sha256(triton.__version__.encode())
-    for file in (Path(__file__), shim, bitcode):
-        key.update(file.read_bytes())
+    for part in (Path(__file__).read_bytes(), shim.read_bytes(), contents):
+        key.update(part)
     cache = get_cache_manager(key.hexdigest())
     if cached := cache.get_file(shim.name):
         return Path(cached).read_text()
     try:
-        text = _link(shim, bitcode)
+        text = link_lazily(contents, functools.partial(_link, shim))
     except ValueError as error:
         raise ShmemError(
             f"Triton {triton.__version__} cannot read {bitcode}, which may come from a newer LLVM "
@@ -89,7 +90,7 @@ def _excerpt(vendor: str, target: str) -> str:
     return text
 
 
-def _link(shim: Path, bitcode: Path) -> str:
+def _link(shim: Path, bitcode: str) -> str:
     """Links both files into a module that only declares the shim's calls."""
     calls = re.findall(r"^define i64 (@\w+)\((.*)\)", shim.read_text(), re.MULTILINE)
     dialects, context = ir.context(), llvm.context()
@@ -99,7 +100,7 @@ def _link(shim: Path, bitcode: Path) -> str:
             root.write(f"llvm.func {name}({', '.join(re.findall('i64', parameters))}) -> i64\n")
         root.flush()
         module = llvm.to_module(ir.parse_mlir_module(root.name, dialects), context)
-    llvm.link_extern_libs(module, [str(shim), str(bitcode)])
+    llvm.link_extern_libs(module, [str(shim), bitcode])
     text = str(module)
     del module  # before its context
     # Linking has made every function internal.
