@@ -23,6 +23,19 @@ impl fmt::Display for TeamRank {
 ///
 /// Clones share the team. Dropping never communicates: the team's slot is reused by a later split,
 /// of a parent that has all its members, once each of them has dropped its last handle.
+///
+/// ```
+/// # use anyshmem::TeamRank;
+/// anyshmem::mock::run(4, |pe| {
+///     let (pair, _) = pe.split_2d(pe.world(), 2)?;
+///     assert_eq!((pair.rank(), pair.size()), (TeamRank(pe.rank() % 2), 2));
+///
+///     // Collectives take ranks in the team. Puts and gets take ranks in the world.
+///     let first = pair.world_rank(TeamRank(0))?;
+///     assert_eq!(pe.all_gather(&pair, &[pe.rank()])?, [first, first + 1]);
+///     Ok(())
+/// });
+/// ```
 #[derive(Clone)]
 pub struct PeTeam {
     pub(crate) lease: Arc<Lease>,

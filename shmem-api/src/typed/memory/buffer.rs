@@ -19,6 +19,18 @@ use crate::{DType, Element, Result};
 ///
 /// Clones and sub-ranges share the allocation. Dropping never communicates: the memory is reused
 /// once every PE has dropped its last handle and its queued uses have landed.
+///
+/// ```
+/// # use anyshmem::Error;
+/// anyshmem::mock::run(2, |pe| {
+///     let buffer = pe.alloc_from(&[1_u16, 2, 3, 4])?;
+///     let tail = buffer.slice(2..)?; // the same memory
+///     pe.write(&tail, &[30, 40])?;
+///     assert_eq!(pe.to_vec(&buffer)?, [1, 2, 30, 40]);
+///     assert!(matches!(buffer.slice(..5), Err(Error::OutOfBounds { len: 4, .. })));
+///     Ok(())
+/// });
+/// ```
 pub struct Buffer<T> {
     pub(crate) lease: Arc<Lease>,
     pub(crate) offset: usize,

@@ -9,6 +9,20 @@ use crate::typed::world::World;
 use crate::{Cmp, Error, Operation, Result, SignalOp};
 
 /// A symmetric 64-bit word that starts at zero, from [`Pe::signal`](super::Pe::signal).
+///
+/// ```
+/// # use std::time::Duration;
+/// # use anyshmem::{Cmp, SignalOp};
+/// anyshmem::mock::run(4, |pe| {
+///     // PE 0 counts the PEs that are done.
+///     let done = pe.signal()?;
+///     pe.send_signal(&done, SignalOp::Add(1), 0)?;
+///     if pe.rank() == 0 {
+///         assert_eq!(pe.wait_until(&done, Cmp::Ge(4), Duration::from_secs(10))?, 4);
+///     }
+///     Ok(())
+/// });
+/// ```
 #[derive(Clone, Debug)]
 pub struct Signal(pub(crate) Signals);
 
@@ -27,6 +41,21 @@ impl Signal {
 }
 
 /// Consecutive [`Signal`]s, from [`Pe::signals`](super::Pe::signals).
+///
+/// ```
+/// # use std::time::Duration;
+/// # use anyshmem::{Cmp, SignalOp};
+/// anyshmem::mock::run(3, |pe| {
+///     // With a signal for each sender, the receiver learns who has sent.
+///     let from = pe.signals(pe.n_pes())?;
+///     if pe.rank() == 2 {
+///         pe.send_signal(&from.get(2)?, SignalOp::Set(1), 0)?;
+///     } else if pe.rank() == 0 {
+///         assert_eq!(pe.wait_any(&from, Cmp::Ne(0), Duration::from_secs(10))?, 2);
+///     }
+///     Ok(())
+/// });
+/// ```
 #[derive(Clone, Debug)]
 pub struct Signals(Buffer<u64>);
 

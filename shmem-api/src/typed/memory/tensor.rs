@@ -14,6 +14,22 @@ use crate::{DType, Element, Error, Operation, Result};
 ///
 /// Transfers and collectives take tensors where they take buffers, and then check shapes and types
 /// too. Collectives split and join tensors by rows, that is, along the first dimension.
+///
+/// ```
+/// # use anyshmem::DType;
+/// anyshmem::mock::run(2, |pe| {
+///     let all = pe.tensor(&[2, 3], DType::F32)?;
+///     let mine = all.rows(pe.rank()..=pe.rank())?;
+///     assert_eq!(mine.shape(), [1, 3]);
+///     pe.write(&mine.as_buffer::<f32>()?, &[pe.rank() as f32; 3])?;
+///
+///     let stream = pe.stream()?;
+///     stream.all_gather(pe.world(), &all, &mine)?;
+///     stream.synchronize()?;
+///     assert_eq!(pe.to_vec(&all.as_buffer::<f32>()?)?, [0., 0., 0., 1., 1., 1.]);
+///     Ok(())
+/// });
+/// ```
 #[derive(Clone)]
 pub struct Tensor {
     lease: Arc<Lease>,

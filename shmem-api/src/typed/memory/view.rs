@@ -17,6 +17,19 @@ use crate::typed::world::lease::Lease;
 /// ([`Pe::alloc_local`](super::Pe::alloc_local), [`Pe::adopt_memory`](super::Pe::adopt_memory)).
 ///
 /// It keeps the memory alive. It can be read, written and copied, but not put to or got from.
+///
+/// ```
+/// anyshmem::mock::run(2, |pe| {
+///     // A put needs symmetric memory, so ordinary memory is copied there first.
+///     let (local, outbox) = (pe.alloc_local::<u32>(2)?, pe.alloc::<u32>(2)?);
+///     pe.write(&local, &[5, 6])?;
+///     let stream = pe.stream()?;
+///     stream.copy(&outbox, &local)?;
+///     stream.synchronize()?;
+///     assert_eq!(pe.to_vec(&outbox)?, [5, 6]);
+///     Ok(())
+/// });
+/// ```
 pub struct View<T> {
     lease: Arc<Lease>,
     place: Place,

@@ -23,6 +23,16 @@ impl<B: Shmem> Pe<B> {
     ///
     /// Collective. On return every PE's copy is zeroed, so a peer's can be written at once.
     ///
+    /// ```
+    /// anyshmem::mock::run(2, |pe| {
+    ///     let counts = pe.alloc::<u32>(3)?;
+    ///     let mut theirs = [9; 3];
+    ///     pe.get(&mut theirs, &counts, 1 - pe.rank())?; // no barrier is needed first
+    ///     assert_eq!(theirs, [0; 3]);
+    ///     Ok(())
+    /// });
+    /// ```
+    ///
     /// # Errors
     /// [`Error::Disagreement`] if the PEs ask for different types or lengths, [`Error::OutOfMemory`],
     /// [`Error::Overflow`], or [`Error::Capturing`]. All PEs then fail, and the world stays usable.
@@ -49,6 +59,14 @@ impl<B: Shmem> Pe<B> {
     ///
     /// Collective.
     ///
+    /// ```
+    /// anyshmem::mock::run(3, |pe| {
+    ///     let my_tokens = 10 * (pe.rank() + 1);
+    ///     assert_eq!(pe.alloc_max::<f32>(my_tokens)?.len(), 30);
+    ///     Ok(())
+    /// });
+    /// ```
+    ///
     /// # Errors
     /// As for `alloc`.
     #[track_caller]
@@ -60,6 +78,16 @@ impl<B: Shmem> Pe<B> {
     /// Other PEs may call `alloc` for as many elements instead.
     ///
     /// Collective.
+    ///
+    /// ```
+    /// anyshmem::mock::run(2, |pe| {
+    ///     let name = pe.alloc_from([b"zero", b"one!"][pe.rank()])?;
+    ///     let mut first = [0; 4];
+    ///     pe.get(&mut first, &name, 0)?;
+    ///     assert_eq!(&first, b"zero");
+    ///     Ok(())
+    /// });
+    /// ```
     ///
     /// # Errors
     /// As for `alloc`.
@@ -143,6 +171,17 @@ impl<B: Shmem> Pe<B> {
     /// `synchronize`, and may wait for all that is queued on them. So do not call it behind a queued wait
     /// that only a later call would end; drop the handle there. If it was exported, the rest of the
     /// device gets a second to let go of it, and after that a later `alloc` takes it back.
+    ///
+    /// ```
+    /// anyshmem::mock::run(2, |pe| {
+    ///     let before = pe.heap_usage().in_use;
+    ///     let scratch = pe.alloc::<u8>(4096)?;
+    ///     assert_eq!(pe.heap_usage().in_use, before + 4096);
+    ///     pe.free(scratch)?;
+    ///     assert_eq!(pe.heap_usage().in_use, before);
+    ///     Ok(())
+    /// });
+    /// ```
     ///
     /// # Errors
     /// [`Error::StillHeld`] if any PE has another handle to it, and [`Error::Disagreement`] if the PEs
@@ -293,6 +332,20 @@ impl<B: Shmem> Pe<B> {
     /// A PE always has a view of its own copy.
     ///
     /// Not collective.
+    ///
+    /// ```
+    /// anyshmem::mock::run(2, |pe| {
+    ///     let mine = pe.alloc_from(&[pe.rank(); 2])?;
+    ///     let (copy, stream) = (pe.alloc::<usize>(2)?, pe.stream()?);
+    ///     match pe.peer_view(&mine, 1)? {
+    ///         Some(theirs) => stream.copy(&copy, &theirs)?, // loads, as over NVLink
+    ///         None => stream.get(&copy, &mine, 1)?,         // as between hosts
+    ///     }
+    ///     stream.synchronize()?;
+    ///     assert_eq!(pe.to_vec(&copy)?, [1, 1]);
+    ///     Ok(())
+    /// });
+    /// ```
     ///
     /// # Errors
     /// [`Error::NoSuchPe`] or [`Error::OtherWorld`].

@@ -43,6 +43,17 @@ impl<B: Shmem> Pe<B> {
     ///
     /// Not collective. On return it has landed.
     ///
+    /// ```
+    /// anyshmem::mock::run(1, |pe| {
+    ///     let buffer = pe.alloc::<u8>(4)?;
+    ///     pe.write(&buffer.slice(2..)?, &[7, 8])?;
+    ///     let mut values = [0; 4];
+    ///     pe.read(&mut values, &buffer)?;
+    ///     assert_eq!(values, [0, 0, 7, 8]);
+    ///     Ok(())
+    /// });
+    /// ```
+    ///
     /// # Errors
     /// [`Error::Length`] or [`Error::OtherWorld`].
     #[inline]
@@ -82,6 +93,17 @@ impl<B: Shmem> Pe<B> {
     ///
     /// Not collective. On return it has landed.
     ///
+    /// ```
+    /// anyshmem::mock::run(3, |pe| {
+    ///     // Each PE fills its own element of PE 0's table.
+    ///     let (table, me) = (pe.alloc::<usize>(3)?, pe.rank());
+    ///     pe.put(&table.slice(me..=me)?, &[10 + me], 0)?;
+    ///     pe.barrier(pe.world())?; // tells PE 0 that the others have done so
+    ///     assert_eq!(pe.to_vec(&table)?, if me == 0 { [10, 11, 12] } else { [0; 3] });
+    ///     Ok(())
+    /// });
+    /// ```
+    ///
     /// # Errors
     /// [`Error::Length`], [`Error::NoSuchPe`] or [`Error::OtherWorld`].
     #[doc(alias("shmem_put", "shmem_quiet"))]
@@ -94,6 +116,18 @@ impl<B: Shmem> Pe<B> {
     /// Copies `pe`'s copy of `src` into `values` (`shmem_get`).
     ///
     /// Not collective. On return `values` is filled.
+    ///
+    /// ```
+    /// anyshmem::mock::run(2, |pe| {
+    ///     let square = pe.alloc::<usize>(1)?;
+    ///     pe.write(&square, &[(pe.rank() + 2).pow(2)])?;
+    ///     pe.barrier(pe.world())?; // without it, the get would race with the write
+    ///     let mut last = [0];
+    ///     pe.get(&mut last, &square, 1)?;
+    ///     assert_eq!(last, [9]);
+    ///     Ok(())
+    /// });
+    /// ```
     ///
     /// # Errors
     /// [`Error::Length`], [`Error::NoSuchPe`] or [`Error::OtherWorld`].
@@ -159,6 +193,20 @@ impl<B: Shmem> Pe<B> {
     ///
     /// Not collective. On return it has landed.
     ///
+    /// ```
+    /// # use anyshmem::AtomicOp;
+    /// anyshmem::mock::run(4, |pe| {
+    ///     // A counter on PE 0 hands out each job once.
+    ///     let next_job = pe.alloc::<u64>(1)?;
+    ///     let mine = pe.atomic(&next_job, 0, AtomicOp::Add(1), 0)?;
+    ///
+    ///     let mut taken = pe.all_gather(pe.world(), &[mine])?;
+    ///     taken.sort();
+    ///     assert_eq!(taken, [0, 1, 2, 3]);
+    ///     Ok(())
+    /// });
+    /// ```
+    ///
     /// # Errors
     /// [`Error::OutOfBounds`], [`Error::NoSuchPe`], [`Error::OtherWorld`] or [`Error::Unsupported`].
     #[inline]
@@ -204,6 +252,21 @@ impl<B: Shmem> Pe<B> {
     /// Waits until `signal` meets `cmp`, and returns its value (`shmem_signal_wait_until`).
     ///
     /// Not collective. On return, the payloads of the updates that ended the wait are here.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use anyshmem::{Cmp, Error, SignalOp};
+    /// anyshmem::mock::run(2, |pe| {
+    ///     let (ready, second) = (pe.signal()?, Duration::from_secs(1));
+    ///     pe.send_signal(&ready, SignalOp::Set(5), 1 - pe.rank())?;
+    ///     assert_eq!(pe.wait_until(&ready, Cmp::Ne(0), second)?, 5);
+    ///
+    ///     // A missed deadline leaves the world usable.
+    ///     let missed = pe.wait_until(&ready, Cmp::Ge(6), second);
+    ///     assert!(matches!(missed, Err(Error::Deadline { .. })));
+    ///     Ok(())
+    /// });
+    /// ```
     ///
     /// # Errors
     /// [`Error::Deadline`] or [`Error::OtherWorld`].
@@ -309,6 +372,18 @@ impl<B: Shmem> Pe<B> {
     ///
     /// Collective over the team.
     ///
+    /// ```
+    /// anyshmem::mock::run(2, |pe| {
+    ///     let (inbox, outbox) = (pe.alloc::<u32>(1)?, pe.alloc_from(&[7_u32])?);
+    ///     let stream = pe.stream()?;
+    ///     stream.put(&inbox, &outbox, 1 - pe.rank())?;
+    ///     stream.synchronize()?; // this PE's put has landed
+    ///     pe.barrier(pe.world())?; // and so has the other's
+    ///     assert_eq!(pe.to_vec(&inbox)?, [7]);
+    ///     Ok(())
+    /// });
+    /// ```
+    ///
     /// # Errors
     /// [`Error::OtherWorld`], or a fatal [`Error::Mismatch`] or [`Error::Timeout`].
     #[doc(alias = "shmem_team_sync")]
@@ -331,6 +406,14 @@ impl<B: Shmem> Pe<B> {
     /// Every member's `values`, one after the other in rank order. All pass the same number.
     ///
     /// Collective over the team. On return this member has the result.
+    ///
+    /// ```
+    /// anyshmem::mock::run(3, |pe| {
+    ///     let batch_size = 8 << pe.rank();
+    ///     assert_eq!(pe.all_gather(pe.world(), &[batch_size])?, [8, 16, 32]);
+    ///     Ok(())
+    /// });
+    /// ```
     ///
     /// # Errors
     /// [`Error::OtherWorld`], [`Error::Invalid`] if the hosts have no room for the result, or a fatal
@@ -361,6 +444,16 @@ impl<B: Shmem> Pe<B> {
     /// the same bits.
     ///
     /// Collective over the team. On return this member has the result.
+    ///
+    /// ```
+    /// # use anyshmem::ReduceOp;
+    /// anyshmem::mock::run(3, |pe| {
+    ///     let mut residual = [0.25 * pe.rank() as f64];
+    ///     pe.all_reduce(pe.world(), &mut residual, ReduceOp::Max)?;
+    ///     assert_eq!(residual, [0.5]);
+    ///     Ok(())
+    /// });
+    /// ```
     ///
     /// # Errors
     /// [`Error::Reduction`], [`Error::OtherWorld`], or a fatal [`Error::Mismatch`] or [`Error::Timeout`].

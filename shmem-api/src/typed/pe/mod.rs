@@ -32,6 +32,19 @@ const MAX_ALIGN: usize = 2 << 20;
 ///
 /// A `Pe` is not `Sync`, so that its collectives have one order. Any call can also return the fatal
 /// error that ended the world; see [`Error::is_fatal`].
+///
+/// ```
+/// anyshmem::mock::run(4, |pe| {
+///     let inbox = pe.alloc::<usize>(1)?; // collective: every PE gets a copy
+///     let right = (pe.rank() + 1) % pe.n_pes();
+///     pe.put(&inbox, &[pe.rank()], right)?; // one-sided: `right` does nothing
+///     pe.barrier(pe.world())?; // every PE's put has landed
+///
+///     let left = (pe.rank() + pe.n_pes() - 1) % pe.n_pes();
+///     assert_eq!(pe.to_vec(&inbox)?, [left]);
+///     Ok(())
+/// });
+/// ```
 pub struct Pe<B: Shmem> {
     pub(crate) backend: Arc<B>,
     pub(crate) world: Arc<World>,

@@ -85,6 +85,17 @@ impl<B: Shmem> Pe<B> {
     ///
     /// Collective over `parent`. On return the teams can be used.
     ///
+    /// ```
+    /// # use anyshmem::TeamRank;
+    /// anyshmem::mock::run(4, |pe| {
+    ///     match pe.split_strided(pe.world(), TeamRank(1), 2, 2)? {
+    ///         Some(odd) => assert_eq!(odd.members(), [1, 3]),
+    ///         None => assert_eq!(pe.rank() % 2, 0),
+    ///     }
+    ///     Ok(())
+    /// });
+    /// ```
+    ///
     /// # Errors
     /// [`Error::Invalid`] if the team would be empty or reach past the parent,
     /// [`Error::Disagreement`], [`Error::TeamLimit`] or [`Error::Capturing`]. All members of the parent
@@ -118,6 +129,19 @@ impl<B: Shmem> Pe<B> {
     /// this PE's row and its column (`shmem_team_split_2d`).
     ///
     /// Collective over `parent`. On return the teams can be used.
+    ///
+    /// ```
+    /// anyshmem::mock::run(6, |pe| {
+    ///     // 0 1 2
+    ///     // 3 4 5
+    ///     let (row, column) = pe.split_2d(pe.world(), 3)?;
+    ///     if pe.rank() == 4 {
+    ///         assert_eq!(row.members(), [3, 4, 5]);
+    ///         assert_eq!(column.members(), [1, 4]);
+    ///     }
+    ///     Ok(())
+    /// });
+    /// ```
     ///
     /// # Errors
     /// As for [`split_strided`](Self::split_strided); `row_len` must be at least 1.

@@ -27,6 +27,20 @@ impl PeStream {
     ///
     /// Collective over the team. On return it is only queued.
     ///
+    /// ```
+    /// anyshmem::mock::run(3, |pe| {
+    ///     let (table, me) = (pe.alloc::<usize>(3)?, pe.rank());
+    ///     let (mine, stream) = (pe.alloc_from(&[10 + me])?, pe.stream()?);
+    ///     for peer in 0..3 {
+    ///         stream.put(&table.slice(me..=me)?, &mine, peer)?;
+    ///     }
+    ///     stream.barrier(pe.world())?;
+    ///     stream.synchronize()?;
+    ///     assert_eq!(pe.to_vec(&table)?, [10, 11, 12]);
+    ///     Ok(())
+    /// });
+    /// ```
+    ///
     /// # Errors
     /// [`Error::OtherWorld`].
     #[doc(alias = "shmem_barrier_all")]
@@ -38,6 +52,18 @@ impl PeStream {
     /// Holds later work until every member's stream has arrived (`shmem_team_sync`). It completes no put.
     ///
     /// Collective over the team. On return it is only queued.
+    ///
+    /// ```
+    /// anyshmem::mock::run(2, |pe| {
+    ///     let (mine, copy, stream) = (pe.alloc::<u32>(1)?, pe.alloc::<u32>(1)?, pe.stream()?);
+    ///     stream.fill(&mine, 7)?;
+    ///     stream.sync(pe.world())?; // enough, since the peer wrote only its own memory
+    ///     stream.get(&copy, &mine, 1 - pe.rank())?;
+    ///     stream.synchronize()?;
+    ///     assert_eq!(pe.to_vec(&copy)?, [7]);
+    ///     Ok(())
+    /// });
+    /// ```
     ///
     /// # Errors
     /// [`Error::OtherWorld`].
@@ -52,6 +78,17 @@ impl PeStream {
     ///
     /// Collective over the team. On return it is only queued; locally complete, this member's `dst`
     /// is filled and its `src` can be reused.
+    ///
+    /// ```
+    /// # use anyshmem::TeamRank;
+    /// anyshmem::mock::run(3, |pe| {
+    ///     let (seed, stream) = (pe.alloc_from(&[100 + pe.rank()])?, pe.stream()?);
+    ///     stream.broadcast(pe.world(), &seed, &seed, TeamRank(2))?;
+    ///     stream.synchronize()?;
+    ///     assert_eq!(pe.to_vec(&seed)?, [102]);
+    ///     Ok(())
+    /// });
+    /// ```
     ///
     /// # Errors
     /// [`Error::NoSuchPe`], [`Error::Length`], [`Error::Overlap`] or [`Error::OtherWorld`]. For tensors,
@@ -76,6 +113,17 @@ impl PeStream {
     /// Collective over the team. On return it is only queued; locally complete, this member's `dst`
     /// is filled and its `src` can be reused.
     ///
+    /// ```
+    /// anyshmem::mock::run(3, |pe| {
+    ///     let (all, mine) = (pe.alloc::<usize>(6)?, pe.alloc_from(&[pe.rank(); 2])?);
+    ///     let stream = pe.stream()?;
+    ///     stream.all_gather(pe.world(), &all, &mine)?;
+    ///     stream.synchronize()?;
+    ///     assert_eq!(pe.to_vec(&all)?, [0, 0, 1, 1, 2, 2]);
+    ///     Ok(())
+    /// });
+    /// ```
+    ///
     /// # Errors
     /// As for [`broadcast`](Self::broadcast).
     #[doc(alias = "shmem_fcollect")]
@@ -89,6 +137,17 @@ impl PeStream {
     ///
     /// Collective over the team. On return it is only queued; locally complete, this member's `dst`
     /// is filled and its `src` can be reused.
+    ///
+    /// ```
+    /// anyshmem::mock::run(2, |pe| {
+    ///     // A transpose, with a row on each PE.
+    ///     let (row, stream) = (pe.alloc_from(&[[1, 2], [3, 4]][pe.rank()])?, pe.stream()?);
+    ///     stream.all_to_all(pe.world(), &row, &row)?;
+    ///     stream.synchronize()?;
+    ///     assert_eq!(pe.to_vec(&row)?, [[1, 3], [2, 4]][pe.rank()]);
+    ///     Ok(())
+    /// });
+    /// ```
     ///
     /// # Errors
     /// As for [`broadcast`](Self::broadcast), and [`Error::Invalid`] unless the team's size divides the
@@ -104,6 +163,18 @@ impl PeStream {
     ///
     /// Collective over the team. On return it is only queued; locally complete, this member's `dst`
     /// is filled and its `src` can be reused.
+    ///
+    /// ```
+    /// # use anyshmem::ReduceOp;
+    /// anyshmem::mock::run(2, |pe| {
+    ///     let gradients = pe.alloc_from(&[[1, 2, 3, 4], [10, 20, 30, 40]][pe.rank()])?;
+    ///     let (shard, stream) = (pe.alloc::<i32>(2)?, pe.stream()?);
+    ///     stream.reduce_scatter(pe.world(), &shard, &gradients, ReduceOp::Sum)?;
+    ///     stream.synchronize()?;
+    ///     assert_eq!(pe.to_vec(&shard)?, [[11, 22], [33, 44]][pe.rank()]);
+    ///     Ok(())
+    /// });
+    /// ```
     ///
     /// # Errors
     /// As for [`all_reduce`](Self::all_reduce).
@@ -128,6 +199,17 @@ impl PeStream {
     /// Collective over the team. On return it is only queued; locally complete, this member's `dst`
     /// is filled and its `src` can be reused.
     ///
+    /// ```
+    /// # use anyshmem::ReduceOp;
+    /// anyshmem::mock::run(4, |pe| {
+    ///     let (values, stream) = (pe.alloc_from(&[pe.rank() as f32, 1.0])?, pe.stream()?);
+    ///     stream.all_reduce(pe.world(), &values, &values, ReduceOp::Sum)?; // needs no barrier
+    ///     stream.synchronize()?;
+    ///     assert_eq!(pe.to_vec(&values)?, [6.0, 4.0]);
+    ///     Ok(())
+    /// });
+    /// ```
+    ///
     /// # Errors
     /// As for [`broadcast`](Self::broadcast), and [`Error::Reduction`].
     #[doc(alias = "shmem_sum_reduce")]
@@ -148,6 +230,18 @@ impl PeStream {
     ///
     /// Collective over the team. On return it is only queued; locally complete, this member's `dst`
     /// is filled and its `src` can be reused.
+    ///
+    /// ```
+    /// # use anyshmem::ReduceOp;
+    /// anyshmem::mock::run(2, |pe| {
+    ///     let (output, stream) = (pe.alloc_local::<f32>(2)?, pe.stream()?);
+    ///     pe.write(&output, &[1.0, 2.0])?;
+    ///     stream.all_reduce_staged(pe.world(), &output, &output, ReduceOp::Sum)?;
+    ///     stream.synchronize()?;
+    ///     assert_eq!(pe.to_vec(&output)?, [2.0, 4.0]);
+    ///     Ok(())
+    /// });
+    /// ```
     ///
     /// # Errors
     /// As for `all_reduce`.
@@ -180,6 +274,21 @@ impl PeStream {
     ///
     /// Collective over the team. On return it is only queued; locally complete, this member's `dst`
     /// is filled and its `src` can be reused.
+    ///
+    /// ```
+    /// anyshmem::mock::run(2, |pe| {
+    ///     // PE 0 keeps `a` and sends `bc`. PE 1 keeps all of `xyz`.
+    ///     let src = pe.alloc_from([b"abc", b"xyz"][pe.rank()])?;
+    ///     let sent = pe.alloc_from(&[[1, 2], [0, 3]][pe.rank()])?;
+    ///     let (dst, received) = (pe.alloc_from(b"......")?, pe.alloc::<u64>(2)?);
+    ///     let stream = pe.stream()?;
+    ///     stream.all_to_all_v(pe.world(), &dst, &received, &src, &sent)?;
+    ///     stream.synchronize()?;
+    ///     assert_eq!(pe.to_vec(&dst)?, [b"a.....", b"bcxyz."][pe.rank()]);
+    ///     assert_eq!(pe.to_vec(&received)?, [[1, 0], [2, 3]][pe.rank()]);
+    ///     Ok(())
+    /// });
+    /// ```
     ///
     /// # Errors
     /// [`Error::Length`] unless both count buffers have an element per member, [`Error::Overlap`] if

@@ -12,6 +12,20 @@ use crate::{Operation, Result, backend};
 
 /// Operations from [`PeStream::capture`]: a CUDA or HIP graph on a GPU. It keeps their buffers and
 /// teams alive.
+///
+/// ```
+/// # use anyshmem::ReduceOp;
+/// anyshmem::mock::run(2, |pe| {
+///     let (value, stream) = (pe.alloc_from(&[1_u32])?, pe.stream()?);
+///     let double = stream.capture(|s| s.all_reduce(pe.world(), &value, &value, ReduceOp::Sum))?;
+///     for _ in 0..3 {
+///         stream.replay(&double)?;
+///     }
+///     stream.synchronize()?;
+///     assert_eq!(pe.to_vec(&value)?, [8]); // the capture itself ran nothing
+///     Ok(())
+/// });
+/// ```
 pub struct Graph {
     world: Arc<World>,
     graph: Arc<dyn backend::Graph>,

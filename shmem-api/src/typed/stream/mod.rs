@@ -27,6 +27,18 @@ use graph::Captured;
 /// its buffers and teams alive, and dropping the stream cancels nothing.
 ///
 /// A failure on the stream is fatal: every later call returns it.
+///
+/// ```
+/// # use anyshmem::ReduceOp;
+/// anyshmem::mock::run(2, |pe| {
+///     let (values, stream) = (pe.alloc::<f32>(4)?, pe.stream()?);
+///     stream.fill(&values, 1.5)?;
+///     stream.all_reduce(pe.world(), &values, &values, ReduceOp::Sum)?;
+///     stream.synchronize()?; // before this, neither call need have run
+///     assert_eq!(pe.to_vec(&values)?, [3.0; 4]);
+///     Ok(())
+/// });
+/// ```
 pub struct PeStream {
     pub(crate) world: Arc<World>,
     pub(crate) stream: Arc<dyn Stream>,
@@ -150,6 +162,19 @@ impl fmt::Debug for PeStream {
 }
 
 /// A point in a stream, from [`PeStream::record`]. It is no quiet: earlier puts need not have landed.
+///
+/// ```
+/// anyshmem::mock::run(1, |pe| {
+///     let (made, used) = (pe.alloc::<u32>(2)?, pe.alloc::<u32>(2)?);
+///     let (producer, consumer) = (pe.stream()?, pe.stream()?);
+///     producer.fill(&made, 7)?;
+///     consumer.wait_event(&producer.record()?)?; // the host does not wait
+///     consumer.copy(&used, &made)?;
+///     consumer.synchronize()?;
+///     assert_eq!(pe.to_vec(&used)?, [7, 7]);
+///     Ok(())
+/// });
+/// ```
 #[derive(Clone)]
 pub struct Event {
     world: Arc<World>,

@@ -63,6 +63,18 @@ impl PeStream {
     ///
     /// Not collective. On return it is only queued.
     ///
+    /// ```
+    /// anyshmem::mock::run(2, |pe| {
+    ///     let (inbox, outbox) = (pe.alloc::<usize>(2)?, pe.alloc_from(&[pe.rank(); 2])?);
+    ///     let (stream, peer) = (pe.stream()?, 1 - pe.rank());
+    ///     stream.put(&inbox, &outbox, peer)?;
+    ///     stream.barrier(pe.world())?; // after it, every PE's put has landed
+    ///     stream.synchronize()?;
+    ///     assert_eq!(pe.to_vec(&inbox)?, [peer; 2]);
+    ///     Ok(())
+    /// });
+    /// ```
+    ///
     /// # Errors
     /// [`Error::Length`], [`Error::NoSuchPe`], [`Error::OtherWorld`], or [`Error::Overlap`] within one
     /// PE. For tensors, also [`Error::Shape`] and [`Error::ElementType`].
@@ -78,6 +90,17 @@ impl PeStream {
     /// Copies `pe`'s `src` into this PE's `dst` (`shmem_get`). Locally complete, `dst` is filled.
     ///
     /// Not collective. On return it is only queued.
+    ///
+    /// ```
+    /// anyshmem::mock::run(2, |pe| {
+    ///     let (copy, mine) = (pe.alloc::<usize>(2)?, pe.alloc_from(&[pe.rank(); 2])?);
+    ///     let (stream, peer) = (pe.stream()?, 1 - pe.rank());
+    ///     stream.get(&copy, &mine, peer)?;
+    ///     stream.synchronize()?;
+    ///     assert_eq!(pe.to_vec(&copy)?, [peer; 2]);
+    ///     Ok(())
+    /// });
+    /// ```
     ///
     /// # Errors
     /// As for [`put`](Self::put).
@@ -95,6 +118,19 @@ impl PeStream {
     /// [`fence`](Self::fence), and two of these may land in either order.
     ///
     /// Not collective. On return it is only queued.
+    ///
+    /// ```
+    /// # use anyshmem::{Cmp, SignalOp};
+    /// anyshmem::mock::run(2, |pe| {
+    ///     let (inbox, outbox) = (pe.alloc::<usize>(2)?, pe.alloc_from(&[pe.rank(); 2])?);
+    ///     let (arrived, stream, peer) = (pe.signal()?, pe.stream()?, 1 - pe.rank());
+    ///     stream.put_signal(&inbox, &outbox, &arrived, SignalOp::Set(1), peer)?;
+    ///     stream.wait_until(&arrived, Cmp::Ge(1))?; // for the peer's put; no barrier is needed
+    ///     stream.synchronize()?;
+    ///     assert_eq!(pe.to_vec(&inbox)?, [peer; 2]);
+    ///     Ok(())
+    /// });
+    /// ```
     ///
     /// # Errors
     /// As for `put`, and [`Error::Overlap`] if the signal lies in `dst`.
@@ -122,6 +158,20 @@ impl PeStream {
     ///
     /// Not collective. On return it is only queued.
     ///
+    /// ```
+    /// # use anyshmem::Strides;
+    /// anyshmem::mock::run(2, |pe| {
+    ///     // Sends a vector into the middle column of the peer's 2 x 3 matrix.
+    ///     let (matrix, vector) = (pe.alloc::<u8>(6)?, pe.alloc_from(&[7_u8, 8])?);
+    ///     let (stream, column) = (pe.stream()?, Strides::new(2, 1).dst(3));
+    ///     stream.put_strided(&matrix.slice(1..)?, &vector, column, 1 - pe.rank())?;
+    ///     stream.barrier(pe.world())?;
+    ///     stream.synchronize()?;
+    ///     assert_eq!(pe.to_vec(&matrix)?, [0, 7, 0, 0, 8, 0]);
+    ///     Ok(())
+    /// });
+    /// ```
+    ///
     /// # Errors
     /// [`Error::OutOfBounds`] if a run reaches past its buffer, [`Error::Invalid`] if the destination's
     /// runs overlap each other, and otherwise as for `put`.
@@ -142,6 +192,19 @@ impl PeStream {
     /// A [`get`](Self::get) of the elements that `strides` picks (`shmem_iget`, `shmem_ibget`).
     ///
     /// Not collective. On return it is only queued.
+    ///
+    /// ```
+    /// # use anyshmem::Strides;
+    /// anyshmem::mock::run(2, |pe| {
+    ///     // Fetches the first two columns of PE 0's 2 x 3 matrix.
+    ///     let (tile, matrix) = (pe.alloc::<u8>(4)?, pe.alloc_from(&[1_u8, 2, 3, 4, 5, 6])?);
+    ///     let stream = pe.stream()?;
+    ///     stream.get_strided(&tile, &matrix, Strides::new(2, 2).src(3), 0)?;
+    ///     stream.synchronize()?;
+    ///     assert_eq!(pe.to_vec(&tile)?, [1, 2, 4, 5]);
+    ///     Ok(())
+    /// });
+    /// ```
     ///
     /// # Errors
     /// As for [`put_strided`](Self::put_strided).
@@ -284,6 +347,24 @@ impl PeStream {
     ///
     /// Not collective. On return it is only queued.
     ///
+    /// ```
+    /// # use anyshmem::{Cmp, SignalOp};
+    /// anyshmem::mock::run(2, |pe| {
+    ///     let (keys, values) = (pe.alloc::<u32>(1)?, pe.alloc::<u32>(1)?);
+    ///     let (src, arrived) = (pe.alloc_from(&[7_u32])?, pe.signal()?);
+    ///     let (stream, peer) = (pe.stream()?, 1 - pe.rank());
+    ///     stream.put(&keys, &src, peer)?;
+    ///     stream.put(&values, &src, peer)?;
+    ///     stream.fence()?; // without it, the signal could overtake the puts
+    ///     stream.send_signal(&arrived, SignalOp::Set(1), peer)?;
+    ///
+    ///     stream.wait_until(&arrived, Cmp::Ge(1))?;
+    ///     stream.synchronize()?;
+    ///     assert_eq!([pe.to_vec(&keys)?, pe.to_vec(&values)?], [[7], [7]]);
+    ///     Ok(())
+    /// });
+    /// ```
+    ///
     /// # Errors
     /// A fatal error.
     #[doc(alias = "shmem_fence")]
@@ -297,6 +378,19 @@ impl PeStream {
     /// (`shmem_quiet`).
     ///
     /// Not collective. On return it is only queued.
+    ///
+    /// ```
+    /// anyshmem::mock::run(2, |pe| {
+    ///     let (remote, back) = (pe.alloc::<u32>(1)?, pe.alloc::<u32>(1)?);
+    ///     let (src, stream, peer) = (pe.alloc_from(&[7_u32])?, pe.stream()?, 1 - pe.rank());
+    ///     stream.put(&remote, &src, peer)?;
+    ///     stream.quiet()?; // a fence would not do: it orders no get
+    ///     stream.get(&back, &remote, peer)?;
+    ///     stream.synchronize()?;
+    ///     assert_eq!(pe.to_vec(&back)?, [7]);
+    ///     Ok(())
+    /// });
+    /// ```
     ///
     /// # Errors
     /// A fatal error.
@@ -359,6 +453,23 @@ impl PeStream {
     ///
     /// Not collective. On return it is only queued.
     ///
+    /// ```
+    /// # use anyshmem::{Cmp, SignalOp};
+    /// anyshmem::mock::run(3, |pe| {
+    ///     // Each PE sends to all, with a signal for each sender.
+    ///     let (me, stream) = (pe.rank(), pe.stream()?);
+    ///     let (inbox, from) = (pe.alloc::<usize>(3)?, pe.signals(3)?);
+    ///     let (mine, my_place) = (pe.alloc_from(&[10 + me])?, inbox.slice(me..=me)?);
+    ///     for peer in 0..3 {
+    ///         stream.put_signal(&my_place, &mine, &from.get(me)?, SignalOp::Set(1), peer)?;
+    ///     }
+    ///     stream.wait_all(&from, Cmp::Ge(1))?;
+    ///     stream.synchronize()?;
+    ///     assert_eq!(pe.to_vec(&inbox)?, [10, 11, 12]);
+    ///     Ok(())
+    /// });
+    /// ```
+    ///
     /// # Errors
     /// As for [`wait_until`](Self::wait_until).
     #[doc(alias = "shmem_wait_until_all")]
@@ -395,6 +506,18 @@ impl PeStream {
     ///
     /// Not collective. On return it is only queued, and it is sure to have landed only after a quiet.
     ///
+    /// ```
+    /// # use anyshmem::AtomicOp;
+    /// anyshmem::mock::run(3, |pe| {
+    ///     let (bins, stream) = (pe.alloc::<u32>(2)?, pe.stream()?);
+    ///     stream.atomic(&bins, pe.rank() % 2, AtomicOp::Add(1), 0)?;
+    ///     stream.barrier(pe.world())?;
+    ///     stream.synchronize()?;
+    ///     assert_eq!(pe.to_vec(&bins)?, if pe.rank() == 0 { [2, 1] } else { [0, 0] });
+    ///     Ok(())
+    /// });
+    /// ```
+    ///
     /// # Errors
     /// [`Error::OutOfBounds`], [`Error::NoSuchPe`], [`Error::OtherWorld`] or [`Error::Unsupported`].
     #[doc(alias = "shmem_atomic_add")]
@@ -416,6 +539,21 @@ impl PeStream {
     /// PE's `old` (`shmem_atomic_fetch_*_nbi`). Locally complete, it has landed and `old` is filled.
     ///
     /// Not collective. On return it is only queued.
+    ///
+    /// ```
+    /// # use anyshmem::AtomicOp;
+    /// anyshmem::mock::run(3, |pe| {
+    ///     // An election: exactly one PE finds PE 0's word still zero.
+    ///     let (winner, old, stream) = (pe.alloc::<u32>(1)?, pe.alloc::<u32>(1)?, pe.stream()?);
+    ///     let claim = AtomicOp::CompareSwap { expected: 0, new: pe.rank() as u32 + 1 };
+    ///     stream.fetch_atomic(&old, &winner, 0, claim, 0)?;
+    ///     stream.synchronize()?;
+    ///
+    ///     let found = pe.all_gather(pe.world(), &pe.to_vec(&old)?)?;
+    ///     assert_eq!(found.iter().filter(|&&word| word == 0).count(), 1);
+    ///     Ok(())
+    /// });
+    /// ```
     ///
     /// # Errors
     /// As for `atomic`, [`Error::Length`], and [`Error::Overlap`] if `old` is the target.
