@@ -34,9 +34,9 @@ fn replay_each_ordering_call(pe: &Pe) -> Result<()> {
 
 /// How often PE 0 ran each of the kernels that only order memory.
 fn fences(output: &str) -> [usize; 3] {
-    assert_mentions(output, &["PE 0 runs anyshmem_copy_rows_entry"]);
+    assert_mentions(output, &["PE 0 runs anyshmem_copy_rows."]);
     ["fence", "fenced_meeting", "acquire"]
-        .map(|kernel| output.matches(&format!("PE 0 runs anyshmem_{kernel}_entry")).count())
+        .map(|kernel| output.matches(&format!("PE 0 runs anyshmem_{kernel}.")).count())
 }
 
 #[test]
@@ -61,11 +61,11 @@ fn none_fences_on_one_gpu() {
     );
 }
 
-/// The library's quiet fences by itself, which leaves the signal and the two meetings. Its barrier
+/// The library's quiet fences by itself, which leaves the signal, the sync and the barrier. Its barrier
 /// acquires by itself, which leaves the stream's wait and the host's.
 #[test]
 #[ignore = "needs g++"]
-fn an_island_fences_before_signals_and_meetings_and_acquires_after_waits() {
+fn an_island_fences_before_signals_and_barriers_and_acquires_after_waits() {
     on_pes(
         4,
         || {

@@ -18,7 +18,7 @@ fn with_archive() -> Machine {
                    --offload-arch=gfx942 --offload-arch=gfx90a:xnack-";
     succeed(Command::new("clang++-19").args(options.split(' ')).args([&source, "-o", &kernel]));
     let archive = machine.path("rocm/lib/librocshmem.a");
-    succeed(Command::new("ar").args(["rcs", &archive, &kernel]).arg(BUILT.join("rocshmem.o")));
+    succeed(Command::new("ar").args(["rcs", &archive, &kernel]).arg(built("rocshmem.o")));
     machine
 }
 

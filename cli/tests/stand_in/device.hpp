@@ -1,95 +1,56 @@
-// HIP's built-ins for the host's compiler. The stand-in hiprtc puts this before every source.
+// What HIP has beyond the mock's built-ins. The stand-in for hiprtc puts this before every source.
 #pragma once
+
+#include "anyshmem_builtins.h"
+
+#define __HIPCC_RTC__
+#undef ANYSHMEM_CALL
+
+extern "C" unsigned long long wall_clock64();
 
 namespace stand_in {
 
-template <unsigned...> struct Indices {};
-struct Index { unsigned x, y, z; };
-struct Place { Index thread, block, threads, blocks; };
+using namespace anyshmem::cpu;
 
-// It is constant in one thread of a kernel, however often others run in between.
-__attribute__((const)) Place place();
-// Lets the block's other threads run, now and then.
-void poll();
-// Gives the number of threads that voted yes.
-int barrier(int vote);
-[[noreturn]] void end_thread();
-unsigned long long clock();
-const void* launch();
+inline unsigned thread() { return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x; }
+extern "C" bool stand_in_is_first_thread() { return thread() == 0; }
 
-struct Entry {
-  // The size of each parameter, and then zero.
-  unsigned long sizes[17];
-  void (*run)(void* const* arguments);
+// Older compilers have no `_Float16`.
+struct Half {
+  unsigned short bits;
+  Half() = default;
+  explicit Half(float value) : bits(float_to_f16(value)) {}
+  operator float() const { return f16_to_float(bits); }
 };
-
-template <auto kernel, class... Parameter, unsigned... index> void call(void* const* arguments, Indices<index...>) {
-  kernel(*(const Parameter*)arguments[index]...);
-}
-
-template <auto kernel, class... Parameter> constexpr Entry entry_of(void (*)(Parameter...)) {
-  return {{sizeof(Parameter)...}, [](void* const* arguments) {
-            call<kernel, Parameter...>(arguments, Indices<__integer_pack(sizeof...(Parameter))...>());
-          }};
-}
-template <auto kernel> constexpr Entry entry = entry_of<kernel>(kernel);
 
 }  // namespace stand_in
 
-#ifdef __HIPCC_RTC__
-
-#define __device__
-// hiprtc.cpp finds the kernels by this.
-#define __global__ __attribute__((used))
-#define __launch_bounds__(...)
-// A block has its stream's thread to itself.
-#define __shared__ static thread_local
-
-#define threadIdx (stand_in::place().thread)
-#define blockIdx (stand_in::place().block)
-#define blockDim (stand_in::place().threads)
-#define gridDim (stand_in::place().blocks)
-typedef unsigned long size_t;
-
-inline void __syncthreads() { stand_in::barrier(0); }
-inline int __syncthreads_or(int vote) { return stand_in::barrier(vote) != 0; }
-inline int __syncthreads_count(int vote) { return stand_in::barrier(vote); }
-#define __threadfence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
+#define _Float16 stand_in::Half
 #define __builtin_amdgcn_fence(order, scope) __atomic_thread_fence(order)
-#define wall_clock64 stand_in::clock
-#define memcpy __builtin_memcpy
 #define __builtin_amdgcn_endpgm stand_in::end_thread
-#define __builtin_amdgcn_s_sleep(cycles) stand_in::poll()
-#define __builtin_amdgcn_dispatch_ptr stand_in::launch
-#define __clzll __builtin_clzll
-
-#define __hip_atomic_load(at, order, scope) (stand_in::poll(), __atomic_load_n(at, order))
+#define __builtin_amdgcn_s_sleep(cycles) anyshmem::cpu::poll()
+#define __builtin_amdgcn_dispatch_ptr() anyshmem::cpu::launch->arguments
+#define __hip_atomic_load(at, order, scope) (anyshmem::cpu::poll(), __atomic_load_n(at, order))
 #define __hip_atomic_store(at, value, order, scope) __atomic_store_n(at, value, order)
 
-#define STAND_IN_ATOMIC(name, builtin)                                                          \
-  template <class T> T name(T* at, T operand) { return builtin(at, operand, __ATOMIC_RELAXED); } \
-  template <class T> T name##_system(T* at, T operand) { return name(at, operand); }
-STAND_IN_ATOMIC(atomicAdd, __atomic_fetch_add)
-STAND_IN_ATOMIC(atomicAnd, __atomic_fetch_and)
-STAND_IN_ATOMIC(atomicOr, __atomic_fetch_or)
-STAND_IN_ATOMIC(atomicXor, __atomic_fetch_xor)
-STAND_IN_ATOMIC(atomicExch, __atomic_exchange_n)
+constexpr int warpSize = 64;
 
-template <class T> T atomicCAS_system(T* at, T expected, T desired) {
-  __atomic_compare_exchange_n(at, &expected, desired, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
-  return expected;
+// All threads of the warp must call it, or those that do wait for ever. A lane that does not exist gives
+// the caller's own value.
+template <class T> T __shfl(T value, int lane, int width = warpSize) {
+  static thread_local T values[2][1024];
+  static thread_local unsigned arrived[1024 / warpSize], rounds[1024 / warpSize];
+  const unsigned me = stand_in::thread(), warp = me / warpSize, round = rounds[warp];
+  const unsigned threads = blockDim.x * blockDim.y * blockDim.z, from = me / width * width + (lane & (width - 1));
+  values[round % 2][me] = value;
+  if (++arrived[warp] == min(threads - warp * warpSize, warpSize)) arrived[warp] = 0, rounds[warp]++;
+  while (__hip_atomic_load(&rounds[warp], __ATOMIC_ACQUIRE, 0) == round) {}
+  return from < threads ? values[round % 2][from] : value;
 }
 
-template <class T> T atomicMin(T* at, T value) {
-  for (T old = *at;; old = *at) {
-    if (old <= value || atomicCAS_system(at, old, value) == old) return old;
-  }
-}
+template <class T> T __shfl_xor(T value, int mask, int width = warpSize) { return __shfl(value, stand_in::thread() ^ mask, width); }
 
-template <class T> T atomicMax(T* at, T value) {
-  for (T old = *at;; old = *at) {
-    if (old >= value || atomicCAS_system(at, old, value) == old) return old;
-  }
+template <class T> T __shfl_down(T value, unsigned delta, int width = warpSize) {
+  const unsigned lane = stand_in::thread() % width;
+  return __shfl(value, lane + delta < width ? lane + delta : lane, width);
 }
-
-#endif

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <cstring>
@@ -22,12 +23,10 @@
 #include <utility>
 #include <vector>
 
-#include "device.hpp"
+#include "anyshmem_abi.h"
 #include "stand_in.hpp"
 
-namespace stand_in {
-void run_kernel(const Entry& kernel, void* const* arguments, Index blocks, Index threads, bool is_cooperative);
-}
+using namespace anyshmem::cpu;
 
 using Work = std::function<void()>;
 using Graph = std::vector<Work>;
@@ -126,23 +125,64 @@ void launch_unchecked(hipStream_t stream, int threads, Work kernel) {
   else if (!check_block(threads)) stream->push(std::move(kernel));
 }
 
-static int launch(const stand_in::Entry* kernel, stand_in::Index blocks, stand_in::Index threads, hipStream_t stream,
-                  void** arguments, bool is_cooperative) {
+// Each module has its own copy of the mock's scheduler, and with it of `threadIdx`.
+struct Kernel {
+  std::string name;
+  const Entry* entry;
+  void (*run_blocks)(const Launch*);
+  bool (*is_first_thread)();
+};
+
+static thread_local const Kernel* running;
+bool is_first_thread() { return running->is_first_thread(); }
+
+// Runs blocks one after another, on this thread.
+static void run_blocks(const Kernel* kernel, Launch launch, u64 first, u64 end) {
+  struct Host { u64 next, end; unsigned pauses; } host = {first, end, 0};
+  running = kernel, launch.host = &host;
+  launch.next_block = [](void* at, u64* block) {
+    Host& host = *(Host*)at;
+    return host.pauses = 0, (*block = host.next++) < host.end;
+  };
+  launch.call = [](void* at, const Call* call, u64*) {
+    if (call->kind != PAUSE) die("a kernel trapped");
+    return relax(((Host*)at)->pauses++), true;
+  };
+  kernel->run_blocks(&launch);
+}
+
+// A kernel may count on neither: that its blocks run at the same time, or that they do not.
+static void run_grid(const Kernel* kernel, const Launch& launch, bool is_cooperative) {
+  static const bool traces = setting("STAND_IN_TRACE_KERNELS", 0), all_at_once = setting("STAND_IN_RESIDENT_BLOCKS", 0);
+  if (traces) fprintf(stderr, "PE %ld runs %s.\n", setting("ANYSHMEM_RANK", 0), kernel->name.c_str());
+  u64 blocks = (u64)launch.blocks.x * launch.blocks.y * launch.blocks.z;
+  std::vector<std::thread> others;
+  for (; (is_cooperative || all_at_once) && blocks > 1; blocks--) others.emplace_back(run_blocks, kernel, launch, blocks - 1, blocks);
+  run_blocks(kernel, launch, 0, blocks);
+  for (std::thread& other : others) other.join();
+}
+
+static int queue_kernel(const Kernel* kernel, Index blocks, Index threads, hipStream_t stream, void** arguments, bool is_cooperative) {
   if (int status = check_block(blocks.x ? threads.x * threads.y * threads.z : 0)) return status;
   std::vector<std::vector<uintptr_t>> copies;
-  for (size_t index = 0; kernel->sizes[index]; index++) {
-    auto& words = copies.emplace_back((kernel->sizes[index] + 7) / 8);
-    memcpy(words.data(), arguments[index], kernel->sizes[index]);
+  for (size_t index = 0; index < kernel->entry->parameters; index++) {
+    auto& words = copies.emplace_back((kernel->entry->sizes[index] + 7) / 8);
+    memcpy(words.data(), arguments[index], kernel->entry->sizes[index]);
     for (uintptr_t& word : words) word = translate(word);
   }
   return stream->push([=]() mutable {
     std::vector<void*> pointers;
     for (auto& words : copies) pointers.push_back(words.data());
-    stand_in::run_kernel(*kernel, pointers.data(), blocks, threads, is_cooperative);
+    Launch launch{};
+    launch.invoke = kernel->entry->invoke, launch.arguments = pointers.data(), launch.blocks = blocks, launch.threads = threads;
+    run_grid(kernel, launch, is_cooperative);
   });
 }
 
 extern "C" {
+
+// It counts at 100 MHz, as on an MI300X.
+u64 wall_clock64() { return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(10); }
 
 int hipRuntimeGetVersion(int* version) { return *version = setting("STAND_IN_HIP", 71400000), 0; }
 const char* hipGetErrorName(int) { return "hipErrorStandIn"; }
@@ -166,7 +206,7 @@ int hipGetDevicePropertiesR0600(char* properties, int) {
 
 int hipDeviceGetAttribute(int* value, int attribute, int) {
   if (attribute == 74) return *value = 64 << 10, 0;
-  return attribute == 63 ? (*value = 2, 0) : attribute == 10017 ? (*value = 100000, 0) : fail(INVALID_VALUE);
+  return attribute == 63 ? (*value = setting("STAND_IN_MULTIPROCESSORS", 2), 0) : attribute == 10017 ? (*value = 100000, 0) : fail(INVALID_VALUE);
 }
 
 int hipDeviceGetP2PAttribute(int* value, int attribute, int, int) { return *value = attribute == 2, 0; }
@@ -266,7 +306,7 @@ int hipEventQuery(Stamp* event) { return **event ? 0 : fail(NOT_READY); }
 
 int hipEventRecord(Stamp* event, hipStream_t stream) {
   event->reset(new Stamp::element_type(0));
-  return stream->push([stamp = *event] { *stamp = stand_in::clock(); });
+  return stream->push([stamp = *event] { *stamp = wall_clock64(); });
 }
 
 int hipStreamWaitEvent(hipStream_t stream, Stamp* event, unsigned) {
@@ -283,8 +323,11 @@ int hipModuleLoadData(void** module, const char* image) {
   return *module ? 0 : fail(INVALID_IMAGE);
 }
 
-int hipModuleGetFunction(void** kernel, void* module, const char* name) {
-  return (*kernel = dlsym(module, (std::string(name) + "_entry").c_str())) ? 0 : fail(NOT_FOUND);
+int hipModuleGetFunction(Kernel** kernel, void* module, const char* name) {
+  auto entry = (const Entry*)dlsym(module, (std::string("anyshmem_entry_") + name).c_str());
+  if (!entry) return fail(NOT_FOUND);
+  *kernel = new Kernel{name, entry, (void (*)(const Launch*))dlsym(module, "anyshmem_run"), (bool (*)())dlsym(module, "stand_in_is_first_thread")};
+  return 0;
 }
 
 int hipModuleGetGlobal(void** address, size_t* bytes, void* module, const char* name) {
@@ -297,14 +340,14 @@ int hipModuleGetGlobal(void** address, size_t* bytes, void* module, const char* 
 int hipFuncGetAttribute(int* value, int attribute, void*) { return *value = attribute == 0 ? 1024 : 0, 0; }
 int hipModuleOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, void*, int, size_t) { return *blocks = 2, 0; }
 
-int hipModuleLaunchKernel(const stand_in::Entry* kernel, unsigned bx, unsigned by, unsigned bz, unsigned tx, unsigned ty,
+int hipModuleLaunchKernel(const Kernel* kernel, unsigned bx, unsigned by, unsigned bz, unsigned tx, unsigned ty,
                           unsigned tz, unsigned, hipStream_t stream, void** arguments, void**) {
-  return launch(kernel, {bx, by, bz}, {tx, ty, tz}, stream, arguments, false);
+  return queue_kernel(kernel, {bx, by, bz}, {tx, ty, tz}, stream, arguments, false);
 }
 
-int hipModuleLaunchCooperativeKernel(const stand_in::Entry* kernel, unsigned bx, unsigned by, unsigned bz, unsigned tx,
+int hipModuleLaunchCooperativeKernel(const Kernel* kernel, unsigned bx, unsigned by, unsigned bz, unsigned tx,
                                      unsigned ty, unsigned tz, unsigned, hipStream_t stream, void** arguments) {
-  return launch(kernel, {bx, by, bz}, {tx, ty, tz}, stream, arguments, true);
+  return queue_kernel(kernel, {bx, by, bz}, {tx, ty, tz}, stream, arguments, true);
 }
 
 // What the code that clang adds to a relinked library calls.

@@ -1,5 +1,5 @@
-// A stand-in for hiprtc, which builds the source for the CPU with g++. Its code object is the path of
-// the result, in the folder STAND_IN_BUILD.
+// A stand-in for hiprtc, which builds the source for the CPU with the command STAND_IN_CXX. Its code
+// object is the path of the result, in the folder STAND_IN_BUILD, where it is kept under a hash of its source.
 #include <sys/file.h>
 
 #include <cstring>
@@ -8,7 +8,6 @@
 #include <iterator>
 #include <map>
 #include <memory>
-#include <regex>
 #include <set>
 #include <string>
 
@@ -24,14 +23,23 @@ static std::string read(const std::string& path) {
   return {std::istreambuf_iterator<char>(file), {}};
 }
 
-// Gives each kernel an entry that knows the sizes of its parameters.
+// Gives each kernel of a preprocessed source an entry, which knows the sizes of its parameters.
 static std::string entries(const std::string& source) {
-  static const std::regex kernel(R"(__attribute__\(\(used\)\)\s+void\s+(\w+)\s*\()");
-  std::string text;
-  for (std::sregex_iterator at(source.begin(), source.end(), kernel), end; at != end; ++at) {
-    text += at->format("extern \"C\" const stand_in::Entry $1_entry = stand_in::entry<$1>;\n");
+  const std::string mark = "visibility(\"protected\")";
+  std::string text = "\n";
+  for (size_t at = 0; (at = source.find(mark, at)) != source.npos;) {
+    at = source.find_first_not_of(" \n", source.find("void", at) + 4);
+    text += "ANYSHMEM_ENTRY(" + source.substr(at, source.find_first_of(" (", at) - at) + ")\n";
   }
   return text;
+}
+
+// Makes each `extern __shared__` array another name for the scheduler's dynamic shared memory.
+static std::string with_dynamic_arrays(std::string source) {
+  for (size_t at = 0; (at = source.find("extern __shared__", at)) != source.npos;) {
+    source.insert(at = source.find(';', at), " asm(\"anyshmem_dynamic_shared\")");
+  }
+  return source;
 }
 
 extern "C" {
@@ -70,25 +78,21 @@ int hiprtcCompileProgram(Program* program, int count, const char** list) {
   if (!lock || flock(fileno(lock.get()), LOCK_EX)) die("cannot lock a module's build");
   if (access(program->code.c_str(), R_OK) == 0) return 0;
 
-  const std::string own = stem + "-" + std::to_string(getpid());
-  auto gxx = [&](const std::string& arguments) {
-    int status = system(("g++ -std=c++17 " + arguments + " 2>'" + own + ".log'").c_str());
-    program->log = read(own + ".log");
+  const std::string own = stem + "/";
+  auto compile = [&](const std::string& arguments) {
+    const std::string command = getenv("STAND_IN_CXX") + defines + " -I. -I.. -include device.hpp " + arguments;
+    int status = system(("cd '" + own + "' && " + command + " 2>log").c_str());
+    program->log = read(own + "log");
     return status == 0;
   };
-  std::ofstream(own + ".cpp") << program->source;
   std::filesystem::create_directory(own);
-  for (auto& [name, text] : program->headers) std::ofstream(own + "/" + name) << text;
-  bool built = gxx("-E -D__HIPCC_RTC__" + defines + " -I'" + own + "' -include '" + folder + "/device.hpp' '" + own + ".cpp' -o '" + own + ".ii'");
+  std::ofstream(own + "module.cpp") << with_dynamic_arrays(program->source);
+  for (auto& [name, text] : program->headers) std::ofstream(own + name) << with_dynamic_arrays(text);
+  bool built = compile("-E -P -DANYSHMEM_LISTING module.cpp -o listing");
+  std::ofstream(own + "module.cpp", std::ios::app) << entries(read(own + "listing"));
+  built = built && compile("-shared module.cpp ../runtime.o '" + folder + "/libamdhip64.so.7'" + bitcode + " -o module.so");
+  built = built && rename((own + "module.so").c_str(), program->code.c_str()) == 0;
   std::filesystem::remove_all(own);
-  // Dynamic shared memory gets the most that a block can have.
-  static const std::regex dynamic(R"(extern\s+static thread_local (\w+ \w+)\[\])");
-  const std::string text = std::regex_replace(read(own + ".ii"), dynamic, "static thread_local $1[4096]");
-  std::ofstream(own + ".ii") << text << entries(text);
-  built = built && gxx("-O1 -w -shared -fPIC -fno-strict-aliasing -fwrapv -ffp-contract=off '" + own + ".ii' -o '" + own +
-                       ".so' '" + folder + "/libamdhip64.so.7'" + bitcode);
-  built = built && rename((own + ".so").c_str(), program->code.c_str()) == 0;
-  for (const char* end : {".cpp", ".ii", ".log"}) unlink((own + end).c_str());
   return built ? 0 : 6;
 }
 }

@@ -2,59 +2,89 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
-use std::{env, fs};
+use std::{env, fs, thread};
 
 use serde_json::Value;
-use shmem_api::internal::digest;
 
 pub const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stand_in");
 const ABI: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../backend-rocshmem/abi");
+/// The mock's scheduler and built-ins, which run the kernels here too.
+const RUNNER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../backend-mock/src/runner/cpp");
 
-/// The folder of the built stand-ins, which is kept between runs until their sources change.
-pub static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
-    let files = [SOURCES, ABI].into_iter().flat_map(|folder| fs::read_dir(folder).unwrap());
+/// How the stand-in for hiprtc compiles kernels. Arithmetic is as on a GPU.
+const KERNEL_OPTIONS: &str = "-std=c++20 -O1 -w -nostdinc -fPIC -fno-semantic-interposition \
+                              -fvisibility-inlines-hidden -fno-exceptions -fno-strict-aliasing \
+                              -fsigned-char -fwrapv -ffp-contract=off";
+
+/// The start of a shell's command that runs the C++ compiler, even with another `PATH`.
+static COMPILER: LazyLock<String> = LazyLock::new(|| {
+    let runs = |name: &&str| Command::new(name).arg("--version").output().is_ok();
+    let named = env::var("CXX").ok().filter(|name| !name.trim().is_empty());
+    let name = named.or_else(|| ["c++", "g++", "clang++"].into_iter().find(runs).map(String::from));
+    let path = env::var("PATH").unwrap_or("/usr/bin:/bin".into()).replace('\'', r"'\''");
+    format!("PATH='{path}' {}", name.expect("the stand-ins need a C++ compiler; install g++"))
+});
+
+/// Where the stand-ins and the kernels are built. It is kept between runs until their sources change.
+static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
+    let files = [SOURCES, ABI, RUNNER].into_iter().flat_map(|folder| fs::read_dir(folder).unwrap());
     let mut texts: Vec<_> = files.map(|file| fs::read(file.unwrap().path()).unwrap()).collect();
     texts.sort();
-    let folder =
-        Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("rocm-{:016x}", digest(texts)));
+    let mut hasher = DefaultHasher::new();
+    (texts, COMPILER.rsplit_once('\'').unwrap().1).hash(&mut hasher);
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("rocm-{:x}", hasher.finish()));
     fs::create_dir_all(&folder).unwrap();
-    let lock = fs::File::create(folder.join("lock")).unwrap();
-    lock.lock().unwrap();
-    if !folder.join("device.hpp").exists() {
-        build(&folder);
+    for (header, name) in [
+        (format!("{RUNNER}/abi.h"), "anyshmem_abi.h"),
+        (format!("{RUNNER}/builtins.h"), "anyshmem_builtins.h"),
+        (format!("{SOURCES}/device.hpp"), "device.hpp"),
+    ] {
+        // An earlier run has made it, if this fails.
+        let _ = symlink(header, folder.join(name));
     }
     folder
 });
 
-fn build(folder: &Path) {
-    let gxx = |output: &str, arguments: &str| {
-        let mut gxx = Command::new("g++");
-        gxx.args(
-            "-std=c++17 -O2 -Wall -Wextra -Werror -fwrapv -fcf-protection=none -fPIC".split(' '),
-        );
-        gxx.args(["-pthread", "-I", ABI, "-o", output]).current_dir(folder);
-        let source = |word: &str| match word.ends_with(".cpp") {
-            true => format!("{SOURCES}/{word}"),
-            false => word.replace("FOLDER", folder.to_str().unwrap()),
-        };
-        succeed(gxx.args(arguments.split(' ').map(source)));
+/// The path of a stand-in's file, which is built when it is first asked for.
+pub fn built(file: &str) -> PathBuf {
+    const HIP: &str = "libamdhip64.so.7";
+    let (inputs, arguments): (&[_], _) = match file {
+        // A fortified `longjmp` refuses to jump down the stack.
+        "runtime.o" => (
+            &[],
+            r#"-c "$RUNNER/runtime.cpp" -O2 -w -U_FORTIFY_SOURCE -fvisibility=hidden -DANYSHMEM_SHARED_BYTES=65536"#,
+        ),
+        HIP => (&[], r#"-shared "$SOURCES/hip.cpp" -Wl,-soname,libamdhip64.so.7 -ldl"#),
+        "libhiprtc.so.7" => (&[], r#"-shared "$SOURCES/hiprtc.cpp""#),
+        "rocshmem.o" => (&[], r#"-c "$SOURCES/rocshmem.cpp""#),
+        "usual.so" => (&["rocshmem.o", HIP], "-shared"),
+        "lean.so" => (&[HIP], r#"-shared -DLEAN -DOLD_NAMES "$SOURCES/rocshmem.cpp""#),
+        "incomplete.so" => {
+            (&["rocshmem.o", HIP], r#"-shared -Wl,--version-script="$SOURCES/incomplete.map""#)
+        }
+        _ => panic!("no stand-in is called {file}"),
     };
-    gxx("libamdhip64.so.7", "-shared -Wl,-soname,libamdhip64.so.7 hip.cpp blocks.cpp");
-    gxx("libhiprtc.so.7", "-shared hiprtc.cpp");
-    gxx("rocshmem.o", "-c rocshmem.cpp");
-    gxx("usual.so", "-shared rocshmem.o libamdhip64.so.7 -Wl,-rpath,FOLDER");
-    gxx("lean.so", "-shared -DLEAN -DOLD_NAMES rocshmem.cpp libamdhip64.so.7 -Wl,-rpath,FOLDER");
-    let hidden = "{ local: *rocshmem_quiet_on_stream*; };";
-    fs::write(folder.join("incomplete.map"), hidden).unwrap();
-    gxx(
-        "incomplete.so",
-        "-shared -Wl,--version-script=incomplete.map rocshmem.o libamdhip64.so.7 -Wl,-rpath,FOLDER",
-    );
-    fs::copy(format!("{SOURCES}/device.hpp"), folder.join("device.hpp")).unwrap();
+    let lock = fs::File::create(FOLDER.join(format!("{file}.lock"))).unwrap();
+    lock.lock().unwrap();
+    if !FOLDER.join(file).exists() {
+        // A newer compiler's warnings must not fail a user's run.
+        let strict = if env::var_os("CI").is_some() { "-Werror" } else { "" };
+        let rpath = if inputs.is_empty() { "" } else { r#"-Wl,-rpath,"$PWD""# };
+        let script = format!(
+            r#"{} -std=c++20 -Wall -Wextra {strict} -fwrapv -fPIC -pthread -I. -I"$ABI" {arguments} "$@" {rpath} -o {file}.new && mv {file}.new {file}"#,
+            *COMPILER
+        );
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", &script, "sh"]).args(inputs.iter().map(|input| built(input)));
+        shell.envs([("SOURCES", SOURCES), ("ABI", ABI), ("RUNNER", RUNNER)]);
+        succeed(shell.current_dir(&*FOLDER));
+    }
+    FOLDER.join(file)
 }
 
 #[track_caller]
@@ -82,9 +112,15 @@ impl Machine {
 
     /// With HIP and its GPUs in `ROCM_PATH`, an RDMA device, and no rocSHMEM.
     pub fn with_hip() -> Self {
+        // HIP's library has hiprtc's beside it, which links the scheduler into each module.
+        thread::scope(|scope| {
+            scope.spawn(|| ["libhiprtc.so.7", "runtime.o"].map(built));
+            built("libamdhip64.so.7");
+        });
         let mut machine = Self::bare();
         machine.link("libamdhip64.so.7", "rocm/lib/libamdhip64.so.7");
-        machine.set_path("ROCM_PATH", "rocm").set("STAND_IN_BUILD", &*BUILT);
+        machine.set_path("ROCM_PATH", "rocm").set("STAND_IN_BUILD", &*FOLDER);
+        machine.set("STAND_IN_CXX", format!("{} {KERNEL_OPTIONS}", *COMPILER));
         machine.set_path("SYSFS_PATH", "sys").path("sys/class/infiniband/mlx5_0/ports");
         machine
     }
@@ -103,8 +139,8 @@ impl Machine {
         path.into_os_string().into_string().unwrap()
     }
 
-    pub fn link(&self, built: &str, relative: &str) {
-        symlink(BUILT.join(built), self.path(relative)).unwrap();
+    pub fn link(&self, file: &str, relative: &str) {
+        symlink(built(file), self.path(relative)).unwrap();
     }
 
     pub fn set(&mut self, name: &str, value: impl AsRef<OsStr>) -> &mut Self {
@@ -124,6 +160,21 @@ impl Machine {
         let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         assert!(output.status.code().is_some() && !text.contains("stand-in:"), "{text}");
         if output.status.success() { Ok(text) } else { Err(text) }
+    }
+
+    /// Runs `anyshmem selftest`, which must print `heading`, and pass every case but those it `may_skip`.
+    #[track_caller]
+    pub fn conforms(&self, n_pes: usize, arguments: &[&str], heading: &str, may_skip: &[&str]) {
+        // The stand-in for the device bitcode is the library itself.
+        let library = self.path("rocm/lib/librocshmem.so");
+        symlink(library, self.path("rocm/lib/librocshmem_device_gfx942.bc")).unwrap();
+        let n_pes = n_pes.to_string();
+        let output = expect_success(self.run(&[&["selftest", "-n", &n_pes], arguments].concat()));
+        println!("{output}");
+        assert_mentions(&output, &["testing rocshmem on Hip ", heading, " 0 failed"]);
+        for line in output.lines().filter(|line| line.starts_with("skip")) {
+            assert!(may_skip.iter().any(|it| line.contains(it)), "{line}");
+        }
     }
 
     pub fn info(&self) -> Value {
@@ -156,7 +207,7 @@ pub fn on_pes<B: Fn()>(n_pes: usize, prepare: impl Fn() -> Machine, body: B, che
     // A closure's type is named after the function that holds it, which is the test.
     let test = std::any::type_name::<B>().split_once("::").unwrap().1.split("::{{").next().unwrap();
     let (program, count) = (env::current_exe().unwrap(), n_pes.to_string());
-    let command = [program.to_str().unwrap(), test, "--exact", "--ignored", "--nocapture"];
+    let command = [program.to_str().unwrap(), test, "--exact", "--include-ignored", "--nocapture"];
     let output =
         expect_success(prepare().run(&[&["run", "-n", &count, "--"], &command[..]].concat()));
     assert_eq!(output.matches(" 1 passed").count(), n_pes, "{output}");

@@ -16,7 +16,6 @@
 #include <string>
 #include <vector>
 
-#include "device.hpp"
 #include "rocshmem_subset.hpp"
 #include "stand_in.hpp"
 
@@ -42,8 +41,8 @@ const std::string transport = getenv("ROCSHMEM_BACKEND") ?: "ipc";
 const int group = transport == "ipc" ? 1 << 30 : setting("STAND_IN_MAPPED_GROUP", 0);
 
 // The file begins with a hash table of these.
-struct Meeting { std::atomic<uint64_t> key, arrivals; };
-constexpr size_t MEETINGS = HUGE_PAGE / sizeof(Meeting);
+struct Barrier { std::atomic<uint64_t> key, arrivals; };
+constexpr size_t BARRIERS = HUGE_PAGE / sizeof(Barrier);
 
 char* file;
 int me = -1, n_pes = -1;
@@ -67,23 +66,23 @@ char* at(const void* address, size_t bytes, int pe) {
   return heap(pe) + offset;
 }
 
-void meet(uint64_t key, uint64_t size, long seconds = 1l << 40) {
-  Meeting* meeting;
+void rendezvous(uint64_t key, uint64_t size, long seconds = 1l << 40) {
+  Barrier* barrier;
   for (size_t index = key * 0x9e3779b97f4a7c15 >> 40;; index++) {
     uint64_t found = 0;
-    meeting = (Meeting*)file + index % MEETINGS;
-    if (meeting->key.compare_exchange_strong(found, key) || found == key) break;
+    barrier = (Barrier*)file + index % BARRIERS;
+    if (barrier->key.compare_exchange_strong(found, key) || found == key) break;
   }
-  const uint64_t all = (meeting->arrivals++ / size + 1) * size;
+  const uint64_t all = (barrier->arrivals++ / size + 1) * size;
   const time_t start = time(nullptr);
-  for (unsigned polls = 0; meeting->arrivals < all; relax(polls++)) {
+  for (unsigned polls = 0; barrier->arrivals < all; relax(polls++)) {
     if (time(nullptr) - start > seconds) die("the bootstrap timed out");
   }
 }
 
 struct Team {
   int start, stride, size;
-  // Tells apart the teams that have the same members. The members' hosts meet at 0.
+  // Tells apart the teams that have the same members. The members' hosts synchronize on 0.
   uint64_t copy;
 
   int pe(int rank) const { return start + rank * stride; }
@@ -91,7 +90,7 @@ struct Team {
   uint64_t key() const { return ((copy << 12 | start) << 12 | stride) << 12 | size; }
   // The real one mixes the two kinds of rank up, and hangs or overruns its scratch.
   void verify_ranks() const { if (start != 0 || (size > 1 && stride != 1)) die("a world rank is no team rank"); }
-  void sync() const { meet(key(), size); }
+  void sync() const { rendezvous(key(), size); }
   void sync_hosts() const { Team{start, stride, size, 0}.sync(); }
 };
 
@@ -177,7 +176,7 @@ int rocshmem_init_attr(unsigned flags, rocshmem_init_attr_t* attributes) {
   int descriptor = open((char*)attributes->uid.data(), O_RDWR | O_CLOEXEC);
   if (descriptor < 0 || ftruncate(descriptor, bytes)) die("the bootstrap cannot connect");
   file = (char*)mmap((void*)((room / HUGE_PAGE + 1) * HUGE_PAGE), bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, descriptor, 0);
-  meet(~0ull, n_pes, bootstrap_timeout);
+  rendezvous(~0ull, n_pes, bootstrap_timeout);
 
   teams.insert(ROCSHMEM_TEAM_WORLD = (rocshmem_team_t) new Team{0, 1, n_pes, 1});
   ROCSHMEM_HOST_CTX_DEFAULT.ctx_opaque = file;
@@ -194,8 +193,7 @@ template <class T> static T* on_device(const T* address, size_t count, int pe) {
 }
 
 static void copy_by_block(char* dst, const char* src, size_t bytes, bool is_late) {
-  stand_in::Index thread = stand_in::place().thread;
-  if (thread.x + thread.y + thread.z != 0) return;
+  if (!is_first_thread()) return;
   std::lock_guard guard(in_flight_lock);
   if (is_late) in_flight.push_back({dst, {src, src + bytes}});
   else memmove(dst, src, bytes);
@@ -294,7 +292,7 @@ void rocshmem_putmem_signal_on_stream(void* dst, const void* src, size_t bytes, 
 void rocshmem_quiet_on_stream(hipStream_t stream) { launch(stream, 1, quiet); }
 
 void rocshmem_barrier_all_on_stream(hipStream_t stream) {
-  launch(stream, 1, [] { quiet(), meet(~1ull, n_pes); });
+  launch(stream, 1, [] { quiet(), rendezvous(~1ull, n_pes); });
 }
 
 // The root's own destination is not written.

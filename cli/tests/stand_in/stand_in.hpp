@@ -28,6 +28,9 @@ inline size_t device_memory() { return setting("STAND_IN_MEMORY", 16l << 30); }
 // Queues a kernel of one block. Like a launch by <<<>>>, it leaves any failure for hipGetLastError.
 void launch_unchecked(hipStream_t stream, int threads, std::function<void()> kernel);
 
+// Whether the caller, which is a kernel, is the first thread of its block.
+bool is_first_thread();
+
 extern "C" int hipGetDeviceCount(int* count);
 extern "C" int hipGetDevice(int* device);
 extern "C" int hipFree(void* address);

@@ -70,6 +70,7 @@ struct Votes { unsigned yes, all; };
 Votes barrier(bool vote);
 // Lets the other threads run now and then, in case this one is spinning.
 void poll();
+[[noreturn]] void end_thread();
 void* dynamic_shared_memory();
 
 // The two halves of CUDA's own atomics.

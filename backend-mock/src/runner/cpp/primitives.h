@@ -13,6 +13,7 @@ typedef unsigned long long uint64_t;
 
 namespace anyshmem::primitives {
 
+using cpu::f16_to_float, cpu::float_to_f16;
 using detail::AtomicOp;
 using detail::Line;
 
@@ -23,21 +24,6 @@ ANYSHMEM_CALL void* dynamic_shared() { return cpu::dynamic_shared_memory(); }
 ANYSHMEM_CALL void* peer_ptr(const void* mine, int pe) {
   const size_t* bases = cpu::launch->bases;
   return pe >= 0 && pe < n_pes() && bases[pe] ? (void*)((size_t)mine - bases[my_pe()] + bases[pe]) : nullptr;
-}
-
-ANYSHMEM_CALL float f16_to_float(uint16_t bits) {
-  uint32_t rest = (bits & 0x7fff) << 13;
-  // The product moves the exponent to a float's bias, and normalizes a subnormal.
-  float size = rest >= 0x7c00 << 13 ? __uint_as_float(rest | 0x7f800000) : __uint_as_float(rest) * 0x1p112f;
-  return bits >> 15 ? -size : size;
-}
-
-ANYSHMEM_CALL uint16_t float_to_f16(float value) {
-  uint32_t sign = __float_as_uint(value) >> 16 & 0x8000, rest = __float_as_uint(value) & 0x7fffffff;
-  if (value != value) return sign | 0x7e00;
-  if (fabsf(value) >= 65520) return sign | 0x7c00;
-  if (fabsf(value) < 0x1p-14f) return sign | (uint32_t)rintf(fabsf(value) * 0x1p24f);
-  return sign | (rest - (112 << 23) + 0xfff + (rest >> 13 & 1)) >> 13;
 }
 
 ANYSHMEM_CALL void put(void* dst, const void* src, size_t bytes, int pe, Line at) {

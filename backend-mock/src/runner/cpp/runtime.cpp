@@ -1,4 +1,4 @@
-// Runs blocks on the calling thread of the system, one after the other.
+// Runs blocks on the calling thread of the system, one after the other. The tests' stand-in for HIP uses it too.
 //
 // A block's threads are fibers that take turns on one stretch of the stack: one that must wait has its
 // frames copied aside. Those are a few hundred bytes, whereas a guarded stack for each of 100,000 threads
@@ -82,9 +82,7 @@ NOINLINE void park(Block& b, State state) {
 
 NOINLINE void run_thread(Block& b) {
   launch->invoke(launch->arguments);
-  b.fibers[b.current].state = ENDED;
-  b.live--;
-  _longjmp(b.scheduler, 1);
+  end_thread();
 }
 
 NOINLINE void start_thread(Block& b) {
@@ -201,6 +199,12 @@ Votes barrier(bool vote) {
 
 void poll() {
   if (++block->polls % POLLS_PER_TURN == 0) yield(*block);
+}
+
+void end_thread() {
+  block->fibers[block->current].state = ENDED;
+  block->live--;
+  _longjmp(block->scheduler, 1);
 }
 
 void* dynamic_shared_memory() { return anyshmem_dynamic_shared; }
