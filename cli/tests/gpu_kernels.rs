@@ -1,0 +1,159 @@
+//! The GPU collectives on the CPU: shmem-gpu's real host code launches its real kernels, which the
+//! stand-ins for HIP in `stand_in/` compile with the host's compiler and run as fibers.
+//!
+//! Each test is a job's shape and the conformance cases that it runs. `CASES` replaces those, and
+//! passes the caller's `SHMEM_*` and `STAND_IN_*` variables on:
+//!
+//! ```sh
+//! CASES='all_reduce_works uneven::' cargo test -p anyshmem-cli --test gpu_kernels four
+//! ```
+
+#![cfg(all(feature = "mock", feature = "rocshmem"))]
+
+#[path = "../../tests/kernels/compiler.rs"]
+mod compiler;
+#[path = "stand_in/machine.rs"]
+#[allow(dead_code, reason = "the rocSHMEM backend's tests use the rest")]
+mod machine;
+
+use std::env;
+
+use anyshmem::{Grid, Pe, Result, TeamRank};
+use machine::{Machine, is_pe, on_pes};
+
+/// Every collective on both sides of each size at which it changes its algorithm, at odd lengths and
+/// alignments, in place and not.
+const EVERY_SIZE: &str = "broadcast_works_at all_gather_works_at all_to_all_works_at \
+                          all_reduce_works_at reduce_scatter_works_at";
+const MAPPED: &str = "collectives native, peer access native";
+
+fn machine(variables: &[(&str, &str)]) -> Machine {
+    let mut machine = Machine::with("usual");
+    // A case that waits its deadline out takes a tenth of this.
+    machine.set("SHMEM_TIMEOUT", "50");
+    for (name, value) in variables {
+        machine.set(name, value);
+    }
+    machine
+}
+
+/// `cases` are the words that `anyshmem selftest` takes.
+#[track_caller]
+fn passes(n_pes: usize, variables: &[(&str, &str)], heading: &str, cases: &str) {
+    if compiler::is_missing() {
+        return;
+    }
+    let (mut machine, chosen) = (machine(variables), env::var("CASES").ok());
+    for (name, value) in env::vars_os().filter(|_| chosen.is_some()) {
+        let name = name.to_string_lossy();
+        if name.starts_with("SHMEM_") || name.starts_with("STAND_IN_") {
+            machine.set(&name, value);
+        }
+    }
+    let cases: Vec<_> = chosen.as_deref().unwrap_or(cases).split_whitespace().collect();
+    machine.conforms(n_pes, &cases, heading, &[]);
+}
+
+#[test]
+fn two_pes_on_one_gpu() {
+    let variables = [("STAND_IN_GPUS", "1"), ("SHMEM_SHARE_GPU", "on")];
+    let cases = format!("{EVERY_SIZE} a_sync_holds megabytes_are_reduced in_chunks graphs::");
+    passes(2, &variables, MAPPED, &cases);
+}
+
+#[test]
+fn three_pes_with_every_type_and_operator() {
+    let cases = "all_reduce_works_at reduce_scatter_works_at has_every_type special_floats \
+                 halves_accumulate uneven::";
+    passes(3, &[], MAPPED, cases);
+}
+
+/// Only blocks that run at the same time can be dismissed while a member is late.
+#[test]
+fn three_pes_of_which_one_is_late() {
+    passes(3, &[("STAND_IN_RESIDENT_BLOCKS", "1")], MAPPED, "collectives:: with_one_pe_delayed");
+}
+
+#[test]
+fn four_pes_with_more_blocks() {
+    let cases = format!("{EVERY_SIZE} staged_all_reduces_on_two_streams");
+    passes(4, &[("STAND_IN_MULTIPROCESSORS", "5")], MAPPED, &cases);
+}
+
+#[test]
+fn five_pes_in_teams() {
+    passes(5, &[], MAPPED, "built_in_teams strided_splits a_grid_has two_teams_run team_ranks");
+}
+
+#[test]
+fn eight_pes() {
+    passes(8, &[], MAPPED, "all_reduce_works_at all_to_all_works_at");
+}
+
+#[test]
+fn three_unmapped_pes() {
+    let cases = format!("{EVERY_SIZE} a_sync_holds halves_accumulate parts_arrive");
+    passes(3, &[("ROCSHMEM_BACKEND", "gda")], "collectives emulated, peer access missing", &cases);
+}
+
+const FAULTS: &str = "--full failures::different_ failures::counts_ a_mismatch_in one_pe_refuses \
+                      misses_a_collective";
+
+#[test]
+fn mismatched_and_absent_members_are_named() {
+    passes(3, &[], MAPPED, FAULTS);
+}
+
+#[test]
+fn mismatched_and_absent_members_are_named_when_unmapped() {
+    passes(3, &[("SHMEM_PEER_ACCESS", "off")], "peer access missing", FAULTS);
+}
+
+/// Runs `program` as each PE of a job. It must be the calling test's own closure.
+fn runs(n_pes: usize, program: impl Fn()) {
+    if is_pe() || !compiler::is_missing() {
+        on_pes(n_pes, || machine(&[]), program, |_| {});
+    }
+}
+
+fn broadcast(pe: &Pe, bytes: usize) -> Result<()> {
+    let of = |rank: u8| Vec::from_iter((0..251).map(|at| at ^ rank)).repeat(bytes.div_ceil(251));
+    let (buffer, stream) = (pe.alloc_from(&of(pe.rank() as u8)[..bytes])?, pe.stream()?);
+    stream.broadcast(pe.world(), &buffer, &buffer, TeamRank(1))?;
+    stream.synchronize()?;
+    assert!(pe.to_vec(&buffer)? == of(1)[..bytes], "PE {} lacks the root's bytes", pe.rank());
+    Ok(())
+}
+
+/// No conformance case is large enough for the barrier that then precedes the grid.
+#[test]
+fn a_collective_beyond_128_mib() {
+    runs(2, || anyshmem::run(|pe| broadcast(pe, (128 << 20) + 1)).unwrap());
+}
+
+fn sum_in_each_block(pe: &Pe) -> Result<()> {
+    const SOURCE: &str = r#"extern "C" __global__ void sum(unsigned* sums) {
+      __shared__ unsigned of_warps[1024 / warpSize];
+      unsigned sum = blockIdx.x * blockDim.x + threadIdx.x;
+      for (int mask = warpSize / 2; mask; mask /= 2) sum += __shfl_xor(sum, mask);
+      if (threadIdx.x % warpSize == 7) of_warps[threadIdx.x / warpSize] = sum;
+      __syncthreads();
+      if (threadIdx.x >= warpSize) return;
+      sum = threadIdx.x < blockDim.x / warpSize ? of_warps[threadIdx.x] : 0;
+      for (int delta = warpSize / 2; delta; delta /= 2) sum += __shfl_down(sum, delta);
+      if (threadIdx.x == 0) sums[blockIdx.x] = sum;
+    }"#;
+    // SAFETY: the source is ours.
+    let kernel = unsafe { pe.compile("sum.cu", SOURCE, &[]) }?.kernel("sum")?;
+    let (sums, stream) = (pe.alloc::<u32>(2)?, pe.stream()?);
+    // SAFETY: each block writes one element of the one argument.
+    unsafe { stream.launch(&kernel, Grid::new(2, 1024), &[&sums]) }?;
+    stream.synchronize()?;
+    assert_eq!(pe.to_vec(&sums)?, [(0..1024).sum(), (1024..2048).sum::<u32>()]);
+    Ok(())
+}
+
+#[test]
+fn the_stand_in_shuffles_within_the_warps_of_a_full_block() {
+    runs(1, || anyshmem::run(sum_in_each_block).unwrap());
+}
