@@ -10,7 +10,7 @@ use cudarc::driver::{
     CudaStream, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice, LaunchArgs, PushKernelArg,
     SyncOnDrop,
 };
-use shmem_api::internal::{Export, len_of};
+use shmem_api::dynamic::{Export, len_of};
 
 use crate::{
     Addressable, Device, Element, Error, Operation, Pe, PeStream, PeTeam, Pod, ReduceOp, Result,
@@ -97,7 +97,7 @@ impl CudarcStream {
                 found.ordinal()
             );
             let error = Error::Invalid { operation: Operation::AllReduce, reason };
-            return shmem_api::internal::refuse(self, team, Operation::AllReduce, error);
+            return shmem_api::dynamic::refuse(self, team, Operation::AllReduce, error);
         }
         let len = data.len();
         let (address, _records_the_write) = data.device_ptr_mut(&self.theirs);

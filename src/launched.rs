@@ -1,19 +1,14 @@
 //! Running as one process of a launcher's job.
 
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread;
-use std::time::Duration;
+use std::sync::OnceLock;
 
 use shmem_api::backend::Join;
-use shmem_api::internal::backend_of;
-use shmem_api::{Error, Result, Settings, Shmem};
-use shmem_platform::Launch;
+use shmem_api::dynamic::backend_of;
+use shmem_api::{Error, Result, Settings};
+use shmem_platform::{Launch, Watchdog};
 
 use crate::start::{choose, join_at};
 use crate::{AnyShmem, Pe};
-
-/// Well within the grace that `anyshmem run` gives between announcing the end and sending signals.
-const WATCH_EVERY: Duration = Duration::from_millis(100);
 
 pub(crate) fn run<T: Send>(
     launch: &Launch,
@@ -23,29 +18,18 @@ pub(crate) fn run<T: Send>(
     let _needed = launch.enter();
     let report = |error: &Error| launch.blame(error);
     let backend = join(launch, settings).inspect_err(report)?;
-    thread::scope(|scope| {
-        let (started, backends) = mpsc::channel();
-        // A PE that crashed told nobody, and its peers' kernels must not be killed while they spin.
-        thread::Builder::new().name("anyshmem watchdog".into()).spawn_scoped(scope, move || {
-            let Ok::<std::sync::Arc<AnyShmem>, _>(backend) = backends.recv() else { return };
-            while let Err(RecvTimeoutError::Timeout) = backends.recv_timeout(WATCH_EVERY) {
-                if let Err(error) = launch.check()
-                    && backend.status().is_ok()
-                {
-                    backend.abandon(&error);
-                }
-            }
-        })?;
-        let watched = move |pe: &Pe| {
-            let _ = started.send(backend_of(pe));
-            // The launcher must hear who failed before a peer can exit because of it.
-            program(pe).inspect_err(report)
-        };
-        shmem_api::run(vec![backend], settings, watched).inspect_err(report)
-    })
+    // It outlives the closure, so that it watches the finish too.
+    let watchdog = OnceLock::new();
+    let watched = |pe: &Pe| {
+        drop(watchdog.set(Watchdog::start(backend_of(pe), Some(launch.clone()), || true)?));
+        // The launcher must hear who failed before a peer can exit because of it.
+        program(pe).inspect_err(report)
+    };
+    shmem_api::run(vec![backend], settings, watched).inspect_err(report)
 }
 
-/// Joins a launcher's job with no closure, for the Python package, which has a watchdog of its own.
+/// Joins a launcher's job with no closure. Collective. The caller should then [`enter`](Launch::enter)
+/// the job, start a [`Watchdog`], and [`blame`](Launch::blame) each fatal error.
 ///
 /// # Errors
 /// Whatever keeps the backend from starting.

@@ -25,6 +25,7 @@
 //! | find races and deadlocks in a test | `mock::run` |
 //! | choose a backend, a heap size or a timeout | [`Settings`] |
 //! | redirect or silence warnings | [`warnings`] |
+//! | bind another language | [`dynamic`] |
 //! | ask about the machine | [`platform`], [`backends`] |
 //!
 //! The features `mock`, `nvshmem` and `rocshmem` are backends, and are on by default. `openshmem` is one
@@ -45,8 +46,6 @@ mod survey;
 #[cfg(feature = "cudarc")]
 pub use cuda_stream::{CudarcSlice, CudarcStream};
 pub use dispatch::AnyShmem;
-#[doc(hidden)]
-pub use launched::join_launched;
 pub use select::{Selection, select};
 #[cfg(feature = "dlpack")]
 #[doc(inline)]
@@ -61,6 +60,16 @@ pub use shmem_api::{
 };
 pub use start::{join, run, run_with, unique_id};
 pub use survey::{BackendInfo, backends};
+
+/// What a binding to another language needs. [`shmem_api::dynamic`] has a guide and an example.
+pub mod dynamic {
+    #[doc(inline)]
+    pub use shmem_api::dynamic::*;
+    #[doc(inline)]
+    pub use shmem_platform::{Membership, Watchdog};
+
+    pub use crate::launched::join_launched;
+}
 
 /// This machine's GPUs and launcher, and what a program can require of them.
 pub mod platform {

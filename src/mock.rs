@@ -37,7 +37,6 @@ pub fn run<T: Send>(n_pes: usize, program: impl Fn(&Pe) -> Result<T> + Sync) -> 
     Checker::new(n_pes).run(program)
 }
 
-#[doc(hidden)]
 impl From<CheckShmem> for AnyShmem {
     fn from(backend: CheckShmem) -> Self {
         Self::new(backend)

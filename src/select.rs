@@ -3,7 +3,8 @@
 use std::cmp::Reverse;
 use std::fmt;
 
-use shmem_api::backend::{Provider, Wrapped, registered};
+use shmem_api::backend::{Provider, registered};
+use shmem_api::internal::Wrapped;
 use shmem_api::{Error, Result, Settings};
 use shmem_platform::{Launch, gpus_present};
 

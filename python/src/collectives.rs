@@ -1,10 +1,9 @@
 //! Collectives, of symmetric tensors where they lie and of others through the team's scratch.
 
+use anyshmem::dynamic::{self, CollectiveKind as Kind, Memory, refuse};
 use anyshmem::{Operation, PeTeam, ReduceOp, Result};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use shmem_api::backend::CollectiveKind as Kind;
-use shmem_api::internal::{refuse, staged_collective, symmetric_collective};
 
 use crate::errors::{invalid, natural};
 use crate::operand::{Description, Operand};
@@ -70,12 +69,15 @@ pub fn collective(
         let (kind, dst, src) =
             admitted().or_else(|error| refuse(stream, team, operation, error))?;
         is_written = !(is_in_place && kind == Kind::Broadcast(team.rank().0));
+        let element = src.element();
+        let queue =
+            |dst: Memory, src: Memory| dynamic::collective(stream, team, kind, element, dst, src);
         if let (Some(to), Some(from)) = (dst.if_symmetric(local), src.if_symmetric(local)) {
-            return symmetric_collective(stream, team, kind, &dst.typed(to), &src.typed(from));
+            return queue(Memory::Symmetric(&to), Memory::Symmetric(&from));
         }
         let adopted = dst.into_ordinary(local).and_then(|dst| Ok((dst, src.into_ordinary(local)?)));
         let (dst, src) = adopted.or_else(|error| refuse(stream, team, operation, error))?;
-        staged_collective(stream, team, kind, &dst, &src)
+        queue(Memory::Local(&dst), Memory::Local(&src))
     })?;
     Ok(is_written)
 }

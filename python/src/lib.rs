@@ -13,6 +13,7 @@ mod operand;
 mod start;
 mod streams;
 mod teams;
+mod warnings;
 mod watchdog;
 mod world;
 
@@ -33,4 +34,10 @@ mod _native {
         teams::{destroy_team, drop_team, split_2d, split_strided, team_members},
         world::World,
     };
+
+    #[pymodule_init]
+    fn init(_module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        anyshmem::warnings::set_handler(crate::warnings::log);
+        Ok(())
+    }
 }

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
+use anyshmem::dynamic::{self, Export};
 use anyshmem::{Buffer, DType, Device, DlPack, Error, Operation, Pe, Result, Shmem, View};
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyBufferError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyTuple};
-use shmem_api::internal::{Export, alloc_elements};
 
 use crate::capsule;
 use crate::dtype::{self, KNOWN, Known};
@@ -180,7 +180,7 @@ pub fn allocate(
         };
         // A request with no dimension is refused too, and so tells the other PEs.
         let (shape, size) = admitted().inspect_err(|_: &Error| drop(pe.tensor(&[], DType::U8)))?;
-        let mut buffer = alloc_elements(pe, &shape, &dtype, size)?;
+        let mut buffer = dynamic::alloc(pe, &shape, &dtype, size)?;
         // Even an empty tensor gets a byte, so that its storage has an address to be found by.
         if buffer.is_empty() {
             buffer = pe.alloc(1)?;

@@ -1,9 +1,9 @@
 //! A tensor as Python describes it, and the checks that make it a handle.
 
+use anyshmem::dynamic::{ElementType, signals_in};
 use anyshmem::{Buffer, DType, Operation, Pe, Result, Signals, View};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
-use shmem_api::internal::{Untyped, signals_in};
 
 use crate::dtype;
 use crate::errors::invalid;
@@ -62,8 +62,8 @@ impl Operand {
         Err(invalid(self.operation, reason))
     }
 
-    pub fn typed<M>(&self, memory: M) -> Untyped<M> {
-        Untyped { memory, width: self.width, dtype: self.number() }
+    pub fn element(&self) -> ElementType {
+        self.number().map_or(ElementType::Opaque(self.width), ElementType::Number)
     }
 
     pub fn if_symmetric(&self, local: &Local) -> Option<Buffer<u8>> {
@@ -82,18 +82,16 @@ impl Operand {
         signals_in(&self.symmetric(local)?)
     }
 
-    pub fn into_ordinary(self, local: &Local) -> Result<Untyped<View<u8>>> {
+    pub fn into_ordinary(self, local: &Local) -> Result<View<u8>> {
         let (pointer, bytes) = self.extent();
-        let Untyped { width, dtype, .. } = self.typed(());
         // SAFETY: a live tensor has this memory on this device. The owner keeps it, or else PyTorch
         // reuses it only behind this stream's work.
-        let memory = unsafe {
+        unsafe {
             match self.owner {
                 Some(owner) => local.pe.adopt_memory(pointer, bytes, owner),
                 None => local.pe.adopt_memory(pointer, bytes, ()),
             }
-        }?;
-        Ok(Untyped { memory, width, dtype })
+        }
     }
 
     pub fn into_registered(self, pe: &Pe) -> Result<View<u8>> {

@@ -15,7 +15,7 @@ pub fn launch(py: Python<'_>, has_watchdog: bool) -> PyResult<World> {
         return join(py, &unique_id(py)?, 0, 1, has_watchdog);
     };
     let start = move || {
-        let pe = anyshmem::join_launched(&launch, &settings)?;
+        let pe = anyshmem::dynamic::join_launched(&launch, &settings)?;
         World::new(pe, Some(launch), has_watchdog)
     };
     interruptibly(py, start)?.map_err(exception)

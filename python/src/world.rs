@@ -7,12 +7,11 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use anyshmem::dynamic::{Membership, backend_of, finish_or_abandon, second_handle};
 use anyshmem::platform::Launch;
 use anyshmem::{AnyShmem, Device, Error, Operation, Pe, PeStream, Result, Shmem, Support};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use pyo3::prelude::*;
-use shmem_api::internal::{backend_of, finish_or_abandon, second_handle};
-use shmem_platform::Membership;
 
 use crate::errors::{ShmemError, exception};
 use crate::memory::{Allocations, Heaps};

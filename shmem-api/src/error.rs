@@ -244,6 +244,14 @@ pub(crate) fn pes(ranks: &[usize]) -> String {
     }
 }
 
+pub(crate) fn text_of(panic: &(dyn std::any::Any + Send)) -> String {
+    let text = panic
+        .downcast_ref::<String>()
+        .map(String::as_str)
+        .or(panic.downcast_ref::<&str>().copied());
+    text.unwrap_or("with a value that is not text").to_owned()
+}
+
 /// Says which PEs made which call, naming each distinct call once.
 pub(crate) fn who_did_what(calls: impl IntoIterator<Item = (usize, String)>) -> String {
     let mut groups: Vec<(String, Vec<usize>)> = Vec::new();

@@ -2,10 +2,11 @@
 //!
 //! - A library takes a [`Pe<impl Shmem>`](Pe), queues work on a [`PeStream`], and names no vendor.
 //! - A program starts its PEs through the `anyshmem` crate, which picks a backend at run time.
+//! - A binding to another language also needs [`dynamic`], for element types known only at run time.
 //! - A backend implements the traits of [`backend`], or only [`host::Transport`].
 
 pub mod backend;
-mod dynamic;
+pub mod dynamic;
 mod element;
 mod error;
 mod grid;
@@ -25,8 +26,6 @@ pub use element::{AtomicElement, DType, Element};
 pub use error::{Error, OtherError, Result};
 pub use grid::Grid;
 pub use half::{bf16, f16};
-#[doc(hidden)]
-pub use inventory;
 pub use settings::{Collectives, Settings};
 pub use typed::heap::HeapUsage;
 pub use typed::kernel::{Kernel, KernelArg, Module};

@@ -100,7 +100,6 @@ impl Job {
     }
 
     /// The records that skip all its cases, in place of a run.
-    #[doc(hidden)]
     pub fn skip(&self, reason: &str) -> impl Iterator<Item = Record> {
         self.cases.iter().map(|case| Record {
             case: case.clone(),

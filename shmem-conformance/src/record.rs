@@ -47,7 +47,6 @@ impl Record {
     /// The same news as the whole verdict, for a PE whose peers' records cannot reach it. Nothing then
     /// checks that a failure which it only heard of was the expected one.
     #[must_use]
-    #[doc(hidden)]
     pub fn alone(self) -> Self {
         let status = if self.status == Status::Bystander { Status::Passed } else { self.status };
         Self { rank: 0, n_pes: 1, status, ..self }

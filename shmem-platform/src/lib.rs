@@ -17,14 +17,15 @@
 //! ```
 
 mod gpus;
-/// For the backends' crates, which are released together with this one.
+/// For the backends' crates and the command, which are released together with this one.
 #[doc(hidden)]
 pub mod internal {
     pub mod environment;
     pub mod search;
+    pub use crate::launch::JobFolder;
 }
 mod launch;
 
 pub use gpus::{detect, detect_topology, detect_vendor, gpus_present, with_platform};
-pub use launch::{JobFolder, Launch, Membership};
+pub use launch::{Launch, Membership, Watchdog};
 pub use shmem_api::platform::*;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use shmem_api::backend::{
     Atomic, Event, Graph, Op, Place, PrivateMemory, Provider, Scope, Site, Turn, Wait,
 };
-use shmem_api::internal::Export;
+use shmem_api::dynamic::Export;
 use shmem_api::{
     Cmp, Device, Error, Operation, Result, Settings, Shmem, SignalOp, Stream, Support,
     SymmetricAlloc, Team, register_backend,

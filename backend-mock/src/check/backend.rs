@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use shmem_api::backend::{
     Atomic, Code, Module, Place, PrivateMemory, Scope, SignalUpdate, Signature, Site, Wait,
 };
-use shmem_api::internal::{Cache, alloc_on_host, check_slot, is_bookkeeping, operation_of};
+use shmem_api::internal::{Cache, alloc_on_host, check_slot, is_bookkeeping};
 use shmem_api::{
     DType, Device, Error, Operation, ReduceOp, Result, Shmem, Stream, Support, SymmetricAlloc, Team,
 };
@@ -269,7 +269,7 @@ impl CheckTeam {
         reduction: Option<(DType, ReduceOp)>,
         site: Site,
     ) -> Result<Arc<[u8]>> {
-        let call = Call::host(self.pe, operation_of(signature).unwrap_or(Operation::Sync), site);
+        let call = Call::host(self.pe, signature.operation().unwrap_or(Operation::Sync), site);
         let mut turn = self.engine.enter(call)?;
         if !is_bookkeeping(call.operation) {
             turn.hosts[self.pe].count_collective(self.id, false);

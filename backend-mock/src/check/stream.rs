@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use shmem_api::backend::{Argument, Event, Graph, Kernel, Op, Place, Site};
-use shmem_api::internal::operation_of;
 use shmem_api::{Error, Grid, Operation, Result, Stream};
 
 use super::NAME;
@@ -83,7 +82,7 @@ unsafe impl Stream for CheckStream {
             },
             Op::Collective(collective) => {
                 // A sync can stand in for another collective.
-                operation = operation_of(&collective.signature).unwrap_or(operation);
+                operation = collective.signature.operation().unwrap_or(operation);
                 Work::Op(*op)
             }
             Op::Put(..) | Op::Get(_) | Op::Signal(_) | Op::Atomic(..) | Op::Wait(..) => {

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use rustix::process::Pid;
-use shmem_platform::JobFolder;
+use shmem_platform::internal::JobFolder;
 
 use super::processes::Family;
 use super::signals::Signals;

@@ -179,7 +179,8 @@ fn is_set(name: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use shmem_platform::{Arch, Gpu, Interconnect, JobFolder, Platform, with_platform};
+    use shmem_platform::internal::JobFolder;
+    use shmem_platform::{Arch, Gpu, Interconnect, Platform, with_platform};
 
     use super::*;
     use crate::launcher::{Job, spawn};

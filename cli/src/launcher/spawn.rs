@@ -5,7 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
 use rustix::process::{self, Resource, Rlimit, Signal};
-use shmem_platform::JobFolder;
+use shmem_platform::internal::JobFolder;
 
 use super::placement::Plan;
 use super::{Job, Outcome};

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rustix::process::{self, Pid, Signal};
-use shmem_platform::JobFolder;
+use shmem_platform::internal::JobFolder;
 use signal_hook::consts::{SIGKILL, SIGTSTP, SIGUSR1, SIGUSR2};
 
 use super::guard::Guard;

@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyshmem::{Cmp, Settings, SignalOp};
-use shmem_api::internal::Export;
+use shmem_api::dynamic::Export;
 
 use crate::machine::*;
 

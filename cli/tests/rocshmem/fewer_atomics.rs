@@ -43,7 +43,8 @@ fn machine() -> Machine {
 
 fn expect(atomics: u64, (count, sum): (u64, u64), refusal: &[&str]) {
     let launch = anyshmem::platform::Launch::detect().unwrap().unwrap();
-    let pe = anyshmem::join_launched(&launch, &anyshmem::Settings::from_env().unwrap()).unwrap();
+    let pe = anyshmem::dynamic::join_launched(&launch, &anyshmem::Settings::from_env().unwrap())
+        .unwrap();
     assert_eq!(update(&pe, atomics, count), Ok(sum));
     pe.barrier(pe.world()).unwrap();
     // A PE that hears of the other's failure first gets its words.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyshmem::platform::Launch;
 use anyshmem::{Cmp, Device, Error, Pe, ReduceOp, Settings, Shmem, SignalOp, TeamRank};
-use shmem_api::internal::backend_of;
+use shmem_api::dynamic::backend_of;
 
 use crate::machine::*;
 

@@ -17,7 +17,7 @@ fn machine(timeout: &str) -> Machine {
 /// Joins the job, whose library then sticks in this call.
 fn join_and_stick_in(call: &str) -> Pe {
     let launch = Launch::detect().unwrap().unwrap();
-    let pe = anyshmem::join_launched(&launch, &Settings::from_env().unwrap()).unwrap();
+    let pe = anyshmem::dynamic::join_launched(&launch, &Settings::from_env().unwrap()).unwrap();
     // SAFETY: no thread of this process is in the stand-ins, and the others read no variable.
     unsafe { env::set_var(format!("STAND_IN_STUCK_{call}"), "1") };
     pe

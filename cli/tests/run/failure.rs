@@ -12,7 +12,7 @@ const STUBBORN: &str = "trap '' TERM
     note $R $$
     ";
 
-/// Does what `Launch::report_failure(1)` does.
+/// Does what `Launch::blame` does for a failure of PE 1.
 const BLAME_PE_1: &str = "ln -s 1 $ANYSHMEM_JOB_FOLDER/culprit";
 
 #[test]

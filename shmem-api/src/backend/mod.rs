@@ -9,7 +9,7 @@
 
 mod kernel;
 mod op;
-mod provider;
+pub(crate) mod provider;
 mod signature;
 mod traits;
 
@@ -17,8 +17,6 @@ pub(crate) use kernel::no_kernels;
 pub use kernel::{Argument, Code, Kernel, Module};
 pub use op::{Atomic, Collective, CollectiveKind, Op, Place, SignalUpdate, Transfer, Turn, Wait};
 pub use provider::{Join, Provider, UniqueId, registered};
-#[doc(hidden)]
-pub use provider::{Registration, Wrapped};
 pub use signature::Signature;
 pub use traits::{Event, Graph, PrivateMemory, Scope, Shmem, Stream, SymmetricAlloc, Team};
 

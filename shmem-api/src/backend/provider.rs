@@ -238,8 +238,8 @@ pub fn registered() -> impl Iterator<Item = Outside> {
 #[macro_export]
 macro_rules! register_backend {
     ($provider:expr) => {
-        $crate::inventory::submit! {
-            $crate::backend::Registration(&$crate::backend::Wrapped {
+        $crate::internal::inventory::submit! {
+            $crate::internal::Registration(&$crate::internal::Wrapped {
                 provider: &$provider,
                 wrap: |backend| -> ::std::boxed::Box<dyn $crate::Shmem> {
                     ::std::boxed::Box::new(backend)

@@ -89,7 +89,8 @@ impl Signature {
         self.with(EXTRA, value)
     }
 
-    pub(crate) fn operation(&self) -> Option<Operation> {
+    /// The call that this describes, even where a sync stands in for it.
+    pub fn operation(&self) -> Option<Operation> {
         Operation::ALL.get(self.code(OPERATION)).copied()
     }
 

@@ -227,22 +227,14 @@ pub unsafe trait SymmetricAlloc: Send + Sync {
         let _ = block;
     }
 
-    /// Blocks until all work on this PE's device has run and landed, other libraries' too. It is asked
-    /// before exported memory is reused. A backend on the CPU has nothing to wait for.
-    ///
-    /// # Errors
-    /// A fatal error.
-    fn await_device(&self) -> Result<()> {
-        Ok(())
-    }
-
-    /// The same without blocking, so that an allocation need not wait for a stream that waits for a peer.
-    /// Gives an event that is done once the work now queued has run and landed, or `None` if it has.
+    /// Gives an event that is done once all the work now queued on this PE's device has run and landed,
+    /// other libraries' too, or `None` if it has. It is asked before exported memory is reused, and must
+    /// not block: a stream may be waiting for a peer. A backend on the CPU has nothing to wait for.
     ///
     /// # Errors
     /// A fatal error.
     fn begin_await_device(&self) -> Result<Option<Arc<dyn Event>>> {
-        self.await_device().map(|()| None)
+        Ok(None)
     }
 
     /// Asks, on every PE, that the heaps stay mapped after the finish for as long as the backend lives,

@@ -131,13 +131,13 @@ unsafe impl<T: Transport> Shmem for Emulated<T> {
     }
 
     fn abandon(&self, error: &Error) {
-        self.engine.abandon(error);
+        self.engine.own_error.abandon(error);
     }
 
     unsafe fn finish(&self) -> Result<()> {
         // A slower PE may still be reading our record of the last exchange.
         self.engine.transport.barrier()?;
-        self.engine.abandon(&Error::Finished);
+        self.engine.own_error.abandon(&Error::Finished);
         self.engine.transport.finish()
     }
 }

@@ -11,7 +11,7 @@ use super::queue::LastTurn;
 use super::{Lock, Transport};
 use crate::backend::Scope;
 use crate::internal::{
-    LAST_WORDS, LastCall, Poller, SyncArea, Wire, as_fatal, last_calls, last_words, peer_failed,
+    LAST_WORDS, LastCall, OwnFailure, Poller, SyncArea, Wire, last_calls, last_words, peer_failed,
 };
 use crate::{Error, Result, Settings};
 
@@ -47,7 +47,7 @@ pub(super) struct Engine<T> {
     pub private_memory: Mutex<()>,
     /// The offset of the control block, which the slots follow.
     control: OnceLock<usize>,
-    own_error: OnceLock<Error>,
+    pub own_error: OwnFailure,
 }
 
 #[cold]
@@ -68,7 +68,7 @@ impl<T: Transport> Engine<T> {
             last_turns: slots.map(|_| Lock::default()).collect(),
             private_memory: Mutex::new(()),
             control: OnceLock::new(),
-            own_error: OnceLock::new(),
+            own_error: OwnFailure::default(),
         }
     }
 
@@ -116,17 +116,9 @@ impl<T: Transport> Engine<T> {
         self.transport.kernels().ok_or_else(|| crate::backend::no_kernels(self.transport.name()))
     }
 
-    pub fn abandon(&self, error: &Error) {
-        self.own_error.get_or_init(|| error.clone());
-    }
-
     #[cold]
     pub fn fail(&self, error: &Error) {
-        // A peer's failure stays visible anyway, and must not hide a more precise error of our own.
-        if matches!(error, Error::PeerFailed { .. }) && self.status().is_err() {
-            return;
-        }
-        if self.own_error.set(as_fatal(self.rank, error)).is_ok()
+        if self.own_error.fail(self.rank, error, || self.status().is_err())
             && let Some(&control) = self.control.get()
         {
             // If the transport is what failed, the peers are left to their timeouts.

@@ -246,7 +246,7 @@ impl<T: Transport> Queue<T> {
             let ran = catch_unwind(AssertUnwindSafe(|| self.run(&item))).unwrap_or_else(|panic| {
                 Err(Error::Panicked {
                     pe: self.engine.rank,
-                    message: crate::typed::pe::run::text_of(&*panic),
+                    message: crate::error::text_of(&*panic),
                 })
             });
             if let Err(error) = ran {

@@ -1,7 +1,8 @@
-//! Parts that the host emulation shares with `shmem-gpu`, the mock and the bindings. This is not
+//! Parts that the host emulation shares with `shmem-gpu`, the mock and the command. This is not
 //! public API: it may change in any release.
 
 mod cache;
+mod failure;
 mod kernels;
 mod last_call;
 mod neighbours;
@@ -14,6 +15,8 @@ mod wire;
 use std::hash::{Hash, Hasher};
 
 pub use cache::{Cache, includes_other_files};
+pub use failure::{LAST_WORDS, OwnFailure, as_fatal, last_words, peer_failed};
+pub use inventory;
 pub use kernels::{Kernels, Prepared};
 pub use last_call::{LastCall, last_calls};
 pub use neighbours::Neighbours;
@@ -22,14 +25,10 @@ pub use private::alloc_on_host;
 pub use sync_area::SyncArea;
 pub use wire::Wire;
 
-use crate::backend::{Atomic, Scope, Signature, Site, Transfer, Wait};
-pub use crate::dynamic::{
-    Untyped, alloc_elements, len_of, refuse, signals_in, staged_collective, symmetric_collective,
-};
+pub use crate::backend::provider::{Registration, Wrapped};
+use crate::backend::{Atomic, Scope, Site, Transfer, Wait};
 pub use crate::reduce::Reducer;
 pub use crate::settings::{bytes as parse_bytes, number as parse_number, variables};
-pub use crate::typed::memory::export::Export;
-pub use crate::typed::pe::{finish_or_abandon, second_handle};
 use crate::{AtomicOp, Cmp, Error, Operation, Result};
 pub use room::{Room, available_memory};
 
@@ -42,11 +41,6 @@ pub const DEVICE_PRIMITIVES: &str = "anyshmem_primitives.cuh";
 /// Whether `site` is a line of this crate, as for the start and finish that [`run`](crate::run) makes.
 pub fn is_internal(site: Site) -> bool {
     file!().strip_suffix("internal/mod.rs").is_some_and(|folder| site.file().starts_with(folder))
-}
-
-/// The kind of collective that `call` describes.
-pub fn operation_of(call: &Signature) -> Option<Operation> {
-    call.operation()
 }
 
 /// Whether `operation` takes several host collectives, whose number is no business of the program's.
@@ -72,36 +66,6 @@ pub fn digest(value: impl Hash) -> u64 {
     let mut hasher = Fnv(0xcbf2_9ce4_8422_2325);
     value.hash(&mut hasher);
     hasher.finish()
-}
-
-/// The room for the message that a failing PE leaves its peers.
-pub const LAST_WORDS: usize = 1016;
-
-/// What a failing PE tells its peers, padded with zeros.
-pub fn last_words(error: &Error) -> [u8; LAST_WORDS] {
-    let text = match error {
-        Error::Panicked { message, .. } => format!("it panicked: {message}"),
-        error => error.to_string(),
-    };
-    let mut bytes = [0; LAST_WORDS];
-    let len = text.len().min(LAST_WORDS);
-    bytes[..len].copy_from_slice(&text.as_bytes()[..len]);
-    bytes
-}
-
-/// The error for a peer that left these [`last_words`].
-pub fn peer_failed(pe: usize, last_words: &[u8]) -> Error {
-    let message = match String::from_utf8_lossy(last_words).trim_end_matches('\0') {
-        "" => "an operation on one of its streams failed".into(),
-        text => text.into(),
-    };
-    Error::PeerFailed { pe, message }
-}
-
-/// What `pe`'s own calls return once it has ended the world because of `error`. It is always fatal, so
-/// that a loop which retries other errors ends.
-pub fn as_fatal(pe: usize, error: &Error) -> Error {
-    if error.is_fatal() { error.clone() } else { peer_failed(pe, &last_words(error)) }
 }
 
 /// Checks a split's slot against the backend's number of `slots`, which may have come from other
@@ -156,9 +120,4 @@ pub fn contiguous(pe: usize, dst: usize, src: usize, bytes: usize) -> Transfer {
 #[inline]
 pub fn atomic_on(pe: usize, offset: usize, width: usize, op: AtomicOp<u64>) -> Atomic {
     Atomic { pe, offset, width, op }
-}
-
-/// A PE's backend, for a watchdog on another thread.
-pub fn backend_of<B: crate::Shmem>(pe: &crate::Pe<B>) -> std::sync::Arc<B> {
-    pe.backend.clone()
 }

@@ -1,12 +1,16 @@
 //! Handles to teams, and ranks within them.
 
 use std::fmt;
+use std::panic::Location;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicPtr, AtomicU64};
 
-use crate::backend::Scope;
-use crate::typed::stream::turns::Turns;
+use parking_lot::Mutex;
+
+use crate::backend::{Event, Scope};
 use crate::typed::world::World;
 use crate::typed::world::lease::{Lease, Resource};
+use crate::typed::world::timeline::NO_STREAM;
 use crate::{Error, Result, Team};
 
 /// A rank within a team. World ranks are plain `usize`, so the two cannot be mixed up.
@@ -110,6 +114,23 @@ impl PeTeam {
     pub(crate) fn in_world(&self, world: &World) -> Result<&dyn Team> {
         world.check_owns(&self.lease.world, "team")?;
         Ok(self.backend())
+    }
+}
+
+/// Where the team's last collective was queued, which all its handles share.
+pub(crate) struct Turns {
+    /// The number of the stream that had the last turn, unless one is being queued.
+    pub stream: AtomicU64,
+    /// The call that is being queued, or the last one.
+    pub site: AtomicPtr<Location<'static>>,
+    /// The end of the last turn that the backend does not count by itself.
+    pub end: Mutex<Option<Arc<dyn Event>>>,
+}
+
+impl Turns {
+    pub fn new() -> Self {
+        let site = AtomicPtr::new(std::ptr::from_ref(Location::caller()).cast_mut());
+        Self { stream: NO_STREAM.into(), site, end: Mutex::default() }
     }
 }
 

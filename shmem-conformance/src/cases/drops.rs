@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use shmem_api::Operation::{Copy, Fill, Graph};
-use shmem_api::internal::Export;
+use shmem_api::dynamic::Export;
 use shmem_api::{Buffer, Device, Error, Result, Shmem};
 
 use super::streams::Gated;

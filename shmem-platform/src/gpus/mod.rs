@@ -48,7 +48,6 @@ pub fn detect_vendor(vendor: Vendor) -> Arc<Platform> {
 
 /// Like [`detect_vendor`], but for a launcher: it leaves CUDA untouched unless NVML fails, and is
 /// not cached. NVIDIA GPUs then come in PCI order, with no multiprocessor figures or driver features.
-#[doc(hidden)]
 pub fn detect_topology(vendor: Vendor) -> Arc<Platform> {
     if vendor == Vendor::Nvidia && REPLACEMENT.with_borrow(Option::is_none) {
         return nvidia::detect_topology(&Host::this()).into();
@@ -57,7 +56,6 @@ pub fn detect_topology(vendor: Vendor) -> Arc<Platform> {
 }
 
 /// The vendors that have a visible GPU here. It loads no driver and creates no context.
-#[doc(hidden)]
 pub fn gpus_present() -> Vec<Vendor> {
     match REPLACEMENT.with_borrow(Clone::clone) {
         Some(platform) => platform.vendor().into_iter().collect(),

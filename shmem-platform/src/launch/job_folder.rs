@@ -17,7 +17,6 @@ const FIRST_EXIT: &str = "first-exit";
 /// The launcher's side of [`Launch`](super::Launch): a private folder of notes about one job.
 ///
 /// Notes only improve messages and promptness, so failing to write one is not an error.
-#[doc(hidden)]
 #[derive(Clone, Debug)]
 pub struct JobFolder(PathBuf);
 
@@ -117,7 +116,6 @@ fn membership(rank: usize) -> String {
 /// Marks a PE as needed by the others while it lives; see [`Launch::enter`](super::Launch::enter).
 #[derive(Debug)]
 #[must_use = "the mark is removed when this is dropped"]
-#[doc(hidden)]
 pub struct Membership(Option<PathBuf>);
 
 impl Membership {

@@ -13,6 +13,7 @@ mod nesting;
 mod rendezvous;
 mod store;
 mod store_office;
+mod watchdog;
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
@@ -27,6 +28,7 @@ pub use job_folder::{JobFolder, Membership};
 use launchers::{Launcher, Place, SRUN, TORCHRUN};
 use shmem_api::internal::variables::expanded;
 use shmem_api::{Error, Result};
+pub use watchdog::Watchdog;
 
 /// This process's place in a job that a launcher started.
 ///
@@ -75,7 +77,6 @@ impl Launch {
     ///
     /// # Errors
     /// As for [`detect`](Self::detect).
-    #[doc(hidden)]
     pub fn detect_with(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Option<Self>> {
         let env = Environment(&lookup);
         let Some((launcher, place)) = nesting::innermost(env)? else { return Ok(None) };
@@ -178,7 +179,6 @@ impl Launch {
     }
 
     /// The GPU that the variables name for this process, where its [`local`](Self::local) rank does not.
-    #[doc(hidden)]
     pub fn gpu(&self) -> Option<usize> {
         self.gpu
     }
@@ -189,7 +189,6 @@ impl Launch {
     }
 
     /// Says why the job is not [known to be on one host](Self::is_one_host), for an error.
-    #[doc(hidden)]
     pub fn spread(&self) -> String {
         let (launcher, n_pes, [rank, size]) = (self.launcher(), self.n_pes(), self.launcher.local);
         match self.local() {
@@ -205,7 +204,6 @@ impl Launch {
     }
 
     /// Whether there is a place for a [`rendezvous`](Self::rendezvous) that all ranks can reach.
-    #[doc(hidden)]
     pub fn can_meet(&self) -> bool {
         self.is_one_host() || self.store.is_some() || self.shared_folder.is_some()
     }
@@ -222,7 +220,6 @@ impl Launch {
     /// - If `make_id` fails, rank 0 gets its error and the others get its message in
     ///   [`Error::PeerFailed`]. So do all when `anyshmem run` sees a PE exit without joining.
     /// - [`Error::Launch`] if there is no usable place, or the ranks contradict each other.
-    #[doc(hidden)]
     pub fn rendezvous(
         &self,
         timeout: Duration,
@@ -235,7 +232,6 @@ impl Launch {
     ///
     /// # Errors
     /// Also [`Error::Launch`], on all ranks, if they do not.
-    #[doc(hidden)]
     pub fn rendezvous_as(
         &self,
         software: &str,
@@ -248,18 +244,9 @@ impl Launch {
         rendezvous::meet(self, software, timeout, make_id)
     }
 
-    /// Tells `anyshmem run` which PE failed first, so that it names that PE and exits with its
+    /// Tells `anyshmem run` which PE `error` points to, so that it names that PE and exits with its
     /// status even if another PE exits sooner. The first report wins, until the next rendezvous.
     /// It does not end the job, and does nothing under other launchers.
-    #[doc(hidden)]
-    pub fn report_failure(&self, culprit: usize) {
-        if let Some(folder) = &self.job_folder {
-            folder.blame(culprit);
-        }
-    }
-
-    /// [Reports](Self::report_failure) the PE that `error` points to, which may be this one.
-    #[doc(hidden)]
     pub fn blame(&self, error: &Error) {
         let Some(folder) = &self.job_folder else { return };
         // A peer that has told us of its failure may know of an earlier cause.
@@ -273,18 +260,16 @@ impl Launch {
     }
 
     /// Asks whether `anyshmem run` is ending the job, which it announces a moment before it sends
-    /// any signal. A watchdog polls this to release spinning kernels. It costs one system call.
+    /// any signal. A [`Watchdog`] polls this. It costs one system call.
     ///
     /// # Errors
     /// [`Error::PeerFailed`] if a PE failed, and [`Error::Vendor`] if the launcher was stopped.
-    #[doc(hidden)]
     pub fn check(&self) -> Result<()> {
         self.job_folder.as_ref().and_then(JobFolder::ending).map_or(Ok(()), Err)
     }
 
     /// Marks this PE as needed by the others until the result is dropped. If the process exits
     /// before that, `anyshmem run` fails the job even though the status is 0.
-    #[doc(hidden)]
     pub fn enter(&self) -> Membership {
         Membership::new(self.job_folder.as_ref(), self.rank())
     }

@@ -78,7 +78,7 @@ fn hold(
     match id.transpose() {
         Ok(id) => meeting.attend(id.as_deref()),
         Err(error) => {
-            launch.report_failure(0);
+            launch.job_folder.iter().for_each(|folder| folder.blame(0));
             // Trouble with the office must not hide the first error.
             let _ = meeting.spread_bad_news(&error);
             Ok(Err(error))

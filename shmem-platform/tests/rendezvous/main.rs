@@ -9,7 +9,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use shmem_api::{Error, Result};
-use shmem_platform::{JobFolder, Launch};
+use shmem_platform::Launch;
+use shmem_platform::internal::JobFolder;
 use tempfile::tempdir;
 
 const LONG: Duration = Duration::from_secs(60);
@@ -209,8 +210,8 @@ fn the_launcher_and_its_pes_exchange_notes() {
         Launch::detect_with(lookup).unwrap().unwrap()
     };
 
-    pe(0).report_failure(1);
-    pe(1).report_failure(0);
+    pe(0).blame(&Error::PeerFailed { pe: 1, message: String::new() });
+    pe(1).blame(&Error::PeerFailed { pe: 0, message: String::new() });
     assert_eq!((folder.culprit(), pe(0).check()), (Some(1), Ok(())));
     assert_eq!(on_ranks(0..2, |rank| pe(rank).rendezvous(LONG, id)), [id(), id()]);
     assert_eq!(folder.culprit(), None);

@@ -7,10 +7,10 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Round;
 use crate::Result;
 use crate::backend::Event;
 use crate::internal::Poller;
+use crate::typed::world::Round;
 use crate::typed::world::dropped::{Patience, retire};
 use crate::typed::world::lease::Resource;
 

@@ -10,9 +10,9 @@ use dlpack_ffi::{
     DLManagedTensorVersioned, DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION, DLPackVersion, DLTensor,
 };
 
-use super::export::Export;
 use super::{Symmetric, Tensor, TensorView};
 use crate::backend::Place;
+use crate::typed::world::export::Export;
 use crate::{DType, Device, Error, Operation, Result};
 
 /// A tensor on its way to a DLPack consumer, from [`Tensor::to_dlpack`] or [`TensorView::to_dlpack`].
@@ -41,14 +41,14 @@ unsafe extern "C" fn delete<Header>(header: *mut Header) {
 }
 
 impl DlPack {
-    /// A row-major tensor at `export`'s address, of DLPack's type `code` with `width` bytes.
+    /// A row-major tensor at `export`'s address, of DLPack's type `code` with `width` bytes. It is for
+    /// [bindings](crate::dynamic), which have types that a [`Tensor`] has not.
     ///
     /// # Safety
     /// The export holds that many elements.
     ///
     /// # Errors
     /// [`Error::Invalid`] if DLPack's integers cannot hold the shape.
-    #[doc(hidden)]
     pub unsafe fn of(
         export: Arc<dyn AsRef<Export> + Send + Sync>,
         shape: &[usize],
@@ -147,7 +147,8 @@ impl TensorView {
             F16 | F32 | F64 => Code::kDLFloat,
             Bf16 => Code::kDLBfloat,
         };
-        let export = Arc::new(Export::of(self.region())?);
+        let region = self.region();
+        let export = Arc::new(Export::of(region.lease, region.place)?);
         // SAFETY: the export is this view, whose shape and type these are.
         unsafe { DlPack::of(export, self.shape(), code.0 as u8, self.dtype().size()) }
     }

@@ -3,7 +3,6 @@
 mod buffer;
 #[cfg(feature = "dlpack")]
 mod dlpack;
-pub(crate) mod export;
 pub(crate) mod operand;
 mod signal;
 pub(crate) mod tensor;

@@ -14,11 +14,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crate::backend::{Scope, Site};
-use crate::typed::heap::{Allocator, GRAIN, Round};
+use crate::typed::heap::{Allocator, GRAIN};
 use crate::typed::stream::PeStream;
 use crate::typed::team::PeTeam;
 use crate::typed::world::liveness::{Liveness, own_process};
-use crate::typed::world::{World, disagreement};
+use crate::typed::world::{Round, World, disagreement};
 use crate::{Device, Error, Operation, Result, Settings, Shmem, Stream, Support};
 use split::Slots;
 

@@ -1,12 +1,12 @@
 //! Running one closure on the PEs that this process holds.
 
-use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
 use std::thread;
 
 use parking_lot::Mutex;
 
+use crate::error::text_of;
 use crate::{Error, Pe, Result, Settings, Shmem};
 
 /// As much as a main thread usually has, so that a PE behaves alike as a thread and as a process.
@@ -76,12 +76,4 @@ fn on_threads<B: Shmem, T: Send>(
         };
         Ok(threads.into_iter().map(join).collect())
     })
-}
-
-pub(crate) fn text_of(panic: &(dyn Any + Send)) -> String {
-    let text = panic
-        .downcast_ref::<String>()
-        .map(String::as_str)
-        .or(panic.downcast_ref::<&str>().copied());
-    text.unwrap_or("with a value that is not text").to_owned()
 }

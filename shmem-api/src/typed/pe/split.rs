@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::Pe;
 use crate::backend::{Scope, Site};
-use crate::typed::heap::Round;
 use crate::typed::team::{PeTeam, TeamRank};
+use crate::typed::world::Round;
 use crate::typed::world::disagreement;
 use crate::typed::world::dropped::{Patience, retire};
 use crate::typed::world::lease::{Lease, Resource};

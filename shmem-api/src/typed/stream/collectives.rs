@@ -3,8 +3,8 @@
 use std::panic::Location;
 
 use super::PeStream;
+use super::staged::Staged;
 use crate::backend::{Collective, CollectiveKind as Kind, Op, Signature};
-use crate::dynamic::Staged;
 use crate::internal::digest;
 use crate::typed::memory::operand::{Operand, Region, check_disjoint, check_len};
 use crate::typed::memory::{Addressable, Buffer, Reducible, Symmetric};

@@ -2,6 +2,7 @@
 
 pub(crate) mod collectives;
 pub(crate) mod graph;
+pub(crate) mod staged;
 pub(crate) mod transfers;
 pub(crate) mod turns;
 

@@ -3,44 +3,17 @@
 //! Each call, or replay of a graph, is one *turn* at the team. Only a turn on another stream than the
 //! last one has to wait for anything.
 
-use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicPtr, AtomicU64};
-
-use parking_lot::Mutex;
 
 use super::PeStream;
 use crate::backend::{Event, Op, Site, Turn};
-use crate::typed::team::PeTeam;
+use crate::typed::team::{PeTeam, Turns};
 use crate::typed::world::lease::Lease;
+use crate::typed::world::timeline::NO_STREAM;
 use crate::{Error, Result};
 
-const NO_STREAM: u64 = 0;
 const BEING_QUEUED: u64 = u64::MAX;
-
-/// What all handles to one team share.
-pub(crate) struct Turns {
-    /// The number of the stream that had the last turn, unless one is being queued.
-    stream: AtomicU64,
-    /// The call that is being queued, or the last one.
-    site: AtomicPtr<Location<'static>>,
-    /// The end of the last turn that the backend does not count by itself.
-    end: Mutex<Option<Arc<dyn Event>>>,
-}
-
-impl Turns {
-    pub fn new() -> Self {
-        let site = AtomicPtr::new(std::ptr::from_ref(Location::caller()).cast_mut());
-        Self { stream: NO_STREAM.into(), site, end: Mutex::default() }
-    }
-}
-
-/// A number that no other stream has.
-pub(crate) fn stream_number() -> u64 {
-    static LAST: AtomicU64 = AtomicU64::new(NO_STREAM);
-    LAST.fetch_add(1, Relaxed) + 1
-}
 
 /// While this lives, no other thread queues on the team.
 pub(crate) struct Queueing<'a> {

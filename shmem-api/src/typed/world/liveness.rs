@@ -16,8 +16,8 @@ use std::{process, thread};
 
 use parking_lot::Mutex;
 
+use super::Round;
 use crate::internal::digest;
-use crate::typed::heap::Round;
 use crate::{Error, Result, Shmem};
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);

@@ -1,8 +1,10 @@
 //! What all the handles of one PE share.
 
 pub(crate) mod dropped;
+pub(crate) mod export;
 pub(crate) mod lease;
 pub(crate) mod liveness;
+mod round;
 pub(crate) mod timeline;
 pub(crate) mod timelines;
 
@@ -16,10 +18,11 @@ use tracing::span::EnteredSpan;
 
 use crate::backend::{Signature, Site};
 use crate::error::who_did_what;
-use crate::typed::memory::export::Exports;
 use crate::{Error, Operation, Result, Shmem, Team};
 use dropped::DropList;
+use export::Exports;
 use liveness::{Liveness, cause_of};
+pub(crate) use round::Round;
 use timelines::Timelines;
 
 pub(crate) struct World {

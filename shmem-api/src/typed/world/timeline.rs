@@ -6,8 +6,11 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use parking_lot::Mutex;
 
 use crate::backend::{Event, Site};
-use crate::typed::stream::turns::stream_number;
 use crate::{Error, Operation, Result, Stream};
+
+/// The id that no timeline has.
+pub(crate) const NO_STREAM: u64 = 0;
+static NEXT_ID: AtomicU64 = AtomicU64::new(NO_STREAM + 1);
 
 /// Numbers one stream's operations from 1, so that a use of memory is just a number.
 pub(crate) struct Timeline {
@@ -44,7 +47,12 @@ impl Timeline {
             captures: None,
             has_handle: true,
         });
-        Arc::new(Self { id: stream_number(), submitted: 0.into(), landed: 0.into(), state })
+        Arc::new(Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            submitted: 0.into(),
+            landed: 0.into(),
+            state,
+        })
     }
 
     /// Unlike an address, it orders a PE's streams in the same way in every run.

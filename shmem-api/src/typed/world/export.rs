@@ -3,13 +3,11 @@
 use std::mem::take;
 use std::ops::Range;
 use std::panic::Location;
+use std::sync::Arc;
 
-use bytemuck::Pod;
-
-use super::operand::{Addressable, Region};
+use super::World;
+use super::lease::Lease;
 use crate::backend::Place;
-use crate::typed::world::World;
-use crate::typed::world::lease::Lease;
 use crate::{Device, Error, Operation, Result};
 
 /// One PE's exports.
@@ -25,18 +23,12 @@ pub(crate) struct Exports {
 /// Keeps an address of the symmetric heap valid, even beyond the finish. On a GPU, the block is then
 /// reused only after the device has run all the work that it had when the last handle was dropped.
 pub struct Export {
-    lease: std::sync::Arc<Lease>,
+    lease: Arc<Lease>,
     address: usize,
 }
 
 impl Export {
-    /// # Errors
-    /// [`Error::Invalid`] for memory that is not symmetric or not mapped, or [`Error::Finished`].
-    pub fn new<T: Pod>(memory: &impl Addressable<T>) -> Result<Self> {
-        Self::of(memory.region())
-    }
-
-    pub(crate) fn of(Region { lease, place, .. }: Region) -> Result<Self> {
+    pub(crate) fn of(lease: &Arc<Lease>, place: Place) -> Result<Self> {
         let world = &lease.world;
         let address = match place {
             Place::Heap { pe, offset } => world.backend.heap().base(pe).map(|base| base + offset),
