@@ -41,7 +41,8 @@ pub fn join_launched(launch: &Launch, settings: &Settings) -> Result<Pe> {
 fn join(launch: &Launch, settings: &Settings) -> Result<AnyShmem> {
     let provider = choose(settings, Some(launch))?;
     // Where nothing says how many hosts there are, the mock finds out as it opens its memory.
-    let may_be_one_host = launch.is_one_host() || launch.local().is_none() && launch.can_meet();
+    let may_be_one_host =
+        launch.is_one_host() || launch.local().is_none() && launch.can_rendezvous();
     if provider.name() == "mock" && !may_be_one_host {
         let reason = format!(
             "it shares the memory of one host, but {}; for several hosts, set \
@@ -56,8 +57,8 @@ fn join(launch: &Launch, settings: &Settings) -> Result<AnyShmem> {
     };
     let library = provider.version(settings).unwrap_or_else(|| provider.name().into());
     let software = format!("anyshmem {} on {library}", env!("CARGO_PKG_VERSION"));
-    // A backend that needs no id still gains from the meeting, which names absent PEs.
-    let id = match provider.needs_unique_id() || launch.can_meet() {
+    // A backend that needs no id still gains from the rendezvous, which names absent PEs.
+    let id = match provider.needs_unique_id() || launch.can_rendezvous() {
         true => launch.rendezvous_as(&software, settings.timeout, make_id)?,
         false => Vec::new(),
     };

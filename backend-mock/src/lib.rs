@@ -7,6 +7,7 @@
 mod check;
 mod fast;
 mod runner;
+mod support;
 
 pub use check::{Builder, Check, CheckShmem, Checker, Report, ReportKind, run};
 pub use fast::{Mock, MockShmem, SharedMemory};

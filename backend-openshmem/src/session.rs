@@ -30,7 +30,7 @@ const SERVE_MAPPED_EVERY: Duration = Duration::from_millis(2);
 /// How long a process that exits without a finish waits for the others to do the same.
 const LINGER: Duration = Duration::from_secs(1);
 /// The library's own start and finish take this long on a busy host, whatever `SHMEM_TIMEOUT` says.
-const LEAST_PATIENCE: Duration = Duration::from_secs(10);
+const LEAST_TIMEOUT: Duration = Duration::from_secs(10);
 
 const EVERY_PE: usize = usize::MAX;
 
@@ -60,7 +60,7 @@ pub(crate) struct Session {
     /// The PE that the latest call was for.
     target: AtomicUsize,
     all_mapped: bool,
-    patience: Duration,
+    timeout: Duration,
     process: u32,
     requests: Sender<(Request, Sender<bool>)>,
 }
@@ -83,11 +83,11 @@ impl Session {
         environment::prepare(library, join, plan.library_bytes())?;
         *was_started = true;
 
-        let (patience, (started, news)) = (settings.timeout.max(LEAST_PATIENCE), mpsc::channel());
+        let (timeout, (started, news)) = (settings.timeout.max(LEAST_TIMEOUT), mpsc::channel());
         let keep = move || {
             let (requests, inbox) = mpsc::channel();
             // SAFETY: this runs once, and nobody else can reach the library yet.
-            let opened = unsafe { Self::open(library, plan, patience, requests) };
+            let opened = unsafe { Self::open(library, plan, timeout, requests) };
             let opened = opened.map(|session| SESSION.get_or_init(|| session));
             let _ = started.send(opened.clone());
             opened.inspect(|session| session.keep(&inbox)).ok();
@@ -96,13 +96,13 @@ impl Session {
         keeper.spawn(keep).map_err(|error| Error::Launch {
             reason: format!("no thread can be made for OpenSHMEM: {error}"),
         })?;
-        news.recv_timeout(patience).map_err(|_| {
+        news.recv_timeout(timeout).map_err(|_| {
             let waiting_for = format!(
                 "all {} PEs to join OpenSHMEM's start-up (with SHMEM_RENDEZVOUS set to a folder that \
                  all hosts share, absent PEs are named)",
                 join.n_pes
             );
-            timed_out(join.rank, waiting_for, patience)
+            timed_out(join.rank, waiting_for, timeout)
         })?
     }
 
@@ -111,7 +111,7 @@ impl Session {
     unsafe fn open(
         library: &'static Library,
         plan: Plan,
-        patience: Duration,
+        timeout: Duration,
         requests: Sender<(Request, Sender<bool>)>,
     ) -> Result<Self> {
         let (api, wanted, mut provided) = (&library.api, sys::SHMEM_THREAD_SERIALIZED as c_int, 0);
@@ -139,7 +139,7 @@ impl Session {
             heap,
             is_open: Mutex::new(true),
             target: AtomicUsize::new(rank),
-            patience,
+            timeout,
             process: process::id(),
             requests,
         })
@@ -190,9 +190,9 @@ impl Session {
 
     /// Shuts the library down. Collective.
     pub fn finish(&self) -> Result<()> {
-        match self.ask(Request::Finish, self.patience) {
+        match self.ask(Request::Finish, self.timeout) {
             Err(RecvTimeoutError::Timeout) => {
-                Err(timed_out(self.rank, "shmem_finalize".into(), self.patience))
+                Err(timed_out(self.rank, "shmem_finalize".into(), self.timeout))
             }
             done => done.map(drop).map_err(|_| Error::Finished),
         }
@@ -209,7 +209,7 @@ impl Session {
         loop {
             let request = inbox.recv_timeout(pause).ok();
             // In two halves, so that a job that was merely paused for that long goes on.
-            let lock = || self.is_open.try_lock_for(self.patience / 2);
+            let lock = || self.is_open.try_lock_for(self.timeout / 2);
             let Some(mut is_open) = lock().or_else(lock) else { self.give_up() };
             // SAFETY: the lock is held, and only this loop's end closes the library.
             unsafe {
@@ -257,7 +257,7 @@ impl Session {
             pe => format!("PE {pe}"),
         };
         let waiting_for = format!("{peer} to answer, inside the OpenSHMEM library");
-        die(timed_out(self.rank, waiting_for, self.patience))
+        die(timed_out(self.rank, waiting_for, self.timeout))
     }
 }
 
@@ -271,7 +271,7 @@ extern "C" fn leave_at_exit(status: c_int, _: *mut c_void) {
     let Some(session) = SESSION.get() else { return };
     // A forked child has no keeper, and is no PE.
     let is_pe = session.process == process::id();
-    let is_closed = || match session.ask(Request::Leave, LEAST_PATIENCE) {
+    let is_closed = || match session.ask(Request::Leave, LEAST_TIMEOUT) {
         Ok(is_closed) => is_closed,
         Err(error) => error == RecvTimeoutError::Disconnected,
     };

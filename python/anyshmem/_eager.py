@@ -35,7 +35,7 @@ def _submit(
 
 def sync_or_barrier(name: str, team: int, stream: Any) -> None:
     raw = _stream_for(name, team, stream)
-    exclusively(team, name, _native.meet, _world.running(), raw, team, name == "barrier")
+    exclusively(team, name, _native.barrier, _world.running(), raw, team, name == "barrier")
 
 
 def _stream_for(name: str, team: int, stream: Any) -> int:

@@ -10,7 +10,7 @@ use crate::operand::{Description, Operand};
 use crate::world::World;
 
 #[pyfunction]
-pub fn meet(
+pub fn barrier(
     py: Python<'_>,
     world: &World,
     stream: usize,

@@ -22,7 +22,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         capsule::describe,
-        collectives::{collective, meet, refuse_named},
+        collectives::{barrier, collective, refuse_named},
         errors::ShmemError,
         machine::{device_bitcode, platform, vendor_variables},
         memory::{

@@ -246,8 +246,8 @@ pub fn free(py: Python<'_>, world: &World, array: Option<&Array>) -> PyResult<()
         None => {
             // Taking part gives the other PEs an error instead of a wait.
             let empty = shared.local()?.allocations.empty.clone();
-            let met = pe.free(empty);
-            let fatal = met.err().filter(Error::is_fatal);
+            let freed = pe.free(empty);
+            let fatal = freed.err().filter(Error::is_fatal);
             Err(fatal.unwrap_or_else(|| not_symmetric(Operation::Free, "the tensor")))
         }
     })

@@ -133,7 +133,7 @@ pub enum Error {
     )]
     Counts { pe: usize, operand: &'static str, total: u64, capacity: u64 },
 
-    /// A wait lasted longer than `SHMEM_TIMEOUT`. Fatal. `last_calls` says where each PE last met or
+    /// A wait lasted longer than `SHMEM_TIMEOUT`. Fatal. `last_calls` says where each PE last entered a collective or
     /// waited for others, and is empty if that is unknown.
     #[error(
         "PE {pe} waited {after:?} for {waiting_for}{}; if the job is only slow, raise \

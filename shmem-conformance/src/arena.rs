@@ -99,7 +99,7 @@ impl Arena {
         let mut arena = Self::over(&buffer);
         arena.scramble(pe);
         arena.upload(pe)?;
-        pe.meet()?;
+        pe.world_barrier()?;
         Ok((buffer, arena))
     }
 

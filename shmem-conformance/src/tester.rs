@@ -101,7 +101,7 @@ impl<'a, B: Shmem> Tester<'a, B> {
 
     /// A host barrier of the world.
     #[track_caller]
-    pub fn meet(&self) -> Result<()> {
+    pub fn world_barrier(&self) -> Result<()> {
         self.barrier(self.world())
     }
 
@@ -109,7 +109,7 @@ impl<'a, B: Shmem> Tester<'a, B> {
     #[track_caller]
     pub fn land(&self, stream: &PeStream) -> Result<()> {
         stream.synchronize()?;
-        self.meet()
+        self.world_barrier()
     }
 
     /// Gives a faulty backend time to run ahead. No right answer depends on it.

@@ -262,7 +262,7 @@ impl CheckTeam {
         })
     }
 
-    fn meet(
+    fn host_collective(
         &self,
         signature: &Signature,
         mine: &[u8],
@@ -309,7 +309,8 @@ unsafe impl Team for CheckTeam {
         all: &mut [u8],
         site: Site,
     ) -> Result<()> {
-        self.meet(signature, mine, None, site).map(|gathered| all.copy_from_slice(&gathered))
+        self.host_collective(signature, mine, None, site)
+            .map(|gathered| all.copy_from_slice(&gathered))
     }
 
     unsafe fn all_reduce(
@@ -320,7 +321,7 @@ unsafe impl Team for CheckTeam {
         op: ReduceOp,
         site: Site,
     ) -> Result<()> {
-        self.meet(signature, values, Some((dtype, op)), site)
+        self.host_collective(signature, values, Some((dtype, op)), site)
             .map(|total| values.copy_from_slice(&total))
     }
 

@@ -23,17 +23,9 @@ pub use self::backend::CheckShmem;
 pub use self::builder::{Builder, Checker, run};
 use self::engine::Engine;
 pub use self::report::{Report, ReportKind};
+use crate::support::support;
 
 const NAME: &str = "check";
-
-fn support(operation: Operation, all_mapped: bool) -> Support {
-    match operation {
-        Operation::AdoptStream => Support::Missing,
-        Operation::Kernel => crate::runner::support(),
-        Operation::PeerAccess if !all_mapped => Support::Missing,
-        _ => Support::Native,
-    }
-}
 
 /// What a run needs beyond its settings and its seed.
 #[derive(Clone, Debug)]

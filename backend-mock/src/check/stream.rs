@@ -73,6 +73,7 @@ impl Drop for CheckStream {
 // SAFETY: operations run under the engine's one lock, and none runs once the world has ended. After a
 // failure, no event says that it is done.
 unsafe impl Stream for CheckStream {
+    #[deny(clippy::wildcard_enum_match_arm)]
     unsafe fn submit(&self, op: &Op, site: Site) -> Result<()> {
         let mut operation = op.operation();
         let work = match *op {

@@ -37,12 +37,7 @@ impl Provider for Mock {
     }
 
     fn supports(&self, operation: Operation, all_mapped: bool) -> Option<Support> {
-        Some(match operation {
-            Operation::AdoptStream => Support::Missing,
-            Operation::Kernel => crate::runner::support(),
-            Operation::PeerAccess if !all_mapped => Support::Missing,
-            _ => Support::Native,
-        })
+        Some(crate::support::support(operation, all_mapped))
     }
 
     fn probe(&self, _: &Settings) -> Result<String> {

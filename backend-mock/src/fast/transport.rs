@@ -216,8 +216,8 @@ unsafe impl Transport for SharedMemory {
         self.peer_access
     }
 
-    fn supports(&self, _: Operation) -> Support {
-        Support::Native
+    fn supports(&self, operation: Operation) -> Support {
+        crate::support::support(operation, true)
     }
 
     fn kernels(&self) -> Option<&dyn Kernels> {

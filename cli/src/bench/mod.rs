@@ -133,7 +133,7 @@ fn sweep(pe: &Pe, args: &Args) -> anyshmem::Result<()> {
             continue;
         }
         for bytes in op.sizes(&sizes, pe.n_pes()) {
-            if bytes == 0 && op.moves_bulk_data() {
+            if bytes == 0 && op.has_bandwidth() {
                 note(format!("leaving out {op} of less than 4 bytes for each PE"));
                 continue;
             }

@@ -34,7 +34,7 @@ impl Printer {
         if self.csv {
             return self.print(&format!("{op},{bytes},{nanoseconds:.1}"));
         }
-        let bandwidth = if op.moves_bulk_data() {
+        let bandwidth = if op.has_bandwidth() {
             format!("{:.2}", bytes as f64 / nanoseconds)
         } else {
             "-".into()

@@ -51,7 +51,7 @@ impl Op {
         }
     }
 
-    pub fn moves_bulk_data(self) -> bool {
+    pub fn has_bandwidth(self) -> bool {
         !matches!(
             self,
             Self::PutQuiet
@@ -115,49 +115,49 @@ impl<'a> Bench<'a> {
             Op::AllocFree => {
                 self.timer.on_host(|| pe.free(pe.alloc::<u8>(bytes)?)).map(|timed| timed.0)
             }
-            Op::PutBw => self.bulk(
+            Op::PutBw => self.bandwidth(
                 [len, len],
                 exact,
                 |stream, dst, src| if rank == 0 { stream.put(dst, src, 1) } else { Ok(()) },
                 |index| if rank == 1 { input(0, index) } else { 0.0 },
             ),
-            Op::Copy => self.bulk(
+            Op::Copy => self.bandwidth(
                 [len, len],
                 exact,
                 |stream, dst, src| stream.copy(dst, src),
                 |index| input(rank, index),
             ),
-            Op::AllReduceF32 => self.bulk(
+            Op::AllReduceF32 => self.bandwidth(
                 [len, len],
                 exact,
                 |stream, dst, src| stream.all_reduce(world, dst, src, ReduceOp::Sum),
                 sum,
             ),
-            Op::AllReduceBf16 => self.bulk(
+            Op::AllReduceBf16 => self.bandwidth(
                 [2 * len; 2],
                 bf16::from_f32,
                 |stream, dst, src| stream.all_reduce(world, dst, src, ReduceOp::Sum),
                 sum,
             ),
-            Op::AllToAll => self.bulk(
+            Op::AllToAll => self.bandwidth(
                 [len, len],
                 exact,
                 |stream, dst, src| stream.all_to_all(world, dst, src),
                 |index| input(index / part, rank * part + index % part),
             ),
-            Op::AllGather => self.bulk(
+            Op::AllGather => self.bandwidth(
                 [len.saturating_mul(n_pes), len],
                 exact,
                 |stream, dst, src| stream.all_gather(world, dst, src),
                 |index| input(index / len, index % len),
             ),
-            Op::ReduceScatter => self.bulk(
+            Op::ReduceScatter => self.bandwidth(
                 [part, len],
                 exact,
                 |stream, dst, src| stream.reduce_scatter(world, dst, src, ReduceOp::Sum),
                 |index| sum(rank * part + index),
             ),
-            Op::Broadcast => self.bulk(
+            Op::Broadcast => self.bandwidth(
                 [len, len],
                 exact,
                 |stream, dst, src| stream.broadcast(world, dst, src, TeamRank(0)),
@@ -171,7 +171,7 @@ impl<'a> Bench<'a> {
     }
 
     /// `lens` are those of the destination and the source.
-    fn bulk<T: Element>(
+    fn bandwidth<T: Element>(
         &self,
         lens: [usize; 2],
         round: impl Fn(f32) -> T,

@@ -27,7 +27,7 @@ use super::print;
 use super::worker::{ERROR, HEADING, TIMEOUTS_PER_CASE, longest_silence, stuck};
 
 pub(super) fn run(suite: &Suite<AnyShmem>, launch: &Launch, backend: Option<&str>) -> Report {
-    let (rank, heading) = (Rank { launch, backend, is_spent: false.into() }, Once::new());
+    let (rank, heading) = (Rank { launch, backend, has_finalized: false.into() }, Once::new());
     suite.run_jobs(
         |job, report| {
             let end = rank.run(job, &heading, report);
@@ -41,7 +41,7 @@ struct Rank<'a> {
     launch: &'a Launch,
     backend: Option<&'a str>,
     /// Whether this job can start no other world.
-    is_spent: AtomicBool,
+    has_finalized: AtomicBool,
 }
 
 impl Rank<'_> {
@@ -52,7 +52,7 @@ impl Rank<'_> {
     }
 
     fn run(&self, job: &Job, heading: &Once, report: &dyn Fn(Record)) -> Result<JobEnd> {
-        if self.is_spent.load(Relaxed) {
+        if self.has_finalized.load(Relaxed) {
             job.skip("OpenSHMEM starts one world in a job; run this case by its name")
                 .for_each(report);
             return Ok(JobEnd::Clean);
@@ -64,7 +64,7 @@ impl Rank<'_> {
         };
         heading.call_once(|| self.print(format_args!("{title} under {}", self.launch.launcher())));
         if title.starts_with("testing openshmem ") {
-            self.is_spent.store(true, Relaxed);
+            self.has_finalized.store(true, Relaxed);
             mine.lines().flat_map(str::parse).map(Record::alone).for_each(report);
             return Ok(first_error(&mine).map_or(JobEnd::Clean, JobEnd::Stopped));
         }

@@ -41,9 +41,9 @@ pub fn run(script: &str) -> Ended {
     let mark = format!("TMPDIR={}\0", temp.path().display());
     let start = Instant::now();
     // An MPI launcher does not wait for its daemons.
-    let patience = Duration::from_secs(if script.contains("anyshmem run") { 0 } else { 5 });
+    let deadline = Duration::from_secs(if script.contains("anyshmem run") { 0 } else { 5 });
     while let Some(pid) = process_with(&mark) {
-        assert!(start.elapsed() < patience, "`{script}` left process {pid}\n{ended}");
+        assert!(start.elapsed() < deadline, "`{script}` left process {pid}\n{ended}");
         std::thread::sleep(Duration::from_millis(10));
     }
     let files = fs::read_dir(&temp).unwrap().map(|entry| entry.unwrap().file_name());

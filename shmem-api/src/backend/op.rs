@@ -234,18 +234,22 @@ impl Collective {
     /// The offsets that the source covers, in a team of `size` members.
     #[inline]
     pub fn src_range(&self, size: usize) -> Range<usize> {
-        let scatters =
-            matches!(self.kind, CollectiveKind::AllToAll | CollectiveKind::ReduceScatter(_));
-        self.src..self.src + self.piece() * if scatters { size } else { 1 }
+        use CollectiveKind::*;
+        let pieces = match self.kind {
+            AllToAll | ReduceScatter(_) => size,
+            Barrier | Sync | Broadcast(_) | AllGather | AllToAllV { .. } | AllReduce(_) => 1,
+        };
+        self.src..self.src + self.piece() * pieces
     }
 
     /// The offsets that the destination covers, in a team of `size` members.
     #[inline]
     pub fn dst_range(&self, size: usize) -> Range<usize> {
+        use CollectiveKind::*;
         let bytes = match self.kind {
-            CollectiveKind::AllGather | CollectiveKind::AllToAll => self.piece() * size,
-            CollectiveKind::AllToAllV { capacity, .. } => capacity * self.width,
-            _ => self.piece(),
+            AllGather | AllToAll => self.piece() * size,
+            AllToAllV { capacity, .. } => capacity * self.width,
+            Barrier | Sync | Broadcast(_) | ReduceScatter(_) | AllReduce(_) => self.piece(),
         };
         self.dst..self.dst + bytes
     }

@@ -14,7 +14,7 @@ use crate::{DType, Error, Operation, ReduceOp};
 pub struct Signature([u64; 6]);
 
 impl PartialEq for Signature {
-    /// A derived one calls `memcmp`, inside every meeting.
+    /// A derived one calls `memcmp`, inside every barrier.
     #[inline]
     fn eq(&self, other: &Self) -> bool {
         self.0.iter().zip(other.0).fold(0, |differences, (a, b)| differences | a ^ b) == 0

@@ -1,12 +1,12 @@
 //! Collectives in terms of a transport.
 //!
-//! A small source travels with the members' first meeting, which is then the only one. Otherwise the
-//! members work on each other's buffers between two meetings. In a large team on plain memory, a few
+//! An *eager* source is short, and travels with the members' first barrier, which is then the only one. Otherwise the
+//! members work on each other's buffers between two barriers. In a large team on plain memory, a few
 //! do that for all.
 //!
 //! # Safety
 //! For every unsafe function here: the typed layer has checked the collective, and keeps its buffers
-//! and team allocated. It runs a team's collectives one at a time. The first meeting shows that the other
+//! and team allocated. It runs a team's collectives one at a time. The first barrier shows that the other
 //! members' arguments are the same.
 
 use std::ops::Range;
@@ -27,36 +27,36 @@ const LEAST_SHARE: usize = 4 << 10;
 
 /// What one team's collectives run on.
 pub(super) struct Channel {
-    board: SyncArea,
+    sync: SyncArea,
     members: Arc<[usize]>,
     rank: usize,
     reducer: Reducer,
     /// Where each member's heap is mapped, if all are plain memory.
     bases: Option<Vec<usize>>,
-    /// The largest source that travels with the first meeting.
-    small: usize,
+    /// The largest source that travels with the first barrier.
+    eager_limit: usize,
     /// How many of the first members move the data of all.
     workers: usize,
-    /// Set while the next collective has entered its first meeting, to its payload's place.
+    /// Set while the next collective has entered its first barrier, to its payload's place.
     arrival: Option<Option<usize>>,
 }
 
 impl Channel {
     pub fn new(
         transport: &impl Transport,
-        board: SyncArea,
+        sync: SyncArea,
         members: Arc<[usize]>,
         rank: usize,
     ) -> Self {
         let is_plain = transport.is_plain_memory();
         let bases = members.iter().map(|&pe| transport.base(pe).filter(|_| is_plain)).collect();
-        // On plain memory a few PEs meet again sooner than the copies in their records change caches.
-        let small = if is_plain { 64 * members.len().pow(2) } else { usize::MAX };
-        let small = small.min(SyncArea::CAPACITY);
+        // On plain memory a few PEs pass a second barrier sooner than the copies in their records change caches.
+        let eager_limit = if is_plain { 64 * members.len().pow(2) } else { usize::MAX };
+        let eager_limit = eager_limit.min(SyncArea::CAPACITY);
         let has_workers = is_plain && SyncArea::is_large(members.len());
         let workers = if has_workers { SyncArea::WORKERS } else { members.len() };
         let reducer = Reducer::default();
-        Self { board, members, rank, reducer, bases, small, workers, arrival: None }
+        Self { sync, members, rank, reducer, bases, eager_limit, workers, arrival: None }
     }
 
     /// Each member's team rank and PE, starting with `first`, so that they do not all queue at one peer.
@@ -90,7 +90,7 @@ fn share(bytes: usize, parts: usize, index: usize) -> Range<usize> {
 
 impl<T: Transport> Engine<T> {
     /// Lets the members know of a collective that is next on its stream, so that the news travels while
-    /// it waits for a thread to run it. A small one that finds them all there needs no thread: it is then
+    /// it waits for a thread to run it. An eager one that finds them all there needs no thread: it is then
     /// over, and this returns true. Errors surface as those of queued work do.
     #[inline]
     pub unsafe fn begin_collective(&self, call: &Collective) -> bool {
@@ -102,7 +102,7 @@ impl<T: Transport> Engine<T> {
         // SAFETY: the caller's promise is the same.
         let is_over = unsafe { self.arrive(channel, call) }.and_then(|payload| {
             if payload.is_some()
-                && channel.board.fills_at_once(self, &channel.members, &call.signature)
+                && channel.sync.fills_at_once(self, &channel.members, &call.signature)
             {
                 // SAFETY: the caller's promise is the same.
                 return unsafe { self.complete(channel, call, payload) }.map(|()| true);
@@ -116,30 +116,34 @@ impl<T: Transport> Engine<T> {
         })
     }
 
-    /// Enters the first meeting, and gives the place of the sources that travel with it, if they do.
+    /// Enters the first barrier, and gives the place of the sources that travel with it, if they do.
     #[inline]
     unsafe fn arrive(&self, channel: &mut Channel, call: &Collective) -> Result<Option<usize>> {
         let (size, source) = (channel.members.len(), call.src_range(channel.members.len()));
-        let is_small = source.len() <= channel.small
+        let is_eager = source.len() <= channel.eager_limit
             && match call.kind {
                 Kind::AllToAllV { .. } => false,
                 Kind::Broadcast(_) => true,
                 _ if SyncArea::is_large(size) => source.is_empty(),
                 Kind::AllReduce(_) => source.len() * size <= REDUNDANT_REDUCTION,
-                _ => true,
+                Kind::Barrier
+                | Kind::Sync
+                | Kind::AllGather
+                | Kind::AllToAll
+                | Kind::ReduceScatter(_) => true,
             };
-        let payload = is_small.then(|| channel.board.next_payload());
+        let payload = is_eager.then(|| channel.sync.next_payload());
         let sends = !source.is_empty()
             && !matches!(call.kind, Kind::Broadcast(root) if root != channel.rank);
         if call.kind == Kind::Barrier {
             self.transport.quiet()?;
         } else if let Some(payload) = payload.filter(|_| sends) {
-            // SAFETY: the source fits in the board's record.
+            // SAFETY: the source fits in the sync area's record.
             unsafe {
                 self.transport.copy((self.rank, payload), (self.rank, source.start), source.len())
             }?;
         }
-        channel.board.arrive(self, size, &call.signature).map(|()| payload)
+        channel.sync.arrive(self, size, &call.signature).map(|()| payload)
     }
 
     pub unsafe fn collective(&self, call: &Collective) -> Result<()> {
@@ -150,12 +154,12 @@ impl<T: Transport> Engine<T> {
             // SAFETY: the caller's promise is the same.
             None => unsafe { self.arrive(channel, call) }?,
         };
-        channel.board.await_members(self, &channel.members, &call.signature)?;
+        channel.sync.await_members(self, &channel.members, &call.signature)?;
         // SAFETY: the caller's promise is the same.
         unsafe { self.complete(channel, call, payload) }
     }
 
-    /// All that follows the first meeting.
+    /// All that follows the first barrier.
     unsafe fn complete(
         &self,
         channel: &mut Channel,
@@ -168,14 +172,14 @@ impl<T: Transport> Engine<T> {
 
         // SAFETY: every member has arrived with these arguments.
         unsafe { self.move_data(channel, call, payload) }?;
-        // On plain memory, whoever sees a later meeting or signal sees the stores before it.
+        // On plain memory, whoever sees a later barrier or signal sees the stores before it.
         if channel.bases.is_none() {
             self.transport.quiet()?;
         }
         if payload.is_some() {
             return Ok(());
         }
-        channel.board.meet_again(self, &channel.members, &call.signature)
+        channel.sync.barrier_again(self, &channel.members, &call.signature)
     }
 
     /// `payload` is where every member has put a copy of its source, if it has.

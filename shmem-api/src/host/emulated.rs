@@ -54,14 +54,16 @@ unsafe impl<T: Transport> Shmem for Emulated<T> {
     }
 
     fn supports(&self, operation: Operation) -> Support {
+        use Operation::*;
         match operation {
-            Operation::AdoptStream => Support::Missing,
-            Operation::Kernel => self.engine.kernels().map_or(Support::Missing, |it| it.support()),
-            Operation::PeerAccess if (0..self.n_pes()).all(|pe| self.base(pe).is_some()) => {
-                Support::Native
-            }
-            Operation::PeerAccess => Support::Missing,
-            _ => self.engine.transport.supports(operation),
+            AdoptStream => Support::Missing,
+            Kernel => self.engine.kernels().map_or(Support::Missing, |it| it.support()),
+            PeerAccess if (0..self.n_pes()).all(|pe| self.base(pe).is_some()) => Support::Native,
+            PeerAccess => Support::Missing,
+            Start | Finish | Alloc | Free | Read | Write | Fill | Copy | Put | Get | PutStrided
+            | GetStrided | PutSignal | Signal | Wait | Atomic | Fence | Quiet | Split | Destroy
+            | Barrier | Sync | Broadcast | AllGather | AllToAll | AllToAllV | ReduceScatter
+            | AllReduce | Event | Synchronize | Graph => self.engine.transport.supports(operation),
         }
     }
 

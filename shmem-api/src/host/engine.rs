@@ -25,13 +25,13 @@ const LAST_CALL: usize = 128;
 const MESSAGE: usize = 256;
 const CONTROL_BYTES: usize = 2048;
 
-/// Bulk data of the hosts passes through their board, and each boardful costs a meeting.
+/// The hosts' data passes through their sync area, at a barrier for each filling.
 pub(super) const HOST_CAPACITY: usize = 64 << 10;
 
 // A team's slot.
-pub(super) const HOST_BOARD: usize = 0;
-pub(super) const STREAM_BOARD: usize = SyncArea::bytes(HOST_CAPACITY);
-pub(super) const STAGING: usize = STREAM_BOARD + SyncArea::BYTES;
+pub(super) const HOST_SYNC: usize = 0;
+pub(super) const STREAM_SYNC: usize = SyncArea::bytes(HOST_CAPACITY);
+pub(super) const STAGING: usize = STREAM_SYNC + SyncArea::BYTES;
 pub(super) const SLOT_BYTES: usize = STAGING + (256 << 10);
 
 pub(super) struct Engine<T> {

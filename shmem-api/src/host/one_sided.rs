@@ -95,11 +95,15 @@ impl<T: Transport> Engine<T> {
             return Ok(Some((0, loaded?)));
         }
         // SAFETY: the caller's promise is the same.
-        unsafe { self.wait_patiently(wait, limit) }
+        unsafe { self.wait_with_backoff(wait, limit) }
     }
 
     #[inline(never)]
-    unsafe fn wait_patiently(&self, wait: &Wait, limit: Duration) -> Result<Option<(usize, u64)>> {
+    unsafe fn wait_with_backoff(
+        &self,
+        wait: &Wait,
+        limit: Duration,
+    ) -> Result<Option<(usize, u64)>> {
         // SAFETY: the signals are allocated words.
         let load = |index| unsafe { self.transport.load(self.rank, wait.offset + 8 * index) };
         let mut first_unmet = 0;

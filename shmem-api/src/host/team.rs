@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::collectives::Channel;
-use super::engine::{Engine, HOST_BOARD, HOST_CAPACITY, SLOT_BYTES, STAGING, STREAM_BOARD};
+use super::engine::{Engine, HOST_CAPACITY, HOST_SYNC, SLOT_BYTES, STAGING, STREAM_SYNC};
 use super::{Lock, Transport};
 use crate::backend::{Scope, Signature, Site};
 use crate::internal::{Neighbours, SyncArea, check_slot};
@@ -16,7 +16,7 @@ pub(super) struct HostTeam<T> {
     /// The offset of slot 0.
     slots: usize,
     slot: usize,
-    board: Lock<SyncArea>,
+    sync: Lock<SyncArea>,
 }
 
 impl<T: Transport> HostTeam<T> {
@@ -30,14 +30,14 @@ impl<T: Transport> HostTeam<T> {
         let world = team(Scope::World, (0..transport.n_pes()).collect())?;
         transport.barrier()?;
 
-        let mut board = world.board.lock();
-        let neighbours = Neighbours::discover(&mut board, &**engine, &world.members, |pe| {
+        let mut sync = world.sync.lock();
+        let neighbours = Neighbours::discover(&mut sync, &**engine, &world.members, |pe| {
             transport.base(pe).is_some()
         })?;
         let node = team(Scope::Node, neighbours.node(engine.rank))?;
         let shared = team(Scope::Shared, neighbours.shared(engine.rank))?;
-        board.meet(&**engine, &world.members, &Signature::new(Operation::Start))?;
-        drop(board);
+        sync.barrier(&**engine, &world.members, &Signature::new(Operation::Start))?;
+        drop(sync);
         Ok([world, node, shared])
     }
 
@@ -52,14 +52,14 @@ impl<T: Transport> HostTeam<T> {
         let rank =
             members.iter().position(|&pe| pe == engine.rank).expect("only members make a team");
         let mut channel = engine.channels[slot].lock();
-        // SAFETY: both boards lie in the slot, which exists because its channel does.
-        let board = |at, capacity| unsafe {
+        // SAFETY: both sync areas lie in the slot, which exists because its channel does.
+        let sync = |at, capacity| unsafe {
             SyncArea::with_capacity(&**engine, slots + slot * SLOT_BYTES + at, capacity)
         };
         let members: Arc<[usize]> = members.into();
         *channel = Some(Channel::new(
             &engine.transport,
-            board(STREAM_BOARD, SyncArea::CAPACITY)?.on_stream(),
+            sync(STREAM_SYNC, SyncArea::CAPACITY)?.on_stream(),
             members.clone(),
             rank,
         ));
@@ -68,7 +68,7 @@ impl<T: Transport> HostTeam<T> {
             members,
             slots,
             slot,
-            board: Lock::new(board(HOST_BOARD, HOST_CAPACITY)?),
+            sync: Lock::new(sync(HOST_SYNC, HOST_CAPACITY)?),
         }))
     }
 }
@@ -95,7 +95,7 @@ unsafe impl<T: Transport> Team for HostTeam<T> {
         all: &mut [u8],
         _: Site,
     ) -> Result<()> {
-        self.board.lock().exchange(&*self.engine, &self.members, call, mine, all)
+        self.sync.lock().exchange(&*self.engine, &self.members, call, mine, all)
     }
 
     unsafe fn all_reduce(
@@ -106,7 +106,7 @@ unsafe impl<T: Transport> Team for HostTeam<T> {
         op: ReduceOp,
         _: Site,
     ) -> Result<()> {
-        self.board.lock().all_reduce(&*self.engine, &self.members, call, values, dtype, op)
+        self.sync.lock().all_reduce(&*self.engine, &self.members, call, values, dtype, op)
     }
 
     unsafe fn split(

@@ -25,16 +25,16 @@ pub struct LastCall {
     kind: u32,
     team_size: u32,
     /// How often the team has met on that host or stream, or zero if that is unknown.
-    meeting: u64,
+    epoch: u64,
     arguments: [u64; 6],
 }
 
 impl LastCall {
-    /// A collective, in which a team holds that `meeting`.
+    /// A collective, at its team's barrier of that `epoch`.
     #[inline]
-    pub fn collective(call: &Signature, on_stream: bool, team_size: usize, meeting: u64) -> Self {
+    pub fn collective(call: &Signature, on_stream: bool, team_size: usize, epoch: u64) -> Self {
         let kind = if on_stream { ON_STREAM } else { ON_HOST };
-        Self { kind, team_size: team_size as u32, meeting, arguments: cast(*call) }
+        Self { kind, team_size: team_size as u32, epoch, arguments: cast(*call) }
     }
 
     /// A wait for signals.
@@ -53,7 +53,7 @@ impl LastCall {
     /// The same call, equal to its own repetitions.
     #[must_use]
     pub fn uncounted(self) -> Self {
-        Self { meeting: 0, ..self }
+        Self { epoch: 0, ..self }
     }
 
     /// Whether its PE has drained its streams, and will make no other call.
@@ -78,8 +78,8 @@ impl fmt::Display for LastCall {
             _ => return write!(f, "made no call"),
         };
         write!(f, "entered {} on {place} (", cast::<_, Signature>(self.arguments))?;
-        if self.meeting != 0 {
-            write!(f, "meeting {} of ", self.meeting)?;
+        if self.epoch != 0 {
+            write!(f, "barrier {} of ", self.epoch)?;
         }
         write!(f, "a team of {})", self.team_size)
     }

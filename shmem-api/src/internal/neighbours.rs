@@ -14,12 +14,12 @@ pub struct Neighbours {
 }
 
 impl Neighbours {
-    /// Learns them on the world's board.
+    /// Learns them on the world's sync area.
     ///
     /// # Errors
-    /// As for [`SyncArea::meet`].
+    /// As for [`SyncArea::barrier`].
     pub fn discover(
-        board: &mut SyncArea,
+        sync: &mut SyncArea,
         wire: &impl Wire,
         world: &[usize],
         is_mapped: impl Fn(usize) -> bool,
@@ -31,7 +31,7 @@ impl Neighbours {
             world.iter().filter(|&&pe| pe == wire.rank() || is_mapped(pe)).collect();
         let mut places = vec![[0; 2]; world.len()];
         let call = Signature::new(Operation::Start);
-        board.exchange(
+        sync.exchange(
             wire,
             world,
             &call,

@@ -1,4 +1,4 @@
-//! The access to heaps that meetings need.
+//! The access to heaps that barriers need.
 
 use std::time::Duration;
 

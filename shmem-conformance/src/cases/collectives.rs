@@ -68,7 +68,7 @@ pub(super) fn check_large(
 }
 
 /// Each PE tells all the others that it is about to arrive, and one of them is late.
-fn check_meeting(pe: &Tester<impl Shmem>, meet: &dyn Fn() -> Result<()>) -> Result<()> {
+fn check_barrier(pe: &Tester<impl Shmem>, barrier: &dyn Fn() -> Result<()>) -> Result<()> {
     let arrivals = pe.signals(3)?;
     for round in 0..arrivals.len() {
         let arrived = arrivals.get(round)?;
@@ -76,19 +76,19 @@ fn check_meeting(pe: &Tester<impl Shmem>, meet: &dyn Fn() -> Result<()>) -> Resu
             pe.dawdle();
         }
         (0..pe.n_pes()).try_for_each(|peer| pe.send_signal(&arrived, SignalOp::Add(1), peer))?;
-        meet()?;
+        barrier()?;
         pe.check_eq("PEs that had arrived", pe.fetch_signal(&arrived)?, pe.n_pes() as u64);
     }
     Ok(())
 }
 
 fn a_host_barrier_holds_until_the_last_pe_arrives(pe: &Tester<impl Shmem>) -> Result<()> {
-    check_meeting(pe, &|| pe.meet())
+    check_barrier(pe, &|| pe.world_barrier())
 }
 
 fn a_sync_holds_until_the_last_pe_arrives(pe: &Tester<impl Shmem>) -> Result<()> {
     let stream = pe.stream()?;
-    check_meeting(pe, &|| stream.sync(pe.world()).and_then(|()| stream.synchronize()))
+    check_barrier(pe, &|| stream.sync(pe.world()).and_then(|()| stream.synchronize()))
 }
 
 fn the_host_gathers_any_length(pe: &Tester<impl Shmem>) -> Result<()> {

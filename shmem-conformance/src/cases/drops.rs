@@ -30,7 +30,7 @@ const BLOCK: usize = 4096;
 fn a_buffer_lives_until_the_last_pe_drops_it(pe: &Tester<impl Shmem>) -> Result<()> {
     let before = pe.settled_use()?;
     let kept = Some(pe.alloc_from(&[7_u8; BLOCK])?.slice(..8)?).filter(|_| pe.is_last());
-    pe.meet()?;
+    pe.world_barrier()?;
     let other = pe.alloc_from(&[9_u8; BLOCK])?;
     pe.check_eq("bytes in use while one PE holds it", pe.heap_usage().in_use, before + 2 * BLOCK);
     if let Some(kept) = kept {
@@ -53,7 +53,7 @@ fn pes_may_drop_in_different_orders(pe: &Tester<impl Shmem>) -> Result<()> {
         pe.put(&buffer, &[(pe.rank() + new.len()) as u8; BLOCK], pe.right())?;
         new.push(buffer);
     }
-    pe.meet()?;
+    pe.world_barrier()?;
     for (index, buffer) in new.iter().enumerate() {
         pe.check_each("a put after drops", &pe.to_vec(buffer)?, |_| (pe.left() + index) as u8);
     }

@@ -122,7 +122,7 @@ fn one_pe_fails(
     let waited =
         pe.send_signal(&ready, SignalOp::Add(1), culprit).and_then(|()| match pe.rank() % 3 {
             0 => stream.synchronize(),
-            1 => pe.meet(),
+            1 => pe.world_barrier(),
             _ => pe.wait_until(&signal, Cmp::Eq(1), Duration::MAX).map(drop),
         });
     refused!(pe, waited, ref error if is_echo(error));
@@ -240,8 +240,8 @@ fn different_staged_lengths_are_named(pe: &Tester<impl Shmem>) -> Result<()> {
 
 fn a_mismatch_in_a_graph_is_named(pe: &Tester<impl Shmem>) -> Result<()> {
     mismatch(pe, &["barrier", "sync"], |stream, _, is_odd| {
-        let meet = if is_odd { PeStream::barrier } else { PeStream::sync };
-        stream.replay(&stream.capture(|stream| meet(stream, pe.world()))?)
+        let barrier = if is_odd { PeStream::barrier } else { PeStream::sync };
+        stream.replay(&stream.capture(|stream| barrier(stream, pe.world()))?)
     })
 }
 
@@ -257,7 +257,7 @@ fn a_mismatch_in_a_team_reaches_outsiders(pe: &Tester<impl Shmem>) -> Result<()>
 fn different_host_collectives_are_named(pe: &Tester<impl Shmem>) -> Result<()> {
     mismatch(pe, &["PE 0 entered alloc", "barrier"], |_, _, is_odd| match is_odd {
         true => pe.alloc::<u8>(1).map(drop),
-        false => pe.meet(),
+        false => pe.world_barrier(),
     })
 }
 
@@ -306,7 +306,7 @@ fn a_pe_that_misses_a_collective_is_named(pe: &Tester<impl Shmem>) -> Result<()>
 }
 
 fn a_pe_that_misses_a_host_barrier_is_named(pe: &Tester<impl Shmem>) -> Result<()> {
-    one_pe_is_missing(pe, |_| pe.meet())
+    one_pe_is_missing(pe, |_| pe.world_barrier())
 }
 
 fn is_timed_out_wait(error: &Error) -> bool {

@@ -30,7 +30,7 @@ fn a_captured_put_runs_at_each_replay_and_not_before(pe: &Tester<impl Shmem>) ->
     for round in 1..=3 {
         let stream = &streams[round as usize % 2];
         pe.write(&src, &[round; 50])?;
-        pe.meet()?;
+        pe.world_barrier()?;
         stream.replay(&graph)?;
         pe.land(stream)?;
         pe.check_each(format_args!("replay {round}"), &pe.to_vec(&inbox)?, |_| round);
@@ -145,7 +145,7 @@ fn what_cannot_be_captured_is_refused(pe: &Tester<impl Shmem>) -> Result<()> {
         // Neither a drop nor a host call may break the capture.
         drop(doomed);
         pe.write(&src, &[3; 9])?;
-        pe.meet()?;
+        pe.world_barrier()?;
         stream.put(&inbox, &src, pe.right())
     })?;
     stream.replay(&graph)?;

@@ -120,7 +120,7 @@ KERNEL round_halves(const float* values, f16* halves, bf16* brains, float* sums)
 }
 
 // Each block waits for all the others, and then reads what the next one wrote.
-KERNEL meet_blocks(uint64_t* arrived, uint32_t* written, uint32_t* read) {
+KERNEL sync_blocks(uint64_t* arrived, uint32_t* written, uint32_t* read) {
   if (threadIdx.x == 0) written[blockIdx.x] = blockIdx.x + 1, signal_add(arrived, 1, my_pe());
   wait_until_block(arrived, Cmp::Eq, gridDim.x);
   if (threadIdx.x == 0) read[blockIdx.x] = written[(blockIdx.x + 1) % gridDim.x];
@@ -133,7 +133,7 @@ KERNEL store_when_told(uint32_t* cell, const uint64_t* go, uint32_t value) {
 
 KERNEL signal_pe(uint64_t* signal, int pe) { signal_set(signal, 1, pe); }
 
-KERNEL meet_all_blocks(uint64_t* arrived, uint64_t total) {
+KERNEL sync_all_blocks(uint64_t* arrived, uint64_t total) {
   for (int pe = 0; threadIdx.x == 0 && pe < n_pes(); pe++) signal_add(arrived, 1, pe);
   wait_until_block(arrived, Cmp::Ge, total);
 }

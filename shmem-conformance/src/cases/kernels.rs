@@ -53,7 +53,7 @@ impl Runner {
         // SAFETY: the source is ours.
         let module = unsafe { pe.compile("kernels.cu", SOURCE, &[]) }?;
         // A first compilation takes long, and on a GPU no PE may load while a peer's kernel waits for it.
-        pe.meet()?;
+        pe.world_barrier()?;
         Ok(Self { module, stream: pe.stream()? })
     }
 
@@ -255,11 +255,11 @@ fn half_types_round_as_rusts_do(pe: &Tester<impl Shmem>) -> Result<()> {
 
 fn cooperative_blocks_can_wait_for_each_other(pe: &Tester<impl Shmem>) -> Result<()> {
     let (runner, arrived) = (Runner::new(pe)?, pe.signal()?);
-    let blocks = runner.module.kernel("meet_blocks")?.resident_blocks(37, 0)?.min(24);
+    let blocks = runner.module.kernel("sync_blocks")?.resident_blocks(37, 0)?.min(24);
     let (written, read) = (pe.alloc::<u32>(24)?, pe.alloc::<u32>(24)?);
     runner.run(
         pe,
-        "meet_blocks",
+        "sync_blocks",
         Grid::new(blocks, 37).cooperative(),
         &[&arrived, &written, &read],
     )?;
@@ -274,11 +274,11 @@ fn the_largest_cooperative_grids_of_all_pes_run_at_once(pe: &Tester<impl Shmem>)
     let (threads, most) =
         if pe.device() == shmem_api::Device::Cpu { (1, 8) } else { (256, usize::MAX) };
     let (runner, arrived) = (Runner::new(pe)?, pe.signal()?);
-    let blocks = runner.module.kernel("meet_all_blocks")?.resident_blocks(threads, 0)?.min(most);
+    let blocks = runner.module.kernel("sync_all_blocks")?.resident_blocks(threads, 0)?.min(most);
     let total: u64 = pe.all_gather(pe.world(), &[blocks as u64])?.iter().sum();
     runner.run(
         pe,
-        "meet_all_blocks",
+        "sync_all_blocks",
         Grid::new(blocks, threads).cooperative(),
         &[&arrived, &total],
     )?;
@@ -306,7 +306,7 @@ fn a_compile_error_has_the_line(pe: &Tester<impl Shmem>) -> Result<()> {
     refused!(pe, compile("misspelt(p)"), Error::Compile { .. }, "mine.cu", "4321", "misspelt");
     let collective = compile("anyshmem::all_to_all_block(p, p, 1)");
     refused!(pe, collective, Error::Compile { .. }, "4321", "PeStream::all_to_all");
-    pe.meet()
+    pe.world_barrier()
 }
 
 fn bad_launches_leave_the_world_usable(pe: &Tester<impl Shmem>) -> Result<()> {

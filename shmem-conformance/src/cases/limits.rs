@@ -21,7 +21,7 @@ fn the_whole_capacity_can_be_allocated(pe: &Tester<impl Shmem>) -> Result<()> {
     drop(pe.alloc::<u8>(1)?);
     let all = pe.alloc::<u8>(SMALL_HEAP)?;
     pe.put(&all, &vec![3; SMALL_HEAP], pe.right())?;
-    pe.meet()?;
+    pe.world_barrier()?;
     pe.check_each("the whole heap", &pe.to_vec(&all)?, |_| 3);
     pe.check_eq("an empty buffer on a full heap", pe.alloc::<u8>(0)?.len(), 0);
     refused!(pe, pe.alloc::<u8>(1), Error::OutOfMemory { asked: 1, in_use: SMALL_HEAP, .. });

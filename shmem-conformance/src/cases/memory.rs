@@ -67,7 +67,7 @@ fn a_peers_new_buffer_can_be_written_at_once(pe: &Tester<impl Shmem>) -> Result<
     for round in 1..=16 {
         let last = pe.alloc::<u64>(32 << 10)?.slice((32 << 10) - 1..)?;
         pe.put(&last, &[round], pe.right())?;
-        pe.meet()?;
+        pe.world_barrier()?;
         pe.check_eq("a put right after alloc", pe.to_vec(&last)?, vec![round]);
 
         let (filled, mut theirs) = (pe.alloc_from(&[round + pe.rank() as u64])?, [0]);
@@ -104,7 +104,7 @@ fn aligned_allocations_are_aligned(pe: &Tester<impl Shmem>) -> Result<()> {
             pe.check_eq(what, pointer.addr() % align.max(256), 0);
         }
         pe.put(&buffer, &[pe.rank() as u8; 300], pe.right())?;
-        pe.meet()?;
+        pe.world_barrier()?;
         pe.check_each(format_args!("aligned to {align}"), &pe.to_vec(&buffer)?, |_| {
             pe.left() as u8
         });
@@ -117,7 +117,7 @@ fn every_pe_gets_the_largest_size_asked_for(pe: &Tester<impl Shmem>) -> Result<(
     let buffer = pe.alloc_max::<u32>([10, 0, 70][pe.rank() % 3])?;
     pe.check_eq("length", buffer.len(), if pe.n_pes() < 3 { 10 } else { 70 });
     pe.put(&buffer, &vec![7; buffer.len()], pe.right())?;
-    pe.meet()?;
+    pe.world_barrier()?;
     pe.check_each("a put over all of it", &pe.to_vec(&buffer)?, |_| 7);
     pe.check_eq("the largest of nothing", pe.alloc_max::<u32>(0)?.len(), 0);
     Ok(())

@@ -145,7 +145,7 @@ fn five_teams_may_be_reached_in_opposite_orders(pe: &Tester<impl Shmem>) -> Resu
     // The first half of each PE's teams then wait for the neighbours' second half.
     for (team, values, stream, _) in &jobs {
         stream.all_reduce(team, values, values, Sum)?;
-        pe.meet()?;
+        pe.world_barrier()?;
         pe.dawdle();
     }
     for (_, values, stream, addend) in &jobs {

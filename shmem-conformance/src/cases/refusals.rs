@@ -180,7 +180,7 @@ fn overlapping_operands(pe: &Tester<impl Shmem>) -> Result<()> {
 fn check_next_allocation(pe: &Tester<impl Shmem>) -> Result<()> {
     let buffer = pe.alloc::<usize>(100)?;
     pe.put(&buffer, &[pe.rank() + 1; 100], pe.right())?;
-    pe.meet()?;
+    pe.world_barrier()?;
     pe.check_each("a put to the next allocation", &pe.to_vec(&buffer)?, |_| pe.left() + 1);
     Ok(())
 }

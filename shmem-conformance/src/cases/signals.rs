@@ -78,7 +78,7 @@ fn the_host_tests_every_comparison(pe: &Tester<impl Shmem>) -> Result<()> {
     for (index, (cmp, fails, meets)) in COMPARISONS.into_iter().enumerate() {
         let signal = signals.get(index)?;
         pe.check_eq(format_args!("{fails} {cmp}"), pe.test(&signal, cmp)?, false);
-        pe.meet()?;
+        pe.world_barrier()?;
         pe.send_signal(&signal, SignalOp::Set(meets), pe.right())?;
         let value = pe.wait_until(&signal, cmp, FOREVER)?;
         pe.check_eq(format_args!("the value that ended a wait for {cmp}"), value, meets);
@@ -96,7 +96,7 @@ fn a_stream_waits_for_every_comparison(pe: &Tester<impl Shmem>) -> Result<()> {
         let passed = stream.record()?;
         pe.dawdle();
         pe.check(!passed.is_done()?, format_args!("a wait for {cmp} ended at {fails}"));
-        pe.meet()?;
+        pe.world_barrier()?;
         pe.send_signal(&signal, SignalOp::Set(meets), pe.right())?;
         stream.synchronize()?;
     }
@@ -112,7 +112,7 @@ fn wait_any_names_the_signal_that_was_set(pe: &Tester<impl Shmem>) -> Result<()>
             pe.send_signal(&all.get(outside)?, SignalOp::Set(1), pe.rank())?;
         }
         stream.wait_any(&index.slice(1..2)?, &signals, Cmp::Ne(0))?;
-        pe.meet()?;
+        pe.world_barrier()?;
         pe.send_signal(&signals.get(chosen)?, SignalOp::Add(1), pe.right())?;
         let on_host = pe.wait_any(&signals, Cmp::Ne(0), FOREVER)?;
         stream.synchronize()?;
@@ -136,7 +136,7 @@ fn wait_all_holds_until_the_last(pe: &Tester<impl Shmem>) -> Result<()> {
             Error::Deadline { .. }
         );
         pe.check(!passed.is_done()?, format_args!("a wait for {len} ended without signal {late}"));
-        pe.meet()?;
+        pe.world_barrier()?;
         pe.send_signal(&signals.get(late)?, SignalOp::Add(1), pe.right())?;
         pe.wait_all(&signals, Cmp::Ge(1), FOREVER)?;
         stream.synchronize()?;
@@ -159,7 +159,7 @@ fn a_missed_deadline_leaves_the_world_usable(pe: &Tester<impl Shmem>) -> Result<
         );
         refused!(pe, pe.wait_any(&signals, Cmp::Ne(0), deadline), Error::Deadline { .. });
     }
-    pe.meet()?;
+    pe.world_barrier()?;
     pe.send_signal(&signal, SignalOp::Set(41), pe.right())?;
     pe.check_eq("the signal", pe.wait_until(&signal, Cmp::Ge(41), FOREVER)?, 41);
     Ok(())

@@ -88,7 +88,7 @@ fn queueing_never_waits_for_a_peer(pe: &Tester<impl Shmem>) -> Result<()> {
     let (small, large) = (pe.alloc_from(&[1_u32; 4])?, pe.alloc_from(&vec![1_u32; 100_000])?);
     let stream = pe.stream()?;
     if pe.rank() != 0 {
-        pe.meet()?;
+        pe.world_barrier()?;
     }
     stream.barrier(pe.world())?;
     let passed = stream.record()?;
@@ -97,7 +97,7 @@ fn queueing_never_waits_for_a_peer(pe: &Tester<impl Shmem>) -> Result<()> {
     if pe.rank() == 0 {
         pe.dawdle();
         pe.check(!passed.is_done()?, "a barrier ended before the other PEs had queued it");
-        pe.meet()?;
+        pe.world_barrier()?;
     }
     stream.synchronize()?;
     pe.check_each("the small sum", &pe.to_vec(&small)?, |_| pe.n_pes() as u32);

@@ -137,7 +137,7 @@ fn a_team_does_not_wait_for_outsiders(pe: &Tester<impl Shmem>) -> Result<()> {
         stream.all_reduce(team, &values, &values, ReduceOp::Sum)?;
         stream.synchronize()?;
     }
-    pe.meet()?;
+    pe.world_barrier()?;
     let expected = team.map_or(1, |team| team.size() as u32);
     pe.check_each("a team's sum", &pe.to_vec(&values)?, |_| expected);
     Ok(())

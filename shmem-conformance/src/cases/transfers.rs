@@ -77,7 +77,7 @@ fn transfer<T: Pod>(
     stream.wait_all(&signals, Cmp::Eq(3))?;
     stream.synchronize()?;
     if matches!(way, Way::Put | Way::HostPut) {
-        pe.meet()?;
+        pe.world_barrier()?;
     }
     arena.verify(pe)
 }

@@ -36,7 +36,7 @@ fn a_second_world_is_separate_or_refused(pe: &Tester<impl Shmem>) -> Result<()> 
     for result in results.into_inner() {
         refused!(pe, result, Error::OtherWorld { .. });
     }
-    pe.meet()?;
+    pe.world_barrier()?;
     pe.check_each("the first world's buffer", &pe.to_vec(&buffer)?, |_| 1);
     pe.check_eq("the first world's signal", pe.fetch_signal(&signal)?, 0);
     Ok(())

@@ -26,7 +26,7 @@ impl FolderOffice {
             }
             let mut options = OpenOptions::new();
             options.write(true).create_new(true).mode(0o600);
-            // The last rank of an earlier meeting may remove the folder until our file is in it,
+            // The last rank of an earlier rendezvous may remove the folder until our file is in it,
             // so only the second check is final.
             let made = check_private(&office.folder)
                 .and_then(|()| options.open(office.path(office.own, New)))

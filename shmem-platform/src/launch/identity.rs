@@ -1,4 +1,4 @@
-//! Names the place in which one job, and no other, meets.
+//! Names the place in which one job, and no other, bootstraps.
 
 use std::fs;
 use std::path::PathBuf;
@@ -29,9 +29,9 @@ impl AgentStore {
     }
 }
 
-pub(super) fn meeting_folder(launch: &Launch) -> Result<PathBuf> {
+pub(super) fn rendezvous_folder(launch: &Launch) -> Result<PathBuf> {
     if let Some(folder) = &launch.job_folder {
-        return Ok(folder.meeting_folder());
+        return Ok(folder.rendezvous_folder());
     }
     let launcher = launch.launcher();
     let parent = match &launch.shared_folder {

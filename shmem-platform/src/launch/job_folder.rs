@@ -64,7 +64,7 @@ impl JobFolder {
         );
     }
 
-    pub(super) fn meeting_folder(&self) -> PathBuf {
+    pub(super) fn rendezvous_folder(&self) -> PathBuf {
         self.0.join("rendezvous")
     }
 

@@ -55,7 +55,7 @@ pub struct Launch {
     job_name: Option<String>,
     /// Present under `anyshmem run`.
     job_folder: Option<JobFolder>,
-    /// Where a job on several hosts meets, if it can.
+    /// Where a job on several hosts bootstraps, if it can.
     store: Option<AgentStore>,
     shared_folder: Option<PathBuf>,
     temp_folder: PathBuf,
@@ -96,7 +96,7 @@ impl Launch {
         if launcher == &TORCHRUN && place.local.is_some() && !launch.is_one_host() {
             launch.store = AgentStore::offered(env);
         }
-        // A meeting in this host's own folder proves it, since no PE of another host can attend.
+        // A rendezvous in this host's own folder proves it, since no PE of another host can attend.
         if launcher == &TORCHRUN && place.local.is_none() && launch.may_be_on_one_host(env) {
             (launch.place.local, launch.is_host_presumed) = (Some((place.rank, place.n_pes)), true);
         }
@@ -204,7 +204,7 @@ impl Launch {
     }
 
     /// Whether there is a place for a [`rendezvous`](Self::rendezvous) that all ranks can reach.
-    pub fn can_meet(&self) -> bool {
+    pub fn can_rendezvous(&self) -> bool {
         self.is_one_host() || self.store.is_some() || self.shared_folder.is_some()
     }
 
@@ -241,7 +241,7 @@ impl Launch {
         if self.n_pes() == 1 {
             return make_id();
         }
-        rendezvous::meet(self, software, timeout, make_id)
+        rendezvous::exchange_id(self, software, timeout, make_id)
     }
 
     /// Tells `anyshmem run` which PE `error` points to, so that it names that PE and exits with its

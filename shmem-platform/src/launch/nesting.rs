@@ -18,7 +18,7 @@ static OTHERS: [&Launcher; 8] =
 /// Those that start a site's jobs, whose tasks may be launchers or trainers in turn.
 static SCHEDULERS: [&Launcher; 4] = [&FLUX, &JSRUN, &SRUN, &PALS];
 
-/// Variables that show a process to be one of several, but not how to meet the others: who sets them,
+/// Variables that show a process to be one of several, but not how to find the others: who sets them,
 /// the rank, and the size if there is one.
 const STRANGERS: [(&str, &str, Option<&str>); 9] = [
     ("Horovod", "HOROVOD_RANK", Some("HOROVOD_SIZE")),

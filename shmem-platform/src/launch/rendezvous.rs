@@ -12,7 +12,7 @@ use shmem_api::{Error, Result};
 
 use super::absence::Lookout;
 use super::folder_office::FolderOffice;
-use super::identity::{AgentStore, meeting_folder};
+use super::identity::{AgentStore, rendezvous_folder};
 use super::mailbox::{Mailbox, Office, State};
 use super::store::Store;
 use super::store_office::StoreOffice;
@@ -25,7 +25,7 @@ const ANSWER_WAIT: Duration = Duration::from_secs(5);
 /// Bounds the list of absentees when a launcher's size is absurd.
 const MOST_ABSENTEES: usize = 1 << 16;
 
-pub(super) fn meet(
+pub(super) fn exchange_id(
     launch: &Launch,
     software: &str,
     timeout: Duration,
@@ -43,7 +43,7 @@ pub(super) fn meet(
             Err(_) => {}
         }
     }
-    let folder = meeting_folder(launch)?;
+    let folder = rendezvous_folder(launch)?;
     FolderOffice::enter(folder.clone(), own, software)
         .and_then(|office| hold(launch, &office, software, timeout, make_id))
         .map_err(|error| unusable(&folder.display().to_string(), &error))?
@@ -51,7 +51,7 @@ pub(super) fn meet(
 
 fn unusable(place: &str, error: &io::Error) -> Error {
     launch_error(format!(
-        "the PEs cannot meet in {place}: {error}; \
+        "the PEs cannot bootstrap in {place}: {error}; \
          set SHMEM_RENDEZVOUS to an existing folder that all of them can write"
     ))
 }
@@ -65,7 +65,7 @@ fn hold(
     make_id: impl FnOnce() -> Result<Vec<u8>>,
 ) -> io::Result<Result<Vec<u8>>> {
     let id = (launch.rank() == 0).then(make_id);
-    let mut meeting = Meeting {
+    let mut rendezvous = Rendezvous {
         launch,
         office,
         software,
@@ -76,17 +76,17 @@ fn hold(
         heard_from_rank_0: launch.rank() == 0,
     };
     match id.transpose() {
-        Ok(id) => meeting.attend(id.as_deref()),
+        Ok(id) => rendezvous.attend(id.as_deref()),
         Err(error) => {
             launch.job_folder.iter().for_each(|folder| folder.blame(0));
             // Trouble with the office must not hide the first error.
-            let _ = meeting.spread_bad_news(&error);
+            let _ = rendezvous.spread_bad_news(&error);
             Ok(Err(error))
         }
     }
 }
 
-struct Meeting<'a> {
+struct Rendezvous<'a> {
     launch: &'a Launch,
     office: &'a dyn Office,
     software: &'a str,
@@ -98,7 +98,7 @@ struct Meeting<'a> {
     heard_from_rank_0: bool,
 }
 
-impl Meeting<'_> {
+impl Rendezvous<'_> {
     /// Waits for this rank's answer. Rank 0 brings the `id`.
     fn attend(&mut self, mut id: Option<&[u8]>) -> io::Result<Result<Vec<u8>>> {
         let own = self.office.own();
@@ -160,7 +160,7 @@ impl Meeting<'_> {
         if let Some(reason) = self.difference(&alive)? {
             return self.answer_all(&alive, format!("refused:{reason}").as_bytes());
         }
-        // Every rank is in this meeting, so any other mailbox is a dead job's.
+        // Every rank is in this rendezvous, so any other mailbox is a dead job's.
         let current: HashSet<_> = alive.iter().collect();
         for (mailbox, _) in self.office.list()? {
             if !current.contains(&mailbox) {

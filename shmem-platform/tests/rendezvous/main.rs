@@ -1,4 +1,4 @@
-//! Ranks meeting through a folder. Threads stand in for the processes.
+//! Ranks that bootstrap through a folder. Threads stand in for the processes.
 
 mod store;
 
@@ -76,7 +76,7 @@ fn leave_stale_files(folder: &Path) {
 }
 
 #[test]
-fn jobs_at_once_and_meetings_in_a_row_never_mix_and_leave_nothing() {
+fn jobs_at_once_and_rendezvous_in_a_row_never_mix_and_leave_nothing() {
     let temp = tempdir().unwrap();
     on_ranks(0..10, |index| {
         let job = index / 5;
@@ -93,9 +93,9 @@ fn jobs_at_once_and_meetings_in_a_row_never_mix_and_leave_nothing() {
 fn every_rank_names_the_same_absentees() {
     for (present, absent) in [([0, 2, 3], [1, 4]), ([1, 2, 4], [0, 3])] {
         let temp = tempdir().unwrap();
-        let meet =
+        let bootstrap =
             |rank| torchrun(temp.path(), "1", rank, 5).rendezvous(Duration::from_millis(1500), id);
-        for (result, rank) in on_ranks(present, meet).into_iter().zip(present) {
+        for (result, rank) in on_ranks(present, bootstrap).into_iter().zip(present) {
             let Err(Error::Timeout { pe, missing, .. }) = result else { panic!("{result:?}") };
             assert_eq!((pe, missing), (rank, absent.to_vec()));
         }
@@ -104,7 +104,7 @@ fn every_rank_names_the_same_absentees() {
 }
 
 #[test]
-fn a_failure_to_make_the_id_reaches_everyone_and_the_next_meeting_works() {
+fn a_failure_to_make_the_id_reaches_everyone_and_the_next_rendezvous_works() {
     let temp = tempdir().unwrap();
     let start = Instant::now();
     on_ranks(0..4, |rank| {
@@ -131,8 +131,9 @@ fn a_dead_jobs_files_are_ignored_and_removed() {
 fn a_dead_jobs_files_do_not_stand_in_for_an_absent_rank() {
     let temp = tempdir().unwrap();
     leave_stale_files(&remake_folder(temp.path()));
-    let meet = |rank| torchrun(temp.path(), "1", rank, 3).rendezvous(Duration::from_secs(1), id);
-    for result in on_ranks(0..2, meet) {
+    let bootstrap =
+        |rank| torchrun(temp.path(), "1", rank, 3).rendezvous(Duration::from_secs(1), id);
+    for result in on_ranks(0..2, bootstrap) {
         assert!(
             matches!(&result, Err(Error::Timeout { missing, .. }) if *missing == [2]),
             "{result:?}"
@@ -150,8 +151,8 @@ fn ranks_that_time_out_together_are_not_misled_by_each_others_answers() {
             fs::write(folder.join(format!("2.3.{nonce}.Asked")), "").unwrap();
         }
         let timeout = Duration::from_secs(2);
-        let meet = |rank| torchrun(temp.path(), "1", rank, 3).rendezvous(timeout, id);
-        for result in on_ranks(0..2, meet) {
+        let bootstrap = |rank| torchrun(temp.path(), "1", rank, 3).rendezvous(timeout, id);
+        for result in on_ranks(0..2, bootstrap) {
             let Err(Error::Timeout { missing, .. }) = result else { panic!("{result:?}") };
             assert_eq!(missing, [2]);
         }
@@ -186,18 +187,18 @@ fn ranks_that_contradict_each_other_are_refused() {
 fn several_hosts_need_a_shared_folder_and_a_name() {
     let shared = tempdir().unwrap();
     let path = shared.path().to_str().unwrap();
-    let meet = |rank: usize, folder, job| {
+    let bootstrap = |rank: usize, folder, job| {
         let local = [("MPI_LOCALRANKID", "0"), ("MPI_LOCALNRANKS", "1"), ("PMI_SIZE", "2")];
         let rank = rank.to_string();
         let rest = [("PMI_RANK", &*rank), ("SHMEM_RENDEZVOUS", folder), ("SHMEM_JOB_ID", job)];
         launch(&[local, rest].concat()).rendezvous(LONG, id)
     };
-    let message = |folder, job| meet(0, folder, job).unwrap_err().to_string();
+    let message = |folder, job| bootstrap(0, folder, job).unwrap_err().to_string();
     assert!(message("", "a").contains("set SHMEM_RENDEZVOUS"));
     assert!(message(path, "").contains("set SHMEM_JOB_ID"));
     let absent = format!("{path}/absent");
     assert!(message(&absent, "a").contains(&absent));
-    assert_eq!(on_ranks(0..2, |rank| meet(rank, path, "a")), [id(), id()]);
+    assert_eq!(on_ranks(0..2, |rank| bootstrap(rank, path, "a")), [id(), id()]);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! Ranks on several hosts meeting through a fake of torchrun's store, on loopback.
+//! Ranks on several hosts that bootstrap through a fake of torchrun's store, on loopback.
 
 use std::collections::HashMap;
 use std::io::{self, Read, Write};
@@ -75,12 +75,12 @@ fn worker(port: &str, rank: usize, n_pes: usize, more: &[(&str, &str)]) -> Launc
 }
 
 #[test]
-fn jobs_at_once_and_meetings_in_a_row_never_mix_and_do_not_pile_up() {
+fn jobs_at_once_and_rendezvous_in_a_row_never_mix_and_do_not_pile_up() {
     let (port, keys) = fake_store();
     on_ranks(0..8, |index| {
         let job = index / 4;
         let launch = worker(&port, index % 4, 4, &[("TORCHELASTIC_RUN_ID", &job.to_string())]);
-        assert!(launch.can_meet());
+        assert!(launch.can_rendezvous());
         for round in 0..20 {
             let id = |rank| Ok(vec![job as u8, round, rank as u8, b'\n', 255]);
             assert_eq!(launch.rendezvous(LONG, || id(launch.rank())), id(0));
@@ -100,12 +100,12 @@ fn workers_that_were_killed_before_a_restart_do_not_stand_in_for_the_new_ones() 
         keys.insert(format!("{index}/{mailbox}").into(), format!("{state} 0\nid:stale").into());
         keys.entry(index.into()).or_default().extend(format!("{mailbox}\n").bytes());
     }
-    let meet = |rank, timeout| worker(&port, rank, 3, &[]).rendezvous(timeout, id);
-    for result in on_ranks(0..2, |rank| meet(rank, Duration::from_secs(1))) {
+    let bootstrap = |rank, timeout| worker(&port, rank, 3, &[]).rendezvous(timeout, id);
+    for result in on_ranks(0..2, |rank| bootstrap(rank, Duration::from_secs(1))) {
         let Err(Error::Timeout { missing, .. }) = result else { panic!("{result:?}") };
         assert_eq!(missing, [2]);
     }
-    assert_eq!(on_ranks(0..3, |rank| meet(rank, LONG)), [id(), id(), id()]);
+    assert_eq!(on_ranks(0..3, |rank| bootstrap(rank, LONG)), [id(), id(), id()]);
     assert_eq!(keys.lock().unwrap().len(), 1);
 }
 
@@ -145,15 +145,17 @@ fn a_server_that_is_no_store_is_named() {
 fn a_shared_folder_serves_only_where_the_store_does_not() {
     let shared = tempdir().unwrap();
     let folder = ("SHMEM_RENDEZVOUS", shared.path().to_str().unwrap());
-    let meet = |port: &str, more: &[_], timeout| {
+    let bootstrap = |port: &str, more: &[_], timeout| {
         on_ranks(0..2, |rank| worker(port, rank, 2, more).rendezvous(timeout, id))
     };
-    assert_eq!(meet(&fake_store().0, &[folder], LONG), [id(), id()]);
+    assert_eq!(bootstrap(&fake_store().0, &[folder], LONG), [id(), id()]);
 
     let hangs_up = listen(|_| Ok(()));
-    assert_eq!(meet(&hangs_up, &[folder, ("SHMEM_JOB_ID", "1")], LONG), [id(), id()]);
-    for result in meet(&hangs_up, &[folder], Duration::from_millis(100)) {
+    assert_eq!(bootstrap(&hangs_up, &[folder, ("SHMEM_JOB_ID", "1")], LONG), [id(), id()]);
+    for result in bootstrap(&hangs_up, &[folder], Duration::from_millis(100)) {
         assert!(result.unwrap_err().to_string().contains("spell MASTER_ADDR differently"));
     }
-    assert!(!worker(&hangs_up, 0, 2, &[("TORCHELASTIC_USE_AGENT_STORE", "False")]).can_meet());
+    assert!(
+        !worker(&hangs_up, 0, 2, &[("TORCHELASTIC_USE_AGENT_STORE", "False")]).can_rendezvous()
+    );
 }

@@ -26,7 +26,7 @@ impl From<Epoch> for Point {
 
 /// A landing's place in a channel.
 #[derive(Clone, Copy)]
-struct Lane {
+struct Position {
     channel: u32,
     /// How many fences and quiets its sender had run before it.
     fences: u32,
@@ -35,13 +35,13 @@ struct Lane {
 
 struct Landing {
     /// What a block sends is in its stream's channel too, so the fences and quiets of both count.
-    lanes: (Lane, Option<Lane>),
+    positions: (Position, Option<Position>),
     witnesses: Vec<Epoch>,
 }
 
 impl Landing {
-    fn lanes(&self) -> impl Iterator<Item = Lane> + use<> {
-        [self.lanes.0].into_iter().chain(self.lanes.1)
+    fn positions(&self) -> impl Iterator<Item = Position> + use<> {
+        [self.positions.0].into_iter().chain(self.positions.1)
     }
 }
 
@@ -115,12 +115,14 @@ impl Order {
         first: (usize, u32),
         second: Option<(usize, u32)>,
     ) -> Point {
-        let lane = |(channel, fences): (usize, u32)| {
+        let position = |(channel, fences): (usize, u32)| {
             let quiets = self.quiets[self.channels[channel].sender].len() as u32;
-            Lane { channel: channel as u32, fences, quiets }
+            Position { channel: channel as u32, fences, quiets }
         };
-        self.landings
-            .push(Landing { lanes: (lane(first), second.map(lane)), witnesses: Vec::new() });
+        self.landings.push(Landing {
+            positions: (position(first), second.map(position)),
+            witnesses: Vec::new(),
+        });
         Point { epoch, landing: Some(LandingId(self.landings.len() as u32 - 1)) }
     }
 
@@ -137,9 +139,9 @@ impl Order {
         }
         let landing = &mut self.landings[id as usize];
         landing.witnesses.push(epoch);
-        for lane in landing.lanes().filter(|lane| lane.fences > 0) {
-            let witnesses = &mut self.channels[lane.channel as usize].witnesses;
-            let seen = (lane.fences, epoch.time);
+        for position in landing.positions().filter(|position| position.fences > 0) {
+            let witnesses = &mut self.channels[position.channel as usize].witnesses;
+            let seen = (position.fences, epoch.time);
             match witnesses.iter_mut().find(|(actor, _)| *actor == epoch.actor) {
                 Some((_, log)) if log.last().is_some_and(|&(fences, _)| fences >= seen.0) => {}
                 Some((_, log)) => log.push(seen),
@@ -152,17 +154,17 @@ impl Order {
     pub fn is_known(&self, point: Point, clock: &Clock) -> bool {
         let Some(LandingId(id)) = point.landing else { return clock.knows(point.epoch) };
         let landing = &self.landings[id as usize];
-        landing.lanes().any(|lane| self.is_passed(lane, clock))
+        landing.positions().any(|position| self.is_passed(position, clock))
             || landing.witnesses.iter().any(|&witness| clock.knows(witness))
     }
 
     /// Whether whoever has `clock` knows of a later quiet, or of a landing behind a later fence.
-    fn is_passed(&self, lane: Lane, clock: &Clock) -> bool {
-        let channel = &self.channels[lane.channel as usize];
-        let quiet = self.quiets[channel.sender].get(lane.quiets as usize);
+    fn is_passed(&self, position: Position, clock: &Clock) -> bool {
+        let channel = &self.channels[position.channel as usize];
+        let quiet = self.quiets[channel.sender].get(position.quiets as usize);
         quiet.is_some_and(|&quiet| clock.knows(quiet))
             || channel.witnesses.iter().any(|&(actor, ref log)| {
-                let behind_it = log.partition_point(|&(fences, _)| fences <= lane.fences);
+                let behind_it = log.partition_point(|&(fences, _)| fences <= position.fences);
                 log.get(behind_it).is_some_and(|&(_, time)| clock.knows(Epoch { actor, time }))
             })
     }
@@ -171,7 +173,7 @@ impl Order {
     pub fn precedes(&self, earlier: Point, now: Point) -> bool {
         let is_fenced = earlier.landing.zip(now.landing).is_some_and(|(earlier, now)| {
             let [earlier, now] = [earlier, now].map(|id| &self.landings[id.0 as usize]);
-            let mut pairs = earlier.lanes().zip(now.lanes());
+            let mut pairs = earlier.positions().zip(now.positions());
             pairs
                 .any(|(earlier, now)| earlier.channel == now.channel && earlier.fences < now.fences)
         });

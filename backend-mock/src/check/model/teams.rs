@@ -63,9 +63,9 @@ fn combine(arrivals: &[Arrival]) -> Vec<u8> {
 
 /// The collective that a team's hosts, or its streams, are gathering for. By team rank.
 #[derive(Default)]
-pub struct Meeting(pub BTreeMap<usize, Arrival>);
+pub struct Pending(pub BTreeMap<usize, Arrival>);
 
-impl Meeting {
+impl Pending {
     pub fn is_mismatched(&self) -> bool {
         self.0.values().zip(self.0.values().skip(1)).any(|(one, next)| !one.matches(next))
     }
@@ -82,8 +82,8 @@ impl Meeting {
 pub struct Team {
     /// World ranks, rising.
     pub members: Arc<[usize]>,
-    pub hosts: Meeting,
-    pub streams: Meeting,
+    pub hosts: Pending,
+    pub streams: Pending,
     /// The teams that the split in progress has made, by their start, stride and size.
     children: BTreeMap<[usize; 3], usize>,
 }
@@ -194,12 +194,18 @@ impl World {
     fn run_collective(&mut self, members: &[Member]) -> Checked {
         let (collective, size) = (members[0].collective, members.len());
         // A member that leaves knows only that those whom it needed had *entered*.
+        #[deny(clippy::wildcard_enum_match_arm)]
         let needed = match collective.kind {
             Kind::Barrier | Kind::AllToAllV { .. } => members,
             Kind::Sync if collective.signature == Signature::new(Operation::Sync) => members,
             _ if collective.count == 0 => &[],
             Kind::Broadcast(root) => &members[root..=root],
-            _ => members,
+            Kind::Sync
+            | Kind::AllGather
+            | Kind::AllToAll
+            | Kind::ReduceScatter(_)
+            | Kind::AllReduce(_) => members,
+            _ => unreachable!("this crate and shmem-api are released together"),
         };
         let mut entered = Clock::default();
         needed.iter().for_each(|member| entered.join(self.order.clock(member.actor)));
@@ -263,6 +269,7 @@ impl World {
         }
     }
 
+    #[deny(clippy::wildcard_enum_match_arm)]
     fn move_data(&mut self, members: &[Member], counts: &[Vec<u64>]) {
         let collective = members[0].collective;
         let piece = collective.piece();
@@ -305,7 +312,8 @@ impl World {
                     .for_each(|rank| self.reduce(members, op, rank * piece, &members[rank..=rank]));
             }
             Kind::AllReduce(op) => self.reduce(members, op, 0, members),
-            _ => {}
+            Kind::Barrier | Kind::Sync => {}
+            _ => unreachable!("this crate and shmem-api are released together"),
         }
     }
 

@@ -6,18 +6,18 @@ use shmem_api::Operation;
 use shmem_api::backend::{Collective, CollectiveKind as Kind, Signature};
 
 use super::{Finding, ReportKind, name_pes};
-use crate::check::model::teams::{Arrival, Entry, Meeting, Team};
+use crate::check::model::teams::{Arrival, Entry, Pending, Team};
 use crate::check::model::{Call, World};
 
 impl World {
     /// Every collective that some member has entered, with its team's id.
-    pub(super) fn meetings(&self) -> impl Iterator<Item = (usize, &Team, &Meeting)> {
+    pub(super) fn pending_collectives(&self) -> impl Iterator<Item = (usize, &Team, &Pending)> {
         let all = self
             .teams
             .iter()
             .enumerate()
             .flat_map(|(id, team)| [(id, team, &team.hosts), (id, team, &team.streams)]);
-        all.filter(|(.., meeting)| !meeting.0.is_empty())
+        all.filter(|(.., pending)| !pending.0.is_empty())
     }
 
     pub(super) fn name_team(&self, id: usize) -> String {
@@ -37,16 +37,17 @@ impl World {
 
     /// The members of a team that have entered different collectives, if any have.
     pub(in crate::check) fn mismatch(&self) -> Option<Finding> {
-        let (id, team, meeting) = self.meetings().find(|(.., meeting)| meeting.is_mismatched())?;
-        let first = meeting.0.values().next()?;
-        let other = meeting.0.values().find(|arrival| !arrival.matches(first))?;
+        let (id, team, pending) =
+            self.pending_collectives().find(|(.., pending)| pending.is_mismatched())?;
+        let first = pending.0.values().next()?;
+        let other = pending.0.values().find(|arrival| !arrival.matches(first))?;
         let title = format!(
             "mismatched collectives on {}: they differ in {}",
             self.name_team(id),
             self.difference(first, other)
         );
         let mut finding = Finding::new(ReportKind::Mismatch, title);
-        for Arrival { call, signature, entry } in meeting.0.values() {
+        for Arrival { call, signature, entry } in pending.0.values() {
             if call.operation == Operation::Finish {
                 finding.label(
                     call.pe,
@@ -69,7 +70,7 @@ impl World {
             }
         }
         finding.note("help", "every member of a team must make the same collectives in the same order, with the same arguments");
-        let calls = meeting.0.values().map(|arrival| (arrival.call.pe, arrival.signature));
+        let calls = pending.0.values().map(|arrival| (arrival.call.pe, arrival.signature));
         Some(Finding { elsewhere: Some(Signature::mismatch(calls)), ..finding })
     }
 
@@ -108,19 +109,19 @@ impl World {
 
     /// Whether two PEs wait for each other in collectives of different teams.
     pub(super) fn has_crossed_teams(&self) -> bool {
-        let awaits = |team: &Team, meeting: &Meeting, other: &Meeting| {
+        let awaits = |team: &Team, pending: &Pending, other: &Pending| {
             let is_missing = |pe| {
-                team.members.binary_search(&pe).is_ok_and(|rank| !meeting.0.contains_key(&rank))
+                team.members.binary_search(&pe).is_ok_and(|rank| !pending.0.contains_key(&rank))
             };
             other.0.values().any(|arrival| is_missing(arrival.call.pe))
         };
-        let meetings: Vec<_> = self
-            .meetings()
+        let pending_collectives: Vec<_> = self
+            .pending_collectives()
             .filter(|(.., it)| it.0.values().all(|it| it.call.operation != Operation::Finish))
             .collect();
-        meetings.iter().any(|&(id, team, meeting)| {
-            meetings.iter().any(|&(other_id, other_team, other)| {
-                id < other_id && awaits(team, meeting, other) && awaits(other_team, other, meeting)
+        pending_collectives.iter().any(|&(id, team, pending)| {
+            pending_collectives.iter().any(|&(other_id, other_team, other)| {
+                id < other_id && awaits(team, pending, other) && awaits(other_team, other, pending)
             })
         })
     }

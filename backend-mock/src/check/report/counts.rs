@@ -16,8 +16,8 @@ impl World {
     /// Adds the counts of each team that has a collective under way.
     pub(super) fn with_counts(&self, mut finding: Finding) -> Finding {
         let mut notes = Vec::new();
-        for (id, team, meeting) in self.meetings() {
-            let calls = || meeting.0.values().map(|arrival| arrival.call);
+        for (id, team, pending) in self.pending_collectives() {
+            let calls = || pending.0.values().map(|arrival| arrival.call);
             let on_stream = calls().any(|call| call.stream.is_some());
             let mut groups = BTreeMap::<u64, Vec<usize>>::new();
             for &pe in team.members.iter() {

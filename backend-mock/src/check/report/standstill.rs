@@ -141,15 +141,15 @@ impl World {
 
     /// Labels the collective that this host or stream is in, if it is in one.
     fn label_collective(&self, finding: &mut Finding, call: Call, stream: Option<usize>) {
-        let mut meetings = self.meetings();
+        let mut pending_collectives = self.pending_collectives();
         let is_ours = |other: Call| other.pe == call.pe && other.stream == stream;
-        let Some((id, team, meeting)) =
-            meetings.find(|(.., it)| it.0.values().any(|it| is_ours(it.call)))
+        let Some((id, team, pending)) =
+            pending_collectives.find(|(.., it)| it.0.values().any(|it| is_ours(it.call)))
         else {
             return;
         };
         let absent =
-            team.members.iter().enumerate().filter(|(rank, _)| !meeting.0.contains_key(rank));
+            team.members.iter().enumerate().filter(|(rank, _)| !pending.0.contains_key(rank));
         let missing: Vec<_> = absent.map(|(_, &pe)| pe).collect();
         let text = format!(
             "waits in {} on {} for {}",

@@ -1,4 +1,4 @@
-//! The errors of a meeting that cannot end well.
+//! The errors of a barrier that cannot end well.
 
 use super::{SyncArea, Wire, count_of};
 use crate::backend::Signature;
@@ -74,7 +74,7 @@ impl SyncArea {
     }
 
     /// A sentence on how many collectives each member has entered, if they differ. All made the same
-    /// ones before this meeting, so it is enough to know what each has `added`.
+    /// ones before this barrier, so it is enough to know what each has `added`.
     fn counts(&self, added: Vec<(usize, u64)>, mine: &Signature) -> String {
         if self.epoch != self.first_epoch || added.iter().all(|&(_, count)| count == added[0].1) {
             return String::new();

@@ -1,4 +1,4 @@
-//! An all-gather of host memory, through a board's records.
+//! An all-gather of host memory, through a sync area's records.
 
 use super::{SyncArea, Wire};
 use crate::Result;
@@ -8,7 +8,7 @@ impl SyncArea {
     /// Does what [`Team::exchange`](crate::Team::exchange) promises.
     ///
     /// # Errors
-    /// As for [`meet`](Self::meet).
+    /// As for [`barrier`](Self::barrier).
     #[inline]
     pub fn exchange(
         &mut self,
@@ -19,7 +19,7 @@ impl SyncArea {
         all: &mut [u8],
     ) -> Result<()> {
         if mine.is_empty() {
-            return self.meet(wire, members, call);
+            return self.barrier(wire, members, call);
         }
         if Self::is_large(members.len()) && mine.len() <= Self::CAPACITY / 2 {
             return self.exchange_in_groups(wire, members, call, mine, all);
@@ -29,8 +29,8 @@ impl SyncArea {
             // SAFETY: a chunk fits in a record.
             unsafe { wire.post(payload, chunk) }?;
             match index {
-                0 => self.meet(wire, members, call)?,
-                _ => self.meet_again(wire, members, call)?,
+                0 => self.barrier(wire, members, call)?,
+                _ => self.barrier_again(wire, members, call)?,
             }
             for (&pe, theirs) in members.iter().zip(all.chunks_exact_mut(mine.len())) {
                 // SAFETY: a chunk fits in a record.
@@ -55,7 +55,7 @@ impl SyncArea {
         let (size, parts) = (Self::CAPACITY / mine.len(), self.next_payload());
         // SAFETY: a part fits in a record.
         unsafe { wire.post(parts, mine) }?;
-        self.meet(wire, members, call)?;
+        self.barrier(wire, members, call)?;
 
         let gathered = self.next_payload();
         let mut groups = members.chunks(size).zip(all.chunks_mut(size * mine.len()));
@@ -67,7 +67,7 @@ impl SyncArea {
             // SAFETY: a group's parts fit in a record.
             unsafe { wire.post(gathered, bytes) }?;
         }
-        self.meet_again(wire, members, call)?;
+        self.barrier_again(wire, members, call)?;
         for (group, bytes) in members.chunks(size).zip(all.chunks_mut(size * mine.len())) {
             // SAFETY: a group's parts fit in a record.
             unsafe { wire.fetch(group[0], gathered, bytes) }?;

@@ -1,4 +1,5 @@
-//! A meeting of a team's members, built from reads of each other's memory.
+//! A barrier that also compares the members' calls, built from reads of each other's memory. Its area of
+//! the heap is what OpenSHMEM once called a `pSync` array.
 
 mod diagnosis;
 mod gather;
@@ -24,7 +25,7 @@ const OVERHEAD: usize = 256;
 /// Each member writes a record in its own heap, and reads everyone else's. In a large
 /// team only the first member, its leader, reads them, and the others wait for its word.
 ///
-/// Two records take turns. A member can overwrite one only after the next meeting, which every other
+/// Two records take turns. A member can overwrite one only after the next barrier, which every other
 /// member enters only once it has finished reading.
 #[derive(Debug)]
 pub struct SyncArea {
@@ -38,9 +39,9 @@ pub struct SyncArea {
 }
 
 impl SyncArea {
-    /// The most payload that one meeting carries, unless the board was made for more.
+    /// The most payload that one barrier carries, unless the sync area was made for more.
     pub const CAPACITY: usize = 16 << 10;
-    /// The heap that a board takes.
+    /// The heap that a sync area takes.
     pub const BYTES: usize = Self::bytes(Self::CAPACITY);
 
     pub(crate) const fn bytes(capacity: usize) -> usize {
@@ -57,10 +58,10 @@ impl SyncArea {
         size > 2 * Self::WORKERS
     }
 
-    /// Clears this PE's records. All members must have done so before any of them meets.
+    /// Clears this PE's records. All members must have done so before any of them arrives.
     ///
     /// # Safety
-    /// [`BYTES`](Self::BYTES) at `offset` are set aside for this board on every member, and it is only
+    /// [`BYTES`](Self::BYTES) at `offset` are set aside for this sync area on every member, and it is only
     /// used with this wire and with members that exist.
     ///
     /// # Errors
@@ -77,16 +78,16 @@ impl SyncArea {
         offset: usize,
         capacity: usize,
     ) -> Result<Self> {
-        let board =
+        let sync =
             Self { offset, capacity, epoch: 0, collectives: 0, first_epoch: 0, on_stream: false };
-        for word in [board.record(0), board.record(1), board.released()] {
-            // SAFETY: the word lies in the board.
+        for word in [sync.record(0), sync.record(1), sync.released()] {
+            // SAFETY: the word lies in the sync area.
             unsafe { wire.publish(word, 0) }?;
         }
-        Ok(board)
+        Ok(sync)
     }
 
-    /// Makes messages say that its meetings are those of streams.
+    /// Makes messages say that its barriers are those of streams.
     #[must_use]
     pub fn on_stream(self) -> Self {
         Self { on_stream: true, ..self }
@@ -101,7 +102,7 @@ impl SyncArea {
         self.record(1) - 64
     }
 
-    /// Where the payload of the next meeting goes. It can be read until the meeting after that.
+    /// Where the payload of the next barrier goes. It can be read until the barrier after that.
     #[inline]
     pub fn next_payload(&self) -> usize {
         self.record(self.epoch + 1) + PAYLOAD
@@ -112,14 +113,14 @@ impl SyncArea {
     /// # Errors
     /// A mismatch, a timeout, or the wire's.
     #[inline]
-    pub fn meet(&mut self, wire: &impl Wire, members: &[usize], call: &Signature) -> Result<()> {
+    pub fn barrier(&mut self, wire: &impl Wire, members: &[usize], call: &Signature) -> Result<()> {
         self.arrive(wire, members.len(), call)?;
         self.await_members(wire, members, call)
     }
 
-    /// A further meeting within one call.
+    /// A further barrier within one call.
     #[inline]
-    pub(crate) fn meet_again(
+    pub(crate) fn barrier_again(
         &mut self,
         wire: &impl Wire,
         members: &[usize],
@@ -129,7 +130,7 @@ impl SyncArea {
         self.await_members(wire, members, call)
     }
 
-    /// The first half of a call's first meeting, which waits for nobody.
+    /// The first half of a call's first barrier, which waits for nobody.
     #[inline]
     pub(crate) fn arrive(&mut self, wire: &impl Wire, size: usize, call: &Signature) -> Result<()> {
         self.collectives += count_of(call);
@@ -151,7 +152,7 @@ impl SyncArea {
     }
 
     /// Whether the other members arrive in the same call, in about the time that a cache line takes to
-    /// cross. If so, the meeting needs no second half.
+    /// cross. If so, the barrier needs no second half.
     #[inline]
     pub(crate) fn fills_at_once(
         &self,
@@ -208,7 +209,7 @@ impl SyncArea {
         })?;
         match (agreed, is_large) {
             (false, _) => Err(self.mismatch(wire, members, call)?),
-            // SAFETY: the word lies in the board.
+            // SAFETY: the word lies in the sync area.
             (true, true) => unsafe { wire.publish(self.released(), self.epoch) },
             (true, false) => Ok(()),
         }
@@ -217,7 +218,7 @@ impl SyncArea {
     /// A leader that finds a mismatch ends the world, and so this wait.
     #[inline(never)]
     fn await_leader(&self, wire: &impl Wire, members: &[usize], call: &Signature) -> Result<()> {
-        // SAFETY: the word lies in the board, on a member.
+        // SAFETY: the word lies in the sync area, on a member.
         let is_over = || Ok(unsafe { wire.peek(members[0], self.released()) }? == self.epoch);
         self.wait(wire, members, call, || members[0], is_over)
     }
@@ -236,7 +237,7 @@ impl SyncArea {
         let can_arrive = || {
             wire.health()?;
             rounds.set((rounds.get() + 1) % ROUNDS_PER_QUESTION);
-            // In a call's later meetings every member is inside that call, which may be the finish.
+            // In a call's later barriers every member is inside that call, which may be the finish.
             let (pe, asks) = (awaited(), rounds.get() == 0 && self.epoch == self.first_epoch);
             if asks && wire.last_call(pe)?.is_finish() && !self.has_arrived(wire, pe)? {
                 wire.await_turn_to_explain(members.len())?;

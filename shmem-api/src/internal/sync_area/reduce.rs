@@ -1,4 +1,4 @@
-//! An all-reduce of host memory, through a board's records. Members are combined in rank order.
+//! An all-reduce of host memory, through a sync area's records. Members are combined in rank order.
 
 use super::{SyncArea, Wire};
 use crate::backend::Signature;
@@ -15,7 +15,7 @@ impl SyncArea {
     /// Replaces `values`, which are not empty, by their reduction over the members' hosts.
     ///
     /// # Errors
-    /// As for [`meet`](Self::meet).
+    /// As for [`barrier`](Self::barrier).
     pub fn all_reduce(
         &mut self,
         wire: &impl Wire,
@@ -35,14 +35,14 @@ impl SyncArea {
         if !Self::is_large(size) && values.len() <= Reducer::CHUNK.min(ONE_SHOT / size) {
             let payload = self.next_payload();
             post(payload, values)?;
-            self.meet(wire, members, call)?;
+            self.barrier(wire, members, call)?;
             let load = |rank, input: &mut [u8]| fetch(rank, payload, input);
             values.copy_from_slice(reducer.reduce(dtype, op, size, values.len(), load)?);
             return Ok(());
         }
 
         // The first few members each reduce a share of a chunk. A record holds its member's next chunk
-        // and its reduced share of the last, so that a chunk takes one meeting.
+        // and its reduced share of the last, so that a chunk takes one barrier.
         let owners = size.min(Self::WORKERS).min(self.capacity / LEAST_SHARE - 1);
         let share = self.capacity / (owners + 1) / 64 * 64;
         let (chunk, owned) =
@@ -54,8 +54,8 @@ impl SyncArea {
                 post(payload, values)?;
             }
             match index {
-                0 => self.meet(wire, members, call)?,
-                _ => self.meet_again(wire, members, call)?,
+                0 => self.barrier(wire, members, call)?,
+                _ => self.barrier_again(wire, members, call)?,
             }
             for (owner, reduced) in unfinished.chunks_mut(share).enumerate() {
                 fetch(owner, payload + chunk, reduced)?;

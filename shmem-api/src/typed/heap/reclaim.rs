@@ -11,7 +11,7 @@ use crate::Result;
 use crate::backend::Event;
 use crate::internal::Poller;
 use crate::typed::world::Round;
-use crate::typed::world::dropped::{Patience, retire};
+use crate::typed::world::dropped::{IfBusy, retire};
 use crate::typed::world::lease::Resource;
 
 /// How long the device gets to let go of exported blocks before the heap grows instead, for each time
@@ -65,8 +65,8 @@ impl Reclaimer {
     /// Retires all that it can, and says whether `wait` allows another try.
     pub fn search(&mut self, round: Round, wait: Wait) -> Result<bool> {
         self.follow_device(round, matches!(wait, Wait::Device))?;
-        let patience = if matches!(wait, Wait::Streams) { Patience::Wait } else { Patience::Skip };
-        self.note_retired(retire(&round.world.dropped_blocks, |_| true, patience, round.site)?);
+        let if_busy = if matches!(wait, Wait::Streams) { IfBusy::Wait } else { IfBusy::Skip };
+        self.note_retired(retire(&round.world.dropped_blocks, |_| true, if_busy, round.site)?);
         let Wait::Briefly { since, growth } = wait else { return Ok(false) };
         let graces = self.bytes_behind_device as f64 / growth as f64;
         Ok(since.elapsed() < GRACE.mul_f64(graces.min(MOST_GRACES)))
@@ -88,13 +88,13 @@ impl Reclaimer {
     }
 
     /// Marks the device for the exported blocks that have been dropped, as soon as the last mark is done.
-    fn follow_device(&mut self, round: Round, is_patient: bool) -> Result<()> {
+    fn follow_device(&mut self, round: Round, may_block: bool) -> Result<()> {
         // They are taken first, because one that is dropped after a mark may be used after it too.
         let dropped = round.world.take_dropped_exports();
         self.bytes_behind_device += dropped.iter().map(Range::len).sum::<usize>();
         self.unmarked.extend(dropped);
         loop {
-            if let Some((mark, _)) = self.mark.as_ref().filter(|_| is_patient) {
+            if let Some((mark, _)) = self.mark.as_ref().filter(|_| may_block) {
                 round.world.escalate(mark.synchronize(round.site))?;
             }
             self.poll_device(round)?;

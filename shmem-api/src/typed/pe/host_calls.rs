@@ -394,11 +394,11 @@ impl<B: Shmem> Pe<B> {
         let _span = self.world.span(Operation::Barrier, site);
         self.check()?;
         let team = team.in_world(&self.world)?;
-        self.meet(team, &Signature::new(Operation::Barrier), site)
+        self.handshake(team, &Signature::new(Operation::Barrier), site)
     }
 
     #[inline]
-    fn meet(&self, team: &dyn Team, call: &Signature, site: Site) -> Result<()> {
+    fn handshake(&self, team: &dyn Team, call: &Signature, site: Site) -> Result<()> {
         // SAFETY: it carries no data.
         self.world.escalate(unsafe { team.exchange(call, &[], &mut [], site) })
     }
@@ -431,7 +431,7 @@ impl<B: Shmem> Pe<B> {
         );
         let len = values.len().saturating_mul(team.members().len());
         let Ok(mut all) = bytemuck::try_zeroed_vec(len) else {
-            self.meet(team, &call.refused(), site)?;
+            self.handshake(team, &call.refused(), site)?;
             return Err(no_room(Operation::AllGather, len, "gather fewer at a time"));
         };
         let (mine, slots) = (bytemuck::cast_slice(values), bytemuck::cast_slice_mut(&mut all));
@@ -475,7 +475,7 @@ impl<B: Shmem> Pe<B> {
         );
         let admitted = check_reduction(op, T::DTYPE);
         if admitted.is_err() || values.is_empty() {
-            return admitted.and(self.meet(team, &call, site));
+            return admitted.and(self.handshake(team, &call, site));
         }
         let values = bytemuck::cast_slice_mut(values);
         // SAFETY: the signature is the program's own call, which was just checked.

@@ -270,7 +270,7 @@ pub unsafe fn second_handle<B: Shmem>(pe: &Pe<B>) -> Pe<B> {
     }
 }
 
-/// [`Pe::finish`], unless any PE `is_stuck` with work that nobody needs. Then the PEs only meet and
+/// [`Pe::finish`], unless any PE `is_stuck` with work that nobody needs. Then the PEs only pass a barrier and
 /// abandon the world, which ends that work's waits.
 ///
 /// # Errors

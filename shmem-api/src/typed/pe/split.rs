@@ -8,7 +8,7 @@ use crate::backend::{Scope, Site};
 use crate::typed::team::{PeTeam, TeamRank};
 use crate::typed::world::Round;
 use crate::typed::world::disagreement;
-use crate::typed::world::dropped::{Patience, retire};
+use crate::typed::world::dropped::{IfBusy, retire};
 use crate::typed::world::lease::{Lease, Resource};
 use crate::{Error, Operation, Result, Shmem, Team};
 
@@ -35,9 +35,9 @@ impl Slots {
         Self((0..count).map(|_| Slot::Free).collect())
     }
 
-    fn retire(&mut self, round: Round, only: Option<usize>, patience: Patience) -> Result<()> {
+    fn retire(&mut self, round: Round, only: Option<usize>, if_busy: IfBusy) -> Result<()> {
         let wanted = |resource: &Resource| matches!(resource, Resource::Team(slot) if only.is_none_or(|only| only == *slot));
-        for resource in retire(&round.world.dropped, wanted, patience, round.site)? {
+        for resource in retire(&round.world.dropped, wanted, if_busy, round.site)? {
             if let Resource::Team(slot) = resource
                 && let Slot::Live(team) = &self.0[slot - Scope::SLOTS]
             {
@@ -49,8 +49,8 @@ impl Slots {
 
     /// Finds `N` slots that are free on every member of the parent.
     fn agree<const N: usize>(&mut self, round: Round) -> Result<[usize; N]> {
-        for patience in [Patience::Skip, Patience::Wait] {
-            self.retire(round, None, patience)?;
+        for if_busy in [IfBusy::Skip, IfBusy::Wait] {
+            self.retire(round, None, if_busy)?;
             // Only a parent that has all of an old team's members can know that they are done.
             let is_busy = |slot: &Slot| match slot {
                 Slot::Free => false,
@@ -274,7 +274,7 @@ impl<B: Shmem> Pe<B> {
             Round { world: &self.world, team: &*backend, operation: Operation::Destroy, site };
         let held = Arc::into_inner(lease).is_none();
         // A drop on another thread cannot free the slot under us: only this `Pe`'s splits do that.
-        self.slots.borrow_mut().retire(round, Some(slot), Patience::Wait)?;
+        self.slots.borrow_mut().retire(round, Some(slot), IfBusy::Wait)?;
         round.agree_to_release("team", Some(slot), held)
     }
 }

@@ -46,7 +46,7 @@ impl PeStream {
     #[doc(alias = "shmem_barrier_all")]
     #[track_caller]
     pub fn barrier(&self, team: &PeTeam) -> Result<()> {
-        self.meet(team, Kind::Barrier, Signature::new(Operation::Barrier))
+        self.handshake(team, Kind::Barrier, Signature::new(Operation::Barrier))
     }
 
     /// Holds later work until every member's stream has arrived (`shmem_team_sync`). It completes no put.
@@ -70,7 +70,7 @@ impl PeStream {
     #[doc(alias = "shmem_team_sync")]
     #[track_caller]
     pub fn sync(&self, team: &PeTeam) -> Result<()> {
-        self.meet(team, Kind::Sync, Signature::new(Operation::Sync))
+        self.handshake(team, Kind::Sync, Signature::new(Operation::Sync))
     }
 
     /// Copies `root`'s `src` into every member's `dst`, the root's too (`shmem_broadcast`). In place,
@@ -316,7 +316,7 @@ impl PeStream {
     }
 
     #[track_caller]
-    pub(crate) fn meet(&self, team: &PeTeam, kind: Kind, signature: Signature) -> Result<()> {
+    pub(crate) fn handshake(&self, team: &PeTeam, kind: Kind, signature: Signature) -> Result<()> {
         team.in_world(&self.world)?;
         let op = Op::Collective(without_data(team, kind, signature));
         // SAFETY: it names only the team, which is this world's.
@@ -334,7 +334,7 @@ impl PeStream {
         checked: Result<T>,
     ) -> Result<T> {
         if checked.is_err() {
-            self.meet(team, Kind::Sync, Signature::new(operation).refused())?;
+            self.handshake(team, Kind::Sync, Signature::new(operation).refused())?;
         }
         checked
     }
@@ -392,7 +392,10 @@ impl PeStream {
                 check_len(operation, operand, whole.len, part.len.saturating_mul(size))?;
                 (part.len, whole.offset + team.rank().0 * part.len * width)
             }
-            _ => {
+            Kind::Barrier | Kind::Sync | Kind::AllToAllV { .. } => {
+                unreachable!("it has no equal parts")
+            }
+            Kind::Broadcast(_) | Kind::AllToAll | Kind::AllReduce(_) => {
                 Operand::check_alike(operation, dst, src)?;
                 (if kind == Kind::AllToAll { share(src, size)? } else { src.len }, whole.offset)
             }

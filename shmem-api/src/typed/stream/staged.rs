@@ -51,7 +51,7 @@ impl PeStream {
             }
         };
         if count == 0 {
-            return self.meet(team, Kind::Sync, signature);
+            return self.handshake(team, Kind::Sync, signature);
         }
         let places = before.len().max(after.len());
         let (part, piece) = (count * width, staging.len() / places / 16 * 16);

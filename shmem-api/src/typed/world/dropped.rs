@@ -33,7 +33,7 @@ impl Dropped {
 
 /// What to do about a dropped resource whose last use has not landed yet.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Patience {
+pub(crate) enum IfBusy {
     Skip,
     Wait,
 }
@@ -134,15 +134,15 @@ impl DropList {
     }
 }
 
-/// Takes every resource whose uses have all landed, after waiting for the `awaited` ones if patient.
+/// Takes every resource whose uses have all landed, after waiting for the `awaited` ones if told to.
 pub(crate) fn retire(
     list: &DropList,
     awaited: impl Fn(&Resource) -> bool,
-    patience: Patience,
+    if_busy: IfBusy,
     site: Site,
 ) -> Result<Vec<Resource>> {
     let mut retired = list.take_landed(usize::MAX, site)?;
-    if patience == Patience::Wait {
+    if if_busy == IfBusy::Wait {
         let waiting = list.waiting.lock();
         let all = waiting.queues.values().flat_map(BTreeMap::values).flatten();
         all.filter(|dropped| awaited(&dropped.resource)).try_for_each(|it| it.wait(site))?;

@@ -46,7 +46,7 @@ struct OtherUses {
 pub struct Lease {
     pub(crate) world: Arc<World>,
     pub(crate) resource: Resource,
-    /// Most resources meet one stream only, and noting a use there takes no lock.
+    /// Most resources see one stream only, and noting a use there takes no lock.
     first: OnceLock<Arc<Timeline>>,
     last_on_first: AtomicU64,
     others: Mutex<OtherUses>,
