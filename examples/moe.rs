@@ -63,22 +63,22 @@ fn moe(pe: &Pe<impl Shmem>, args: &Args) -> Result<()> {
     // SAFETY: the source is ours.
     let module = unsafe { pe.compile("moe.cu", include_str!("moe.cu"), &[]) }?;
     let (dispatch, combine) = (module.kernel("dispatch")?, module.kernel("combine")?);
-    let n_lanes = experts.next_multiple_of(pe.n_pes());
-    let lanes = pe.alloc::<bf16>(n_lanes * tokens * hidden)?;
-    let (choices, filled) = (pe.alloc::<u32>(n_lanes * tokens)?, pe.signals(n_lanes)?);
+    let n_inboxes = experts.next_multiple_of(pe.n_pes());
+    let inboxes = pe.alloc::<bf16>(n_inboxes * tokens * hidden)?;
+    let (choices, filled) = (pe.alloc::<u32>(n_inboxes * tokens)?, pe.signals(n_inboxes)?);
     let (answers, answered) = (pe.alloc::<bf16>(tokens * top_k * hidden)?, pe.signal()?);
     let (input, output) = (pe.alloc::<bf16>(tokens * hidden)?, pe.alloc::<bf16>(tokens * hidden)?);
     let (routes, weights) = (pe.alloc_local(tokens * top_k)?, pe.alloc_local(tokens * top_k)?);
 
     let all_at_once =
-        Grid::new(dispatch.resident_blocks(threads, 0)?.min(n_lanes), threads).cooperative();
+        Grid::new(dispatch.resident_blocks(threads, 0)?.min(n_inboxes), threads).cooperative();
     let stream = pe.stream()?;
     // SAFETY: these are the kernels' parameters, and the buffers have the sizes that they assume.
     let layer = stream.capture(|stream| unsafe {
         stream.launch(
             &dispatch,
             all_at_once,
-            &[&shape, &input, &routes, &lanes, &choices, &filled, &answers, &answered],
+            &[&shape, &input, &routes, &inboxes, &choices, &filled, &answers, &answered],
         )?;
         stream.wait_until(&answered, Cmp::Eq(experts as u64))?;
         stream.fill(answered.as_buffer(), 0)?;

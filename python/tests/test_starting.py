@@ -31,8 +31,8 @@ def test_with_no_launcher(mock_jobs):
 
 def test_under_torchrun(mock_jobs):
     torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2")
-    meeting = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
-    process = mock_jobs.start(*torchrun, *meeting, mock_jobs.script(LAUNCHED))
+    rendezvous = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
+    process = mock_jobs.start(*torchrun, *rendezvous, mock_jobs.script(LAUNCHED))
     status, output = mock_jobs.finish(process)
     assert (status, output.count("of 2 has 3.0.")) == (0, 2)
 

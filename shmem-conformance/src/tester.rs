@@ -113,7 +113,7 @@ impl<'a, B: Shmem> Tester<'a, B> {
     }
 
     /// Gives a faulty backend time to run ahead. No right answer depends on it.
-    pub fn dawdle(&self) {
+    pub fn delay(&self) {
         std::thread::sleep(Duration::from_millis(3));
     }
 

@@ -73,7 +73,7 @@ fn check_barrier(pe: &Tester<impl Shmem>, barrier: &dyn Fn() -> Result<()>) -> R
     for round in 0..arrivals.len() {
         let arrived = arrivals.get(round)?;
         if pe.rank() == round * (pe.n_pes() - 1) / 2 {
-            pe.dawdle();
+            pe.delay();
         }
         (0..pe.n_pes()).try_for_each(|peer| pe.send_signal(&arrived, SignalOp::Add(1), peer))?;
         barrier()?;

@@ -25,7 +25,7 @@ cases! {
     random_drops_never_alias_live_buffers,
 }
 
-const BLOCK: usize = 4096;
+const BYTES: usize = 4096;
 
 fn a_buffer_lives_until_the_last_pe_drops_it(pe: &Tester<impl Shmem>) -> Result<()> {
     let before = pe.settled_use()?;
@@ -45,34 +45,34 @@ fn a_buffer_lives_until_the_last_pe_drops_it(pe: &Tester<impl Shmem>) -> Result<
 
 fn pes_may_drop_in_different_orders(pe: &Tester<impl Shmem>) -> Result<()> {
     let before = pe.settled_use()?;
-    let mut old = vec![pe.alloc::<u8>(BLOCK)?, pe.alloc::<u8>(2 * BLOCK)?];
+    let mut old = vec![pe.alloc::<u8>(BYTES)?, pe.alloc::<u8>(2 * BYTES)?];
     let mut new = Vec::new();
     for index in [pe.rank() % 2, 0] {
         old.remove(index);
-        let buffer = pe.alloc::<u8>(BLOCK)?;
-        pe.put(&buffer, &[(pe.rank() + new.len()) as u8; BLOCK], pe.right())?;
+        let buffer = pe.alloc::<u8>(BYTES)?;
+        pe.put(&buffer, &[(pe.rank() + new.len()) as u8; BYTES], pe.right())?;
         new.push(buffer);
     }
     pe.world_barrier()?;
     for (index, buffer) in new.iter().enumerate() {
         pe.check_each("a put after drops", &pe.to_vec(buffer)?, |_| (pe.left() + index) as u8);
     }
-    pe.check_eq("bytes in use", pe.heap_usage().in_use, before + 2 * BLOCK);
+    pe.check_eq("bytes in use", pe.heap_usage().in_use, before + 2 * BYTES);
     Ok(())
 }
 
 fn a_queued_put_keeps_its_buffers(pe: &Tester<impl Shmem>) -> Result<()> {
-    let (gated, inbox) = (Gated::new(pe)?, pe.alloc::<u8>(BLOCK)?);
+    let (gated, inbox) = (Gated::new(pe)?, pe.alloc::<u8>(BYTES)?);
     let before = pe.settled_use()?;
-    let (src, target) = (pe.alloc_from(&[5_u8; BLOCK])?, pe.alloc::<u8>(BLOCK)?);
+    let (src, target) = (pe.alloc_from(&[5_u8; BYTES])?, pe.alloc::<u8>(BYTES)?);
     // Only one PE's stream knows of the puts.
     if pe.is_last() {
         gated.stream.put(&target, &src, 0)?;
         gated.stream.put(&inbox, &src, 0)?;
     }
     drop((src, target));
-    let successors = [pe.alloc::<u8>(BLOCK)?, pe.alloc::<u8>(BLOCK)?];
-    pe.check_eq("bytes in use with puts queued", pe.heap_usage().in_use, before + 4 * BLOCK);
+    let successors = [pe.alloc::<u8>(BYTES)?, pe.alloc::<u8>(BYTES)?];
+    pe.check_eq("bytes in use with puts queued", pe.heap_usage().in_use, before + 4 * BYTES);
     gated.drain(pe)?;
     for buffer in successors {
         pe.check_each("a buffer allocated meanwhile", &pe.to_vec(&buffer)?, |_| 0);
@@ -84,11 +84,11 @@ fn a_queued_put_keeps_its_buffers(pe: &Tester<impl Shmem>) -> Result<()> {
 }
 
 fn a_graph_keeps_its_buffers(pe: &Tester<impl Shmem>) -> Result<()> {
-    let (stream, inbox) = (pe.stream()?, pe.alloc::<u8>(BLOCK)?);
-    let (before, src) = (pe.settled_use()?, pe.alloc_from(&[5_u8; BLOCK])?);
+    let (stream, inbox) = (pe.stream()?, pe.alloc::<u8>(BYTES)?);
+    let (before, src) = (pe.settled_use()?, pe.alloc_from(&[5_u8; BYTES])?);
     let graph = stream.capture(|stream| stream.put(&inbox, &src, pe.right()))?;
     refused!(pe, pe.free(src), Error::StillHeld { ref pes, .. } if pes.len() == pe.n_pes());
-    let successor = pe.alloc::<u8>(BLOCK)?;
+    let successor = pe.alloc::<u8>(BYTES)?;
     stream.replay(&graph)?;
     pe.land(&stream)?;
     pe.check_each("a replayed put of a dropped source", &pe.to_vec(&inbox)?, |_| 5);
@@ -102,7 +102,7 @@ fn free_waits_for_queued_work(pe: &Tester<impl Shmem>) -> Result<()> {
     let (stream, inbox, src) =
         (pe.stream()?, pe.alloc::<u8>(LEN)?, pe.alloc_from(&vec![5_u8; LEN])?);
     if pe.is_last() {
-        pe.dawdle();
+        pe.delay();
     }
     stream.sync(pe.world())?;
     stream.put(&inbox, &src, pe.right())?;
@@ -116,10 +116,10 @@ fn free_waits_for_queued_work(pe: &Tester<impl Shmem>) -> Result<()> {
 }
 
 fn free_fails_while_any_pe_holds_a_handle(pe: &Tester<impl Shmem>) -> Result<()> {
-    let (before, buffer) = (pe.settled_use()?, pe.alloc_from(&[5_u8; BLOCK])?);
+    let (before, buffer) = (pe.settled_use()?, pe.alloc_from(&[5_u8; BYTES])?);
     let view = pe.peer_view(&buffer, pe.rank())?.filter(|_| pe.is_last());
     refused!(pe, pe.free(buffer), Error::StillHeld { ref pes, .. } if pes[..] == [pe.n_pes() - 1]);
-    let mut others = vec![pe.alloc::<u8>(BLOCK)?, pe.alloc::<u8>(BLOCK)?];
+    let mut others = vec![pe.alloc::<u8>(BYTES)?, pe.alloc::<u8>(BYTES)?];
     if let Some(view) = view {
         pe.check_each("the view that was held", &pe.to_vec(&view)?, |_| 5);
     }
@@ -159,15 +159,15 @@ fn nothing_that_was_dropped_holds_up_an_allocation_behind_a_wait(
     pe: &Tester<impl Shmem>,
 ) -> Result<()> {
     let (gated, (team, _)) = (Gated::new(pe)?, pe.split_2d(pe.world(), 2)?);
-    let (before, freed) = (pe.settled_use()?, lend(pe, pe.alloc(BLOCK)?)?);
-    let queued = pe.alloc::<u8>(BLOCK)?;
+    let (before, freed) = (pe.settled_use()?, lend(pe, pe.alloc(BYTES)?)?);
+    let queued = pe.alloc::<u8>(BYTES)?;
     gated.stream.fill(&queued, 1)?;
     gated.stream.sync(&team)?;
-    drop((lend(pe, pe.alloc(BLOCK)?)?, queued, team));
+    drop((lend(pe, pe.alloc(BYTES)?)?, queued, team));
 
     pe.free(freed)?;
     pe.split_2d(pe.world(), 2)?;
-    pe.alloc_local::<u8>(BLOCK)?;
+    pe.alloc_local::<u8>(BYTES)?;
     find_no_gap(pe);
     let grown = pe.alloc::<u8>(pe.heap_usage().reserved).map(drop);
     gated.drain(pe)?;
@@ -191,26 +191,26 @@ fn await_use(pe: &Tester<impl Shmem>, expected: usize) {
         if pe.heap_usage().in_use == expected {
             break;
         }
-        pe.dawdle();
+        pe.delay();
     }
     pe.check_eq("bytes in use at the end", pe.heap_usage().in_use, expected);
 }
 
 fn lent_memory_is_reused_once_the_device_has_passed(pe: &Tester<impl Shmem>) -> Result<()> {
-    let (gated, ones) = (Gated::new(pe)?, pe.alloc_from(&[1_u8; BLOCK])?);
-    let (before, lent) = (pe.settled_use()?, lend(pe, pe.alloc(BLOCK)?)?);
+    let (gated, ones) = (Gated::new(pe)?, pe.alloc_from(&[1_u8; BYTES])?);
+    let (before, lent) = (pe.settled_use()?, lend(pe, pe.alloc(BYTES)?)?);
     // On the CPU a framework's work is over when its call returns.
     if let Some(pointer) = pe.peer_ptr(&lent, pe.rank())?.filter(|_| pe.device() != Device::Cpu) {
         // SAFETY: lent memory stays valid for the work that is on the device when it is dropped.
-        let unseen = unsafe { pe.adopt_memory(pointer, BLOCK, ()) }?;
+        let unseen = unsafe { pe.adopt_memory(pointer, BYTES, ()) }?;
         gated.stream.copy(&unseen, &ones)?;
     }
     drop(lent);
     find_no_gap(pe);
-    let successor = pe.alloc::<u8>(BLOCK)?;
+    let successor = pe.alloc::<u8>(BYTES)?;
     gated.drain(pe)?;
     pe.check_each("a buffer allocated meanwhile", &pe.to_vec(&successor)?, |_| 0);
-    await_use(pe, before + BLOCK);
+    await_use(pe, before + BYTES);
     Ok(())
 }
 

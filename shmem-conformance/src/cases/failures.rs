@@ -115,7 +115,7 @@ fn one_pe_fails(
     });
     if is_culprit {
         pe.wait_until(&ready, Cmp::Eq(culprit as u64), Duration::MAX)?;
-        pe.dawdle();
+        pe.delay();
         return Err(fail(WORDS));
     }
     stream.wait_until(&signal, Cmp::Eq(1))?;

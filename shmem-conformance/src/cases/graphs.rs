@@ -66,9 +66,9 @@ fn replays_mix_with_plain_collectives(pe: &Tester<impl Shmem>) -> Result<()> {
         let graph = stream.capture(sum)?;
         for round in 0..16 {
             if pe.is_last() && round == 5 {
-                pe.dawdle();
+                pe.delay();
             }
-            // A replay on one PE may meet the same call made plainly on another.
+            // A replay on one PE may pair with the same call made plainly on another.
             if (round + pe.rank()).is_multiple_of(3) {
                 sum(&stream)
             } else {

@@ -40,7 +40,7 @@ cases! {
 const SOURCE: &str = include_str!("kernels.cu");
 const THREAD: Grid = Grid::new(1, 1);
 /// No multiple of a warp's width.
-const BLOCK: Grid = Grid::new(1, 37);
+const BYTES: Grid = Grid::new(1, 37);
 
 /// The kernels of `kernels.cu`, and a stream for them.
 struct Runner {
@@ -104,7 +104,7 @@ fn blocks_put_and_get_at_any_alignment(pe: &Tester<impl Shmem>) -> Result<()> {
     {
         let all = [pe.alloc::<u8>(LEN)?, pe.alloc(LEN)?, pe.alloc(LEN)?];
         let [put, got, later] = [all[0].slice(to..)?, all[1].slice(to..)?, all[2].slice(to..)?];
-        runner.run(pe, "transfer", BLOCK, &[&put, &got, &later, &src.slice(from..)?, &count])?;
+        runner.run(pe, "transfer", BYTES, &[&put, &got, &later, &src.slice(from..)?, &count])?;
         for (what, buffer, rank) in
             [("put", 0, pe.left()), ("get", 1, pe.right()), ("get_nbi", 2, pe.left())]
         {
@@ -139,7 +139,7 @@ fn signals_fences_and_quiets_vouch_for_puts(pe: &Tester<impl Shmem>) -> Result<(
     let outbox = pe.alloc_from(&Vec::from_iter((0..COUNT).map(|at| token(pe.rank(), at))))?;
     let (inbox, seen) = (pe.alloc::<Token>(4 * COUNT)?, pe.alloc::<Token>(4 * COUNT)?);
     let (signals, word) = (Signals::from(pe.alloc_from(&[10_u64; 5])?), pe.alloc::<u32>(1)?);
-    runner.run(pe, "vouch", BLOCK, &[&inbox, &seen, &outbox, &COUNT, &signals, &word])?;
+    runner.run(pe, "vouch", BYTES, &[&inbox, &seen, &outbox, &COUNT, &signals, &word])?;
     pe.check_each("what the waits saw", &pe.to_vec(&seen)?, |at| token(pe.left(), at % COUNT));
     pe.check_eq("the signals", pe.to_vec(signals.as_buffer())?, vec![7, 12, 9, 14, 11]);
     Ok(())
@@ -154,9 +154,9 @@ fn waits_know_every_comparison(pe: &Tester<impl Shmem>) -> Result<()> {
     let (runner, found) = (Runner::new(pe)?, pe.alloc::<u64>(12)?);
     let (signals, words) =
         (Signals::from(pe.alloc_from(&FAILS.map(long))?), pe.alloc_from(&MEETS.map(short))?);
-    runner.launch("compare", BLOCK, &[&signals, &words, &found])?;
+    runner.launch("compare", BYTES, &[&signals, &words, &found])?;
     for (index, step) in MEETS.into_iter().enumerate() {
-        pe.dawdle();
+        pe.delay();
         pe.send_signal(&signals.get(index)?, SignalOp::Set(long(step)), pe.right())?;
     }
     pe.land(&runner.stream)?;
@@ -211,7 +211,7 @@ fn barriers_replay_from_a_graph(pe: &Tester<impl Shmem>) -> Result<()> {
     // SAFETY: these are the kernel's parameters.
     let graph = runner
         .stream
-        .capture(|stream| unsafe { stream.launch(&kernel, BLOCK, &[&value, &inbox]) })?;
+        .capture(|stream| unsafe { stream.launch(&kernel, BYTES, &[&value, &inbox]) })?;
     drop((inbox, kernel));
     (0..REPLAYS).try_for_each(|_| runner.stream.replay(&graph))?;
     pe.land(&runner.stream)?;
@@ -390,7 +390,7 @@ fn a_barrier_that_a_pe_misses_times_out(pe: &Tester<impl Shmem>) -> Result<()> {
     let (value, inbox) = (pe.alloc::<u32>(1)?, pe.alloc::<u32>(1)?);
     let result = match pe.is_last() {
         true => await_failure(pe, &never),
-        false => (runner.launch("rotate", BLOCK, &[&value, &inbox]))
+        false => (runner.launch("rotate", BYTES, &[&value, &inbox]))
             .and_then(|()| runner.stream.synchronize()),
     };
     let line = line_of("  barrier_block();");

@@ -62,7 +62,7 @@ fn a_full_heap_waits_for_dropped_buffers_to_drain(pe: &Tester<impl Shmem>) -> Re
         pe.check_each("a new buffer", &pe.to_vec(&dst)?, |_| 0);
         pe.write(&src, &vec![0xff; LEN])?;
         if pe.is_last() {
-            pe.dawdle();
+            pe.delay();
         }
         stream.sync(pe.world())?;
         stream.put(&dst, &src, pe.right())?;

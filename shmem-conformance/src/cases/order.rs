@@ -34,7 +34,7 @@ fn on_two_streams(
         graphs[index].as_ref().map_or_else(|| queue(index, stream), |it| stream.replay(it))?;
     }
     gated[1 - pe.rank() % 2].open(pe)?;
-    pe.dawdle();
+    pe.delay();
     gated[pe.rank() % 2].open(pe)?;
     gated.iter().try_for_each(|it| pe.land(&it.stream))
 }
@@ -114,7 +114,7 @@ fn a_team_follows_its_collective_on_a_dropped_stream(pe: &Tester<impl Shmem>) ->
     let second = pe.stream()?;
     sum(&second)?;
     let passed = second.record()?;
-    pe.dawdle();
+    pe.delay();
     pe.check(!passed.is_done()?, "a collective overtook one on a dropped stream");
     pe.send_signal(&gate, SignalOp::Set(1), pe.rank())?;
     second.synchronize()?;

@@ -35,7 +35,7 @@ fn reduce_scatter_works_at_every_size(pe: &Tester<impl Shmem>) -> Result<()> {
     sweep(pe, Kind::ReduceScatter(SUM), [DType::I8, DType::Bf16, DType::F32])
 }
 
-/// Each combination gets a short call, and one that is past every backend's small algorithm.
+/// Each combination gets a short call, and one that is past every backend's low-latency algorithm.
 fn every_type_and_operator(pe: &Tester<impl Shmem>, kind: fn(ReduceOp) -> Kind) -> Result<()> {
     for (turn, &dtype) in DType::ALL.iter().enumerate() {
         let mut calls = Vec::new();

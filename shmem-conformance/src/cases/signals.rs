@@ -94,7 +94,7 @@ fn a_stream_waits_for_every_comparison(pe: &Tester<impl Shmem>) -> Result<()> {
         let signal = signals.get(index)?;
         stream.wait_until(&signal, cmp)?;
         let passed = stream.record()?;
-        pe.dawdle();
+        pe.delay();
         pe.check(!passed.is_done()?, format_args!("a wait for {cmp} ended at {fails}"));
         pe.world_barrier()?;
         pe.send_signal(&signal, SignalOp::Set(meets), pe.right())?;

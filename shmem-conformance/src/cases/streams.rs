@@ -95,7 +95,7 @@ fn queueing_never_waits_for_a_peer(pe: &Tester<impl Shmem>) -> Result<()> {
     stream.all_reduce(pe.world(), &small, &small, ReduceOp::Sum)?;
     stream.all_reduce(pe.world(), &large, &large, ReduceOp::Sum)?;
     if pe.rank() == 0 {
-        pe.dawdle();
+        pe.delay();
         pe.check(!passed.is_done()?, "a barrier ended before the other PEs had queued it");
         pe.world_barrier()?;
     }
@@ -125,7 +125,7 @@ fn an_event_orders_two_streams(pe: &Tester<impl Shmem>) -> Result<()> {
     consumer.wait_event(&filled)?;
     consumer.put(&inbox, &src, pe.right())?;
     let sent = consumer.record()?;
-    pe.dawdle();
+    pe.delay();
     pe.check_eq("the events behind a wait", [filled.is_done()?, sent.is_done()?], [false; 2]);
     producer.open(pe)?;
     sent.synchronize()?;
@@ -193,7 +193,7 @@ fn a_raw_stream_can_be_adopted_or_is_refused(pe: &Tester<impl Shmem>) -> Result<
     pe.check_eq("the adopted stream's handle", adopted.as_raw(), Some(raw));
     adopted.put(&inbox, &src, pe.right())?;
     let sent = adopted.record()?;
-    pe.dawdle();
+    pe.delay();
     pe.check(!sent.is_done()?, "work on an adopted stream overtook its owner's");
     owner.open(pe)?;
     adopted.synchronize()?;

@@ -41,7 +41,7 @@ fn back_to_back(pe: &Tester<impl Shmem>, calls: &[(Kind, usize)]) -> Result<()> 
     for (index, call) in calls.iter().enumerate() {
         if pe.is_last() && index % 97 == 1 {
             stream.synchronize()?;
-            pe.dawdle();
+            pe.delay();
         }
         let (dst_len, src_len) = lengths(call);
         let (dst, src) = (dst.slice(..dst_len)?, src.slice(..src_len)?);

@@ -187,7 +187,7 @@ fn a_teams_barrier_completes_puts(pe: &Tester<impl Shmem>) -> Result<()> {
     let neighbour = |step| column.world_rank(TeamRank((column.rank().0 + step) % column.size()));
     let (stream, sender) = (pe.stream()?, neighbour(column.size() - 1)?);
     if pe.is_last() {
-        pe.dawdle();
+        pe.delay();
     }
     stream.put(&inbox, &src, neighbour(1)?)?;
     stream.barrier(&column)?;

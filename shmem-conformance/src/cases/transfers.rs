@@ -266,7 +266,7 @@ fn a_barrier_completes_puts(pe: &Tester<impl Shmem>) -> Result<()> {
     for (len, as_two_calls) in [(1, false), (200_000, false), (1, true), (200_000, true)] {
         let (src, inbox) = (pe.alloc_from(&vec![pe.rank() as u32 + 1; len])?, pe.alloc(len)?);
         if pe.is_last() {
-            pe.dawdle();
+            pe.delay();
         }
         stream.put(&inbox, &src, pe.right())?;
         if as_two_calls {

@@ -12,7 +12,7 @@ use shmem_api::{AtomicOp, Operation, ReduceOp};
 use crate::batch::Kind;
 
 const BUFFERS: usize = 3;
-/// Elements in a buffer. It is enough for a collective to leave a backend's small algorithms.
+/// Elements in a buffer. It is enough for a collective to leave a backend's low-latency algorithms.
 const LEN: usize = 20_000;
 /// Teams are the world, and the rows and columns of a grid this wide.
 const ROW_LEN: usize = 2;
