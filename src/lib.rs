@@ -19,10 +19,11 @@
 //!
 //! | To | See |
 //! |---|---|
+//! | learn the words, and what is complete when | the [glossary](manual::glossary), the [memory model](manual::memory_model) |
 //! | start PEs | [`run`]; [`join`] if your program starts its own processes |
 //! | allocate, split teams, and make calls that block | [`Pe`](shmem_api::Pe) |
 //! | queue transfers, signals, collectives and kernels | [`PeStream`] |
-//! | find races and deadlocks in a test | `mock::run` |
+//! | find races and deadlocks in a test | `mock::run`, and [its guide](manual::testing) |
 //! | choose a backend, a heap size or a timeout | [`Settings`] |
 //! | redirect or silence warnings | [`warnings`] |
 //! | bind another language | [`dynamic`] |
@@ -30,12 +31,14 @@
 //!
 //! The features `mock`, `nvshmem` and `rocshmem` are backends, and are on by default. `openshmem` is one
 //! for CPU clusters. `dlpack` and `cudarc` lend symmetric memory to other libraries. None needs an SDK
-//! to build. The manual is in the package's `docs/` folder.
+//! to build.
 
 #[cfg(feature = "cudarc")]
 mod cuda_stream;
 mod dispatch;
 mod launched;
+#[cfg(any(doc, test))]
+pub mod manual;
 #[cfg(feature = "mock")]
 pub mod mock;
 mod requirement;
@@ -83,23 +86,19 @@ pub mod platform {
 /// out, and `Pe<impl Shmem>` accepts any backend.
 pub type Pe<B = AnyShmem> = shmem_api::Pe<B>;
 
-/// Compiles and runs the manual's Rust code as tests.
+/// Compiles and runs the Rust code of the manual's other pages as tests.
 #[cfg(all(doctest, feature = "mock"))]
-mod manual {
+mod other_pages {
     #[doc = include_str!("../README.md")]
     struct Readme;
     #[doc = include_str!("../docs/backends.md")]
     struct Backends;
     #[doc = include_str!("../docs/interop.md")]
     struct Interop;
-    #[doc = include_str!("../docs/kernels.md")]
-    struct Kernels;
     #[doc = include_str!("../docs/openshmem.md")]
     struct OpenShmem;
     #[doc = include_str!("../docs/operations.md")]
     struct Operations;
     #[doc = include_str!("../docs/platform.md")]
     struct Platform;
-    #[doc = include_str!("../docs/testing.md")]
-    struct Testing;
 }

@@ -1,7 +1,8 @@
 //! Finds SHMEM bugs in `cargo test`: races, deadlocks, mismatched collectives and unfinished work.
 //!
 //! The closure runs once for each of many seeds, on a simulated network that delays and reorders all
-//! that it may. A pass covers only the paths that those runs took; `docs/testing.md` has the rules.
+//! that it may. A pass covers only the paths that those runs took.
+//! [The guide](crate::manual::testing) has the rules.
 //!
 //! ```should_panic
 //! use anyshmem::{Cmp, SignalOp};

@@ -227,6 +227,30 @@ impl PeStream {
     ///
     /// The launch, or the graph that captures it, keeps the arguments' memory alive.
     ///
+    /// On the mock, this example needs a C++ compiler.
+    ///
+    /// ```no_run
+    /// # use anyshmem::Grid;
+    /// const SOURCE: &str = r#"
+    ///     #include <anyshmem.cuh>
+    ///     using namespace anyshmem;
+    ///     extern "C" __global__ void greet(int* inbox) {
+    ///       put_value(inbox, my_pe(), (my_pe() + 1) % n_pes());
+    ///     }"#;
+    ///
+    /// anyshmem::mock::run(2, |pe| {
+    ///     // SAFETY: the source runs nothing on loading.
+    ///     let greet = unsafe { pe.compile("greet.cu", SOURCE, &[]) }?.kernel("greet")?;
+    ///     let (inbox, stream) = (pe.alloc::<i32>(1)?, pe.stream()?);
+    ///     // SAFETY: the kernel takes a pointer to one `int`.
+    ///     unsafe { stream.launch(&greet, Grid::new(1, 1), &[&inbox]) }?;
+    ///     stream.barrier(pe.world())?; // lands the kernel's put
+    ///     stream.synchronize()?;
+    ///     assert_eq!(pe.to_vec(&inbox)?, [1 - pe.rank() as i32]);
+    ///     Ok(())
+    /// });
+    /// ```
+    ///
     /// # Safety
     /// The arguments have the types of the kernel's parameters. The kernel has no undefined
     /// behaviour, and touches only their memory, on any PE, or memory that is otherwise kept alive
