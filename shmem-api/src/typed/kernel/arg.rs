@@ -9,7 +9,7 @@ use crate::typed::memory::operand::{Addressable, Operand, Region, Symmetric};
 use crate::typed::memory::{Buffer, Signal, Signals, Tensor, TensorView, View};
 use crate::typed::world::lease::Lease;
 
-/// An argument of [`PeStream::launch`](super::PeStream::launch). This trait is sealed.
+/// An argument of [`PeStream::launch`](crate::PeStream::launch). This trait is sealed.
 ///
 /// | In Rust | In the kernel |
 /// |---|---|

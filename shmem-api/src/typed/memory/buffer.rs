@@ -12,10 +12,10 @@ use crate::backend::Place;
 use crate::typed::world::lease::Lease;
 use crate::{DType, Element, Result};
 
-/// A handle to elements that every PE has a copy of, from [`Pe::alloc`](super::Pe::alloc).
+/// A handle to elements that every PE has a copy of, from [`Pe::alloc`](crate::Pe::alloc).
 ///
 /// Peers write the memory at any time, and on a GPU the host cannot read it, so a buffer lends out
-/// no reference: use [`Pe::read`](super::Pe::read) and [`Pe::write`](super::Pe::write).
+/// no reference: use [`Pe::read`](crate::Pe::read) and [`Pe::write`](crate::Pe::write).
 ///
 /// Clones and sub-ranges share the allocation. Dropping never communicates: the memory is reused
 /// once every PE has dropped its last handle and its queued uses have landed.

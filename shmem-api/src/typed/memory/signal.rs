@@ -8,7 +8,7 @@ use crate::backend::{SignalUpdate, Wait};
 use crate::typed::world::World;
 use crate::{Cmp, Error, Operation, Result, SignalOp};
 
-/// A symmetric 64-bit word that starts at zero, from [`Pe::signal`](super::Pe::signal).
+/// A symmetric 64-bit word that starts at zero, from [`Pe::signal`](crate::Pe::signal).
 ///
 /// ```
 /// # use std::time::Duration;
@@ -40,7 +40,7 @@ impl Signal {
     }
 }
 
-/// Consecutive [`Signal`]s, from [`Pe::signals`](super::Pe::signals).
+/// Consecutive [`Signal`]s, from [`Pe::signals`](crate::Pe::signals).
 ///
 /// ```
 /// # use std::time::Duration;

@@ -10,7 +10,7 @@ use crate::backend::Place;
 use crate::typed::world::lease::Lease;
 use crate::{DType, Element, Error, Operation, Result};
 
-/// A symmetric, contiguous, row-major tensor, from [`Pe::tensor`](super::Pe::tensor).
+/// A symmetric, contiguous, row-major tensor, from [`Pe::tensor`](crate::Pe::tensor).
 ///
 /// Transfers and collectives take tensors where they take buffers, and then check shapes and types
 /// too. Collectives split and join tensors by rows, that is, along the first dimension.
@@ -132,7 +132,7 @@ impl fmt::Debug for Tensor {
     }
 }
 
-/// A mapped peer's copy of a [`Tensor`], from [`Pe::peer_tensor`](super::Pe::peer_tensor).
+/// A mapped peer's copy of a [`Tensor`], from [`Pe::peer_tensor`](crate::Pe::peer_tensor).
 #[derive(Clone, Debug)]
 pub struct TensorView {
     tensor: Tensor,

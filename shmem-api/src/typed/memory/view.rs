@@ -13,8 +13,8 @@ use crate::backend::Place;
 use crate::typed::world::lease::Lease;
 
 /// A handle to elements in one place: a mapped peer's copy of a buffer
-/// ([`Pe::peer_view`](super::Pe::peer_view)), or ordinary memory of this PE's device
-/// ([`Pe::alloc_local`](super::Pe::alloc_local), [`Pe::adopt_memory`](super::Pe::adopt_memory)).
+/// ([`Pe::peer_view`](crate::Pe::peer_view)), or ordinary memory of this PE's device
+/// ([`Pe::alloc_local`](crate::Pe::alloc_local), [`Pe::adopt_memory`](crate::Pe::adopt_memory)).
 ///
 /// It keeps the memory alive. It can be read, written and copied, but not put to or got from.
 ///

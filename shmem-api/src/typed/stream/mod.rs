@@ -21,7 +21,7 @@ use crate::typed::world::timeline::Timeline;
 use crate::{Error, Operation, Result, Stream};
 use graph::Captured;
 
-/// A queue of operations that run in order, beside the host; from [`Pe::stream`](super::Pe::stream).
+/// A queue of operations that run in order, beside the host; from [`Pe::stream`](crate::Pe::stream).
 ///
 /// A call returns once its operation is queued, and never waits for a peer. Later work on the stream
 /// starts after the operation's *local* completion, which each method describes. Queued work keeps
