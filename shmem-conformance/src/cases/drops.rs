@@ -29,10 +29,10 @@ const BYTES: usize = 4096;
 
 fn a_buffer_lives_until_the_last_pe_drops_it(pe: &Tester<impl Shmem>) -> Result<()> {
     let before = pe.settled_use()?;
-    let kept = Some(pe.alloc_from(&[7_u8; BLOCK])?.slice(..8)?).filter(|_| pe.is_last());
+    let kept = Some(pe.alloc_from(&[7_u8; BYTES])?.slice(..8)?).filter(|_| pe.is_last());
     pe.world_barrier()?;
-    let other = pe.alloc_from(&[9_u8; BLOCK])?;
-    pe.check_eq("bytes in use while one PE holds it", pe.heap_usage().in_use, before + 2 * BLOCK);
+    let other = pe.alloc_from(&[9_u8; BYTES])?;
+    pe.check_eq("bytes in use while one PE holds it", pe.heap_usage().in_use, before + 2 * BYTES);
     if let Some(kept) = kept {
         let mut theirs = [0; 8];
         pe.get(&mut theirs, &kept, 0)?;

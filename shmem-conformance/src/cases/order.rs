@@ -146,7 +146,7 @@ fn five_teams_may_be_reached_in_opposite_orders(pe: &Tester<impl Shmem>) -> Resu
     for (team, values, stream, _) in &jobs {
         stream.all_reduce(team, values, values, Sum)?;
         pe.world_barrier()?;
-        pe.dawdle();
+        pe.delay();
     }
     for (_, values, stream, addend) in &jobs {
         stream.synchronize()?;
