@@ -2,9 +2,12 @@
 //!
 //! It finds and loads NVSHMEM, the CUDA driver and NVRTC at run time, so it builds without any of
 //! them. Programs reach it through the `anyshmem` crate; docs/nvshmem.md is its manual.
+//!
+//! Imports run one way: `compiler`, `library`, `cuda`, `sys`.
 
 mod compiler;
 mod cuda;
+mod error;
 mod library;
 mod sys;
 #[cfg(test)]
@@ -23,14 +26,10 @@ use shmem_platform::internal::environment;
 
 use crate::cuda::driver::CudaDriver;
 use crate::cuda::gpu::Gpu;
+use crate::error::{NAME, unavailable};
 use crate::library::bootstrap::Id;
-use crate::library::installation::Installation;
-use crate::library::{bootstrap, installation, variables};
-
-const NAME: &str = "nvshmem";
-
-/// The basic kernels for a machine with no NVRTC, from `cargo xtask kernels`.
-const PREBUILT_BASIC: &str = concat!(include_str!("compiler/basic.ptx"), "\0");
+use crate::library::loaded::Loaded;
+use crate::library::{bootstrap, defaults, locate};
 
 /// Starts the NVSHMEM backend, which has one PE per process, and one world in a process's life.
 #[derive(Clone, Copy, Debug)]
@@ -39,8 +38,8 @@ pub struct Nvshmem;
 impl Nvshmem {
     /// The variables that a launcher should give every PE of a job, where the user has not set them.
     pub fn variables(settings: &Settings, is_one_host: bool) -> Vec<(&'static str, String)> {
-        let one_host = if is_one_host { variables::one_host() } else { Vec::new() };
-        let all = one_host.into_iter().chain(variables::multicast(settings));
+        let one_host = if is_one_host { defaults::one_host() } else { Vec::new() };
+        let all = one_host.into_iter().chain(defaults::multicast(settings));
         all.map(|(name, value)| (name, value.into())).collect()
     }
 
@@ -48,10 +47,10 @@ impl Nvshmem {
     ///
     /// It must come before [`probe`](Provider::probe), which starts the driver and so its threads.
     pub fn prepare(settings: &Settings, is_one_host: bool) {
-        environment::set_defaults(variables::multicast(settings).as_slice());
+        environment::set_defaults(defaults::multicast(settings).as_slice());
         // The loopback goes first, in case NVML leaves a thread behind.
-        if is_one_host && environment::set_defaults(&[variables::LOOPBACK]) {
-            environment::set_defaults(&variables::one_host());
+        if is_one_host && environment::set_defaults(&[defaults::LOOPBACK]) {
+            environment::set_defaults(&defaults::one_host());
         }
     }
 
@@ -61,7 +60,7 @@ impl Nvshmem {
     /// # Errors
     /// [`Error::Unavailable`] with the places tried, or [`Error::Setting`] for a wrong `NVSHMEM_HOME`.
     pub fn device_bitcode(arch: Arch) -> Result<PathBuf> {
-        installation::bitcode(arch)
+        locate::bitcode(arch)
     }
 }
 
@@ -129,10 +128,10 @@ fn start_pe(device: usize, id: Id, place: (usize, usize), settings: &Settings) -
     let (cuda, found) = installed()?;
     let gpu = Arc::new(Gpu::open(cuda, device)?);
     let library = bootstrap::join(found, gpu.clone(), id, place, settings.timeout)?;
-    let compiler = found.compiler(cuda.major(), gpu.arch);
+    let compiler = compiler::find(found, cuda.major(), gpu.arch);
     let toolchain = Toolchain {
         compiler: compiler.map(|nvrtc| Box::new(nvrtc) as Box<dyn Compiler>),
-        prebuilt_basic: Some(PREBUILT_BASIC.as_bytes()),
+        prebuilt_basic: Some(compiler::PREBUILT_BASIC.as_bytes()),
     };
     // SAFETY: all three are the vendor's own, started on this device.
     unsafe { GpuShmem::start(gpu, Box::new(library), toolchain, settings) }
@@ -140,22 +139,22 @@ fn start_pe(device: usize, id: Id, place: (usize, usize), settings: &Settings) -
 
 /// The driver and the library. A failure is not remembered, so that a notebook can install what
 /// was missing and try again.
-fn installed() -> Result<&'static (CudaDriver, Installation)> {
-    static INSTALLED: OnceLock<(CudaDriver, Installation)> = OnceLock::new();
+fn installed() -> Result<&'static (CudaDriver, Loaded)> {
+    static INSTALLED: OnceLock<(CudaDriver, Loaded)> = OnceLock::new();
     if let Some(installed) = INSTALLED.get() {
         return Ok(installed);
     }
     let cuda = CudaDriver::start().map_err(|error| match error {
         Error::Unavailable { .. } => error,
         // A broken driver should not stop a program on a machine that never had NVSHMEM.
-        _ => match Installation::find(13) {
+        _ => match Loaded::find(13) {
             Err(Error::Unavailable { .. }) => {
                 unavailable(format!("{error}; NVSHMEM is absent too"))
             }
             _ => error,
         },
     })?;
-    let found = Installation::find(cuda.major())?;
+    let found = Loaded::find(cuda.major())?;
     Ok(INSTALLED.get_or_init(|| (cuda, found)))
 }
 
@@ -168,9 +167,5 @@ fn check_interface() -> Result<()> {
 }
 
 fn mention_loopback() {
-    environment::warn_if_unset("to keep this one-host job off the network", &variables::one_host());
-}
-
-fn unavailable(reason: String) -> Error {
-    Error::Unavailable { backend: NAME, reason }
+    environment::warn_if_unset("to keep this one-host job off the network", &defaults::one_host());
 }

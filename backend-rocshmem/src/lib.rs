@@ -2,8 +2,12 @@
 //!
 //! It finds and loads rocSHMEM, HIP and hiprtc at run time, so it builds without any of them.
 //! Programs reach it through the `anyshmem` crate; docs/rocshmem.md is its manual.
+//!
+//! Imports run one way: `setup` and `installation`, then `library` and `compiler`, then `hip` and `locate`,
+//! then `sys`.
 
 mod compiler;
+mod error;
 mod hip;
 mod installation;
 mod library;
@@ -23,13 +27,12 @@ use shmem_gpu::internal::bootstrap::device_for;
 use shmem_gpu::internal::{Toolchain, interfaces};
 use shmem_platform::internal::environment;
 
+use crate::error::NAME;
 use crate::hip::gpu::Gpu;
 use crate::installation::Installation;
 use crate::library::bootstrap;
 use crate::library::bootstrap::Id;
 use crate::library::variables::{self, LOOPBACK};
-
-const NAME: &str = "rocshmem";
 
 /// Starts the rocSHMEM backend, which has one PE per process, and one world in a process's life.
 #[derive(Clone, Copy, Debug)]
@@ -134,8 +137,4 @@ fn check_interface() -> Result<()> {
 
 fn mention_loopback() {
     environment::warn_if_unset("to keep this one-host job off the network", &[LOOPBACK]);
-}
-
-fn unavailable(reason: String) -> Error {
-    Error::Unavailable { backend: NAME, reason }
 }

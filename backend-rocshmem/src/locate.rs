@@ -6,7 +6,7 @@ use shmem_api::platform::Arch;
 use shmem_api::{Error, Result};
 use shmem_platform::internal::search::{self, Search};
 
-use crate::unavailable;
+use crate::error::unavailable;
 
 pub const SHARED_OBJECT: &str = "librocshmem.so";
 pub const ARCHIVE: &str = "librocshmem.a";

@@ -18,6 +18,13 @@ const SOURCES: [(&str, &[&str]); 5] = [
     ("shmem-conformance/src/cases/kernels.cu", &[]),
 ];
 
+/// A cache that lasts as long as its folder.
+pub fn empty_cache() -> Result<(tempfile::TempDir, Cache)> {
+    let (folder, mut settings) = (tempfile::tempdir()?, Settings::default());
+    settings.cache_dir = Some(folder.path().into());
+    Ok((folder, Cache::new(&settings)))
+}
+
 /// Builds them all, with or without the vendor's device calls. A linked image must have the vendor's
 /// `symbols`, and `fatal_warnings` are the compiler's options for that.
 pub fn check(
@@ -25,10 +32,8 @@ pub fn check(
     symbols: Option<&[&str]>,
     fatal_warnings: &[&str],
 ) -> Result<()> {
-    let (folder, mut settings) = (tempfile::tempdir()?, Settings::default());
-    settings.cache_dir = Some(folder.path().into());
-    let (builder, is_linked) =
-        (Builder { compiler, cache: &Cache::new(&settings) }, symbols.is_some());
+    let (_folder, cache) = empty_cache()?;
+    let (builder, is_linked) = (Builder { compiler, cache: &cache }, symbols.is_some());
     let inspect = |name: &str, image: &[u8], own: &str| {
         for symbol in symbols.unwrap_or_default().iter().chain([&own]) {
             let is_symbol = |bytes: &[u8]| bytes.strip_suffix(b"\0") == Some(symbol.as_bytes());

@@ -1,6 +1,6 @@
 //! The run-time compiler. `cargo xtask kernels` builds this file too, to check what a GPU would get.
 
-use std::ffi::CStr;
+use std::ffi::c_char;
 use std::path::Path;
 use std::sync::LazyLock;
 
@@ -11,7 +11,7 @@ use shmem_gpu::internal::{Compiler, Program, VendorCalls};
 use shmem_platform::internal::search;
 
 use super::linker::Linker;
-use crate::sys::nvrtc::{self as sys, NVRTC_SUCCESS, nvrtcResult};
+use crate::sys::nvrtc::{self as sys, _nvrtcProgram};
 
 /// NVRTC, set up for one architecture.
 pub struct Nvrtc {
@@ -51,14 +51,11 @@ impl Nvrtc {
         let (mut major, mut minor, mut count) = (0, 0, 0);
         // SAFETY: the outputs are valid, and the list has the length that NVRTC asks for.
         let known = unsafe {
-            check(&api, "nvrtcVersion", (api.nvrtcVersion)(&mut major, &mut minor))?;
-            check(&api, "nvrtcGetNumSupportedArchs", (api.nvrtcGetNumSupportedArchs)(&mut count))?;
+            let check = |status| rtc(&api, wanted).check(status).map_err(unusable);
+            check((api.nvrtcVersion)(&mut major, &mut minor))?;
+            check((api.nvrtcGetNumSupportedArchs)(&mut count))?;
             let mut known = vec![0; count as usize];
-            check(
-                &api,
-                "nvrtcGetSupportedArchs",
-                (api.nvrtcGetSupportedArchs)(known.as_mut_ptr()),
-            )?;
+            check((api.nvrtcGetSupportedArchs)(known.as_mut_ptr()))?;
             known
         };
 
@@ -83,13 +80,10 @@ impl Nvrtc {
         Ok(Self { api, version: (major, minor), target, gpu: arch, linkable, linker })
     }
 
-    pub fn with_linker(self, find: impl FnOnce() -> Result<Linker> + Send + 'static) -> Self {
-        Self { linker: LazyLock::new(Box::new(find)), ..self }
-    }
-
-    #[allow(dead_code, reason = "xtask has no use for it")]
-    pub fn major(&self) -> i32 {
-        self.version.0
+    /// `find` is given this NVRTC's major version.
+    pub fn with_linker(self, find: impl FnOnce(i32) -> Result<Linker> + Send + 'static) -> Self {
+        let (major, _) = self.version;
+        Self { linker: LazyLock::new(Box::new(move || find(major))), ..self }
     }
 
     fn linker(&self) -> Result<&Linker> {
@@ -133,22 +127,8 @@ impl Nvrtc {
             .into_iter()
             .filter(|ours| extra.iter().all(|theirs| key(theirs) != key(ours)));
         let options: Vec<_> = ours.chain(extra.iter().cloned()).collect();
-        let api = &self.api;
-        let rtc = Rtc {
-            call: "nvrtcCompileProgram",
-            list: <*mut _>::cast_const,
-            create_program: api.nvrtcCreateProgram,
-            compile_program: api.nvrtcCompileProgram,
-            destroy_program: api.nvrtcDestroyProgram,
-            get_error_string: api.nvrtcGetErrorString,
-            log: (api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog),
-            image: match target {
-                Target::Cubin(_) => (api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN),
-                Target::Ptx(_) => (api.nvrtcGetPTXSize, api.nvrtcGetPTX),
-            },
-        };
         // SAFETY: these are NVRTC's functions.
-        unsafe { rtc.compile(name, source, headers, &options) }
+        unsafe { rtc(&self.api, target).compile(name, source, headers, &options) }
     }
 }
 
@@ -186,14 +166,18 @@ impl Compiler for Nvrtc {
     }
 }
 
-fn check(api: &sys::Nvrtc, call: &'static str, status: nvrtcResult) -> Result<()> {
-    match status {
-        NVRTC_SUCCESS => Ok(()),
-        _ => Err(Error::Vendor { call, message: describe(api, status) }),
+fn rtc(api: &sys::Nvrtc, target: Target) -> Rtc<_nvrtcProgram, *const *const c_char> {
+    Rtc {
+        call: "nvrtcCompileProgram",
+        list: <*mut _>::cast_const,
+        create_program: api.nvrtcCreateProgram,
+        compile_program: api.nvrtcCompileProgram,
+        destroy_program: api.nvrtcDestroyProgram,
+        get_error_string: api.nvrtcGetErrorString,
+        log: (api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog),
+        image: match target {
+            Target::Cubin(_) => (api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN),
+            Target::Ptx(_) => (api.nvrtcGetPTXSize, api.nvrtcGetPTX),
+        },
     }
-}
-
-fn describe(api: &sys::Nvrtc, status: nvrtcResult) -> String {
-    // SAFETY: NVRTC has a static string for every status, unknown ones included.
-    unsafe { CStr::from_ptr((api.nvrtcGetErrorString)(status)) }.to_string_lossy().into_owned()
 }

@@ -7,9 +7,9 @@ use std::ptr::null;
 use shmem_api::{Error, Result};
 use shmem_platform::internal::search;
 
+use crate::error::unavailable;
 use crate::sys::cuda::*;
 use crate::sys::recent::Recent;
-use crate::unavailable;
 
 const FILE: &str = "libcuda.so.1";
 

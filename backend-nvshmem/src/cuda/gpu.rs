@@ -7,8 +7,8 @@ use std::time::Duration;
 use shmem_api::{Device, Error, Result};
 use shmem_gpu::internal::{DeviceFacts, Driver, Loader, RawEvent, RawGraph, RawKernel, RawStream};
 
-use crate::cuda::driver::{CudaDriver, call};
-use crate::cuda::nvml;
+use super::driver::{CudaDriver, call};
+use super::nvml;
 use crate::sys::cuda::*;
 
 pub struct Gpu {
@@ -98,6 +98,21 @@ impl Gpu {
     pub fn has_stream_writes(&self) -> Result<bool> {
         Ok(self.cuda.version >= 12050
             && self.attribute(CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS)? != 0)
+    }
+
+    /// Whether it claims NVLink multicast. A driver before CUDA 12.1 refuses the question.
+    pub fn has_multicast(&self) -> bool {
+        self.attribute(CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED).is_ok_and(|claim| claim != 0)
+    }
+
+    /// Whether the driver knows of no memory at this address.
+    pub fn is_unallocated(&self, address: usize) -> Result<bool> {
+        let (_current, mut kind) = (self.enter()?, 0_u32);
+        let (output, attribute) = ((&raw mut kind).cast(), CU_POINTER_ATTRIBUTE_MEMORY_TYPE);
+        // SAFETY: the output has this attribute's type, and the address is only looked up.
+        let status =
+            unsafe { (self.cuda.api.cuPointerGetAttribute)(output, attribute, address as _) };
+        Ok(status == CUDA_ERROR_INVALID_VALUE)
     }
 
     /// Blocks until the stream is idle.

@@ -6,8 +6,8 @@ use std::ptr::null_mut;
 use shmem_api::{Error, Grid, Operation, Result};
 use shmem_gpu::internal::{KernelFacts, Loader, RawKernel, RawModule, RawStream};
 
-use crate::cuda::driver::call;
-use crate::cuda::gpu::{Gpu, within};
+use super::driver::call;
+use super::gpu::{Gpu, within};
 use crate::sys::cuda::*;
 
 impl Gpu {

@@ -6,15 +6,20 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::Duration;
 
-use shmem_api::{DType, Error, ReduceOp, Result, SignalOp};
+use shmem_api::{Error, Result};
+use shmem_gpu::internal::Driver;
 use shmem_gpu::internal::bootstrap::{Claim, Gate, check_place};
-use shmem_gpu::internal::{Driver, Library, RawStream};
 
+use super::device_state::DeviceState;
+use super::exits::{self, check};
+use super::loaded::Loaded;
+use super::started::Started;
+use super::variables::is_on;
+use super::warm_up::{WORD, run_each_kernel};
 use crate::cuda::gpu::Gpu;
-use crate::library::exits;
-use crate::library::installation::Installation;
-use crate::library::started::{Started, check};
 use crate::sys::nvshmem::*;
+
+const INIT: &str = "nvshmemx_hostlib_init_attr";
 
 /// NVSHMEM's structs begin with their version and size.
 const fn version_of<T>() -> c_int {
@@ -26,7 +31,7 @@ fn launch_error(reason: impl Into<String>) -> Error {
 }
 
 /// The sole right to call NVSHMEM before a world owns it.
-fn claim(found: &Installation) -> Result<Claim> {
+fn claim(found: &Loaded) -> Result<Claim> {
     static GATE: Gate = Gate::new("NVSHMEM");
     // SAFETY: it reads a flag, and works at any time.
     let status = || unsafe { (found.api.nvshmemx_init_status)() };
@@ -40,7 +45,7 @@ pub struct Id(nvshmemx_uniqueid_t);
 
 impl Id {
     /// Makes an id, and starts the thread of this process that listens there.
-    pub fn new(found: &Installation) -> Result<Self> {
+    pub fn new(found: &Loaded) -> Result<Self> {
         let _claim = claim(found)?;
         let mut id = nvshmemx_uniqueid_t { version: version_of::<Self>(), internal: [0; _] };
         // SAFETY: the output is valid, and no other thread is in the library.
@@ -73,7 +78,7 @@ impl Id {
 
 /// Joins the world as the PE with this rank among `n_pes`. Collective.
 pub fn join(
-    found: &'static Installation,
+    found: &'static Loaded,
     gpu: Arc<Gpu>,
     id: Id,
     place: (usize, usize),
@@ -89,12 +94,11 @@ pub fn join(
 /// # Safety
 /// Nothing else has started or is calling NVSHMEM.
 unsafe fn start(
-    found: &'static Installation,
+    found: &'static Loaded,
     gpu: Arc<Gpu>,
     id: &Id,
     (rank, n_pes): (usize, usize),
 ) -> Result<Started> {
-    const INIT: &str = "nvshmemx_hostlib_init_attr";
     let api = &found.api;
     let uid_args = nvshmemx_uniqueid_args_t {
         version: version_of::<nvshmemx_uniqueid_args_t>(),
@@ -135,7 +139,10 @@ unsafe fn start(
     check_place("NVSHMEM", (rank, n_pes), reported, "the NVSHMEM_BOOTSTRAP* variables")?;
 
     // SAFETY: NVSHMEM is started, with this rank and size.
-    unsafe { check_placement(api, rank, n_pes) }?;
+    unsafe {
+        check_multicast(found, &gpu, n_pes)?;
+        check_placement(api, rank, n_pes)?;
+    }
 
     let half = n_pes * WORD;
     // SAFETY: NVSHMEM was started just now, with this rank and size.
@@ -148,6 +155,25 @@ unsafe fn start(
         gpu.destroy_stream(stream)?;
     }
     Ok(library)
+}
+
+/// GPUs claim multicast even where it cannot be set up. NVSHMEM then frees its teams, reports a
+/// successful start, and crashes in the next call that needs one.
+///
+/// # Safety
+/// NVSHMEM is started with this size, and no other thread calls it.
+unsafe fn check_multicast(found: &Loaded, gpu: &Gpu, n_pes: usize) -> Result<()> {
+    let was_tried = n_pes > 1 && !is_on("NVSHMEM_DISABLE_NVLS") && gpu.has_multicast();
+    // SAFETY: by the caller's promise.
+    let state = was_tried.then(|| unsafe { DeviceState::read(found, gpu) });
+    // A state that cannot be read is no sign of a failure.
+    if !matches!(state, Some(Ok(state)) if state.has_lost_teams(gpu)) {
+        return Ok(());
+    }
+    let message = "NVLink multicast (NVLS) could not be set up, though the GPU offers it, which leaves \
+                   NVSHMEM without teams; start every PE with NVSHMEM_DISABLE_NVLS=1, or check the \
+                   host's fabric manager";
+    Err(Error::Vendor { call: INIT, message: message.into() })
 }
 
 /// NVSHMEM's team split takes a rank divided by the PEs per host for the host. With ranks placed in
@@ -174,54 +200,4 @@ unsafe fn check_placement(api: &Nvshmem, rank: usize, n_pes: usize) -> Result<()
          `mpirun --map-by ppr:{here}:node`",
         first + here - 1
     )))
-}
-
-const WORD: usize = 16;
-
-/// CUDA loads each of NVSHMEM's kernels at its first launch, and may wait for the whole device to
-/// do so. Behind a kernel that spins until that launch has run, it would wait for ever.
-///
-/// # Safety
-/// The stream is live. `dst` and `src` are symmetric scratch, each with a word for every PE.
-unsafe fn run_each_kernel(
-    library: &Started,
-    gpu: &Gpu,
-    dst: usize,
-    src: usize,
-    on: RawStream,
-) -> Result<()> {
-    let (world, add) = (library.world(), (dst, SignalOp::Add(0)));
-    // SAFETY: by the caller's promise. Nobody reads the results.
-    unsafe {
-        library.signal(add, dst, library.rank(), on)?;
-        if let Some(pe) = (0..library.n_pes()).find(|&pe| library.peer_address(dst, pe).is_none()) {
-            library.put(dst, src, WORD, pe, on)?;
-            library.put_signal(src, src, WORD, add, pe, on)?;
-        }
-        library.quiet(on)?;
-        // With no network, a quiet is a kernel only inside a graph.
-        gpu.begin_capture(on)?;
-        library.quiet(on)?;
-        gpu.destroy_graph(gpu.end_capture(on)?)?;
-        if library.is_time_sliced() {
-            return Ok(());
-        }
-
-        library.barrier(world, on)?;
-        library.broadcast(world, dst, src, WORD, 0, on)?;
-        library.barrier(world, on)?;
-        library.all_gather(world, dst, src, WORD, on)?;
-        library.barrier(world, on)?;
-        library.all_to_all(world, dst, src, WORD, on)?;
-        for dtype in [DType::I32, DType::I64, DType::F32, DType::F64] {
-            for &op in ReduceOp::ALL {
-                library.barrier(world, on)?;
-                match library.all_reduce(world, dst, src, WORD / dtype.size(), (dtype, op), on) {
-                    Err(Error::Unsupported { .. }) => {}
-                    other => other?,
-                }
-            }
-        }
-        library.barrier(world, on)
-    }
 }

@@ -4,7 +4,9 @@ use std::cell::Cell;
 use std::ffi::c_int;
 use std::io::Write;
 
-use crate::library::heap::is_on;
+use shmem_api::{Error, Result};
+
+use super::variables::is_on;
 
 unsafe extern "C" {
     safe fn atexit(handler: extern "C" fn()) -> c_int;
@@ -32,6 +34,14 @@ pub fn inside<T>(call: &'static str, work: impl FnOnce() -> T) -> T {
     let result = work();
     CALL.set(outer);
     result
+}
+
+/// Turns the status of a call that did return into a result.
+pub fn check(call: &'static str, status: c_int) -> Result<()> {
+    if status == 0 {
+        return Ok(());
+    }
+    Err(Error::Vendor { call, message: format!("status {status}; {}", advice()) })
 }
 
 /// GPUs claim multicast even where the fabric manager, or a virtual machine, cannot set it up.

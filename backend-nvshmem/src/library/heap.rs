@@ -7,6 +7,8 @@
 use std::env;
 use std::ops::Range;
 
+use super::variables::{is_on, size_setting};
+
 /// The largest alignment that [`Heap::headroom`] leaves room for.
 pub const MAX_ALIGN: usize = 2 << 20;
 /// NVSHMEM takes a whole alignment more than is asked, so this covers a request and the last one.
@@ -69,11 +71,6 @@ impl Heap {
     }
 }
 
-/// The value of one of NVSHMEM's variables that hold a size, if it is set.
-pub fn size_setting(name: &str) -> Option<usize> {
-    parse_size(&env::var(name).ok()?)
-}
-
 /// The step by which the heap grows under this process's settings, if it grows.
 pub fn granule() -> Option<usize> {
     let in_host_memory =
@@ -83,21 +80,6 @@ pub fn granule() -> Option<usize> {
     }
     let chosen = size_setting("NVSHMEM_CUMEM_GRANULARITY");
     Some(chosen.unwrap_or(512 << 20).clamp(2 << 20, 2 << 30))
-}
-
-/// Reads a switch as NVSHMEM does.
-pub fn is_on(variable: &str) -> bool {
-    env::var(variable).is_ok_and(|text| !text.starts_with(['0', 'n', 'N', 'f', 'F']))
-}
-
-/// Reads a size as NVSHMEM does: only the first letter after the number counts.
-fn parse_size(text: &str) -> Option<usize> {
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let power = match unit.chars().next() {
-        Some(letter) => "kmgt".find(letter.to_ascii_lowercase())? + 1,
-        None => 0,
-    };
-    Some((number.trim().parse::<f64>().ok()? * (1_u64 << (10 * power)) as f64) as usize)
 }
 
 #[cfg(test)]
@@ -142,11 +124,5 @@ mod tests {
                 assert!(used + 2 * GIB >= memory.min(addresses), "{wanted}: {heap:?}");
             }
         }
-    }
-
-    #[test]
-    fn sizes_are_read_as_nvshmem_reads_them() {
-        let sizes = ["2097152", "64M", "0.5g", "4kk", "lots"].map(parse_size);
-        assert_eq!(sizes, [Some(2 * MIB), Some(64 * MIB), Some(512 * MIB), Some(4096), None]);
     }
 }

@@ -1,9 +1,15 @@
 //! NVSHMEM's host library: finding it, starting it, and calling it.
 
 pub mod bootstrap;
+pub mod defaults;
+mod device_state;
 mod exits;
 mod heap;
-pub mod installation;
+pub mod loaded;
+pub mod locate;
 pub mod network;
+mod reductions;
+mod signals;
 pub mod started;
-pub mod variables;
+mod variables;
+mod warm_up;

@@ -1,34 +1,33 @@
 //! NVSHMEM, started: each call translated, and kept from the cases that it gets wrong.
 
-use std::cell::RefCell;
-use std::collections::HashMap;
 use std::ffi::c_int;
 use std::ptr::null;
 use std::sync::Arc;
 
 use shmem_api::{DType, Error, Operation, ReduceOp, Result, SignalOp};
 use shmem_gpu::internal::{Atomics, Driver, Library, Loader, RawModule, RawStream, RawTeam};
-use shmem_platform::internal::search::root_cause;
 
+use super::device_state::DeviceState;
+use super::exits::{self, check};
+use super::heap::{self, Heap};
+use super::loaded::Loaded;
+use super::signals::Signals;
+use super::{network, reductions, variables};
 use crate::cuda::gpu::Gpu;
-use crate::library::heap::{self, Heap};
-use crate::library::installation::Installation;
-use crate::library::{exits, network};
 use crate::sys::nvshmem::*;
 
 /// NVSHMEM's collective kernels keep offsets and counts in an `int`.
 const LARGEST_COLLECTIVE: usize = 1 << 30;
 /// The default of `NVSHMEM_FCOLLECT_LL_THRESHOLD`.
-const SMALL_REDUCTION: usize = 2 << 10;
+const LL_THRESHOLD: usize = 2 << 10;
 
 pub struct Started {
-    found: &'static Installation,
+    found: &'static Loaded,
     gpu: Arc<Gpu>,
     rank: usize,
     n_pes: usize,
     time_sliced: bool,
-    /// False once it is known that an add would be a GPU atomic over a link that has none.
-    has_signal_adds: bool,
+    signals: Signals,
     heap: Heap,
     /// Allocation, splitting and the host barrier all synchronize through NVSHMEM's world team, at
     /// once and on a stream of its own. Queued collectives would share counters with them, so
@@ -37,11 +36,9 @@ pub struct Started {
     live_teams: usize,
     /// Up to these bytes, NVSHMEM reduces an even count on any team of all PEs in its node team's
     /// scratch. Two such teams on two streams would get each other's sums.
-    small_reduction: usize,
+    ll_threshold: usize,
     /// Those whose copy of its state NVSHMEM keeps up to date.
     modules: Vec<RawModule>,
-    /// Sources for signal values in graphs, on a driver that needs them. See `set_in_graph`.
-    constants: Option<RefCell<HashMap<u64, &'static u64>>>,
 }
 
 /// Calls NVSHMEM with the device current.
@@ -62,13 +59,6 @@ macro_rules! team_call {
     }};
 }
 
-pub fn check(call: &'static str, status: c_int) -> Result<()> {
-    if status == 0 {
-        return Ok(());
-    }
-    Err(Error::Vendor { call, message: format!("status {status}; {}", exits::advice()) })
-}
-
 impl Started {
     /// Takes over a library that has just been started, and gives it with `scratch` symmetric
     /// bytes. Collective.
@@ -76,7 +66,7 @@ impl Started {
     /// # Safety
     /// NVSHMEM is started on this GPU with this rank and size, and nothing else uses it.
     pub unsafe fn new(
-        found: &'static Installation,
+        found: &'static Loaded,
         gpu: Arc<Gpu>,
         (rank, n_pes): (usize, usize),
         scratch: usize,
@@ -97,14 +87,13 @@ impl Started {
             rank,
             n_pes,
             time_sliced: status == NVSHMEM_STATUS_LIMITED_MPG as c_int,
-            has_signal_adds: true,
+            signals: Signals::new(gpu.has_stream_writes()?),
             heap: Heap::around(first..first + scratch, heap::granule(), in_heap),
             world: NVSHMEM_TEAM_WORLD,
             live_teams: 0,
-            small_reduction: heap::size_setting("NVSHMEM_FCOLLECT_LL_THRESHOLD")
-                .unwrap_or(SMALL_REDUCTION),
+            ll_threshold: variables::size_setting("NVSHMEM_FCOLLECT_LL_THRESHOLD")
+                .unwrap_or(LL_THRESHOLD),
             modules: Vec::new(),
-            constants: (!gpu.has_stream_writes()?).then(RefCell::default),
             gpu,
         };
         if !library.time_sliced {
@@ -116,35 +105,18 @@ impl Started {
         Ok((library, first))
     }
 
-    fn encode(&self, op: SignalOp) -> Result<(u64, c_int)> {
-        match op {
-            SignalOp::Set(value) => Ok((value, NVSHMEM_SIGNAL_SET as c_int)),
-            SignalOp::Add(value) if self.has_signal_adds => {
-                Ok((value, NVSHMEM_SIGNAL_ADD as c_int))
-            }
-            SignalOp::Add(_) => Err(Atomics::None.refusal(crate::NAME, Operation::Signal)),
-            _ => {
-                Err(Error::Vendor { call: "signalling", message: format!("NVSHMEM has no {op:?}") })
-            }
-        }
-    }
-
-    fn has_network(&mut self) -> Result<bool> {
+    fn has_network(&self) -> Result<bool> {
         // SAFETY: the address is symmetric, and the PE exists.
         let is_remote = |pe| unsafe { self.peer_address(self.heap.start(), pe) }.is_none();
-        // NVSHMEM does not start with a PE that it cannot reach.
+        // NVSHMEM does not start with a PE to which it has no path.
         if (0..self.n_pes).any(is_remote) {
             return Ok(true);
         }
-        if network::transport() == "none" && !network::has_ibgda() {
+        if variables::transport() == "none" && !variables::has_ibgda() {
             return Ok(false);
         }
-        let module = network::load_state_module(&self.gpu, &self.found.version)?;
-        // SAFETY: the module is never unloaded, and has no code. NVSHMEM takes no stream for this.
-        unsafe {
-            self.init_module(module, RawStream(0))?;
-            network::is_running(&self.gpu, module)
-        }
+        // SAFETY: the library is started, and one thread is in it.
+        Ok(unsafe { DeviceState::read(self.found, &self.gpu) }?.has_transport())
     }
 
     fn refuse_time_slicing(&self, call: &'static str) -> Result<()> {
@@ -156,29 +128,21 @@ impl Started {
         Err(Error::Vendor { call, message: message.into() })
     }
 
-    /// Without stream writes, NVSHMEM sets a mapped signal by a copy from its own stack, which a
-    /// graph would read long after the call. In that case, this gives the signal's address and a
-    /// lasting source to copy from.
+    /// The destination and source of a copy that must take the place of this signal, if any.
     ///
     /// # Safety
     /// As for [`Library::signal`].
-    unsafe fn set_in_graph(
+    unsafe fn signal_as_copy(
         &self,
-        signal: (usize, SignalOp),
+        (word, op): (usize, SignalOp),
         pe: usize,
         on: RawStream,
     ) -> Result<Option<(usize, usize)>> {
-        let (Some(constants), (address, SignalOp::Set(value))) = (&self.constants, signal) else {
-            return Ok(None);
-        };
         // SAFETY: by the caller's promise.
-        let (target, capturing) =
-            unsafe { (self.peer_address(address, pe), self.gpu.is_capturing(on)?) };
-        Ok(target.filter(|_| capturing).map(|target| {
-            let mut constants = constants.borrow_mut();
-            let source = *constants.entry(value).or_insert_with(|| Box::leak(Box::new(value)));
-            (target, std::ptr::from_ref(source) as usize)
-        }))
+        unsafe {
+            let source = self.signals.source_for_graph(op, || self.gpu.is_capturing(on))?;
+            Ok(source.and_then(|source| Some((self.peer_address(word, pe)?, source))))
+        }
     }
 
     /// If an all-gather or all-to-all is too large for NVSHMEM's kernels, queues it as puts and
@@ -210,7 +174,7 @@ impl Started {
 
 impl Library for Started {
     fn name(&self) -> &'static str {
-        crate::NAME
+        crate::error::NAME
     }
 
     fn version(&self) -> String {
@@ -334,12 +298,12 @@ impl Library for Started {
     ) -> Result<()> {
         // SAFETY: by the caller's promise. Copies to a mapped peer land in the stream's order.
         unsafe {
-            if let Some((target, source)) = self.set_in_graph(signal, pe, on)? {
+            if let Some((target, source)) = self.signal_as_copy(signal, pe, on)? {
                 self.put(dst, src, bytes, pe, on)?;
                 return self.gpu.copy(target, source, size_of::<u64>(), on);
             }
         }
-        let (word, (value, op)) = (signal.0 as _, self.encode(signal.1)?);
+        let (word, (value, op)) = (signal.0 as _, self.signals.encode(signal.1)?);
         let (dst, src, pe, on) = (dst as _, src as _, pe as _, on.0 as _);
         call!(self.nvshmemx_putmem_signal_on_stream(dst, src, bytes, word, value, op, pe, on));
         Ok(())
@@ -354,11 +318,11 @@ impl Library for Started {
     ) -> Result<()> {
         // SAFETY: by the caller's promise.
         unsafe {
-            if let Some((target, source)) = self.set_in_graph(signal, pe, on)? {
+            if let Some((target, source)) = self.signal_as_copy(signal, pe, on)? {
                 return self.gpu.copy(target, source, size_of::<u64>(), on);
             }
         }
-        let (value, op) = self.encode(signal.1)?;
+        let (value, op) = self.signals.encode(signal.1)?;
         call!(self.nvshmemx_signal_op_on_stream(signal.0 as _, value, op, pe as _, on.0 as _));
         Ok(())
     }
@@ -429,54 +393,18 @@ impl Library for Started {
         const CALL: &str = "NVSHMEM's reduction";
         self.refuse_time_slicing(CALL)?;
         let _current = self.gpu.enter()?;
-        let unsupported = |reason| Error::Unsupported {
-            backend: crate::NAME,
-            operation: Operation::AllReduce,
-            reason,
-        };
-        let reduce = |offset: usize, count: usize| {
-            macro_rules! dispatch {
-                ($($dtype:ident $op:ident $function:ident)*) => {
-                    match (dtype, op) {
-                        $((DType::$dtype, ReduceOp::$op) => {
-                            let function = self.found.reductions.$function.as_ref().map_err(|why| {
-                                let (version, why) = (&self.found.version, root_cause(why));
-                                unsupported(format!("NVSHMEM {version} lacks it ({why})"))
-                            })?;
-                            let (dst, src) = ((dst + offset) as _, (src + offset) as _);
-                            // SAFETY: these elements lie within the caller's buffers.
-                            check(CALL, unsafe { function(team.0 as _, dst, src, count, on.0 as _) })
-                        })*
-                        _ => Err(unsupported(format!("NVSHMEM is not used for {op} of {dtype}"))),
-                    }
-                };
-            }
-            dispatch! {
-                I32 Sum nvshmemx_int32_sum_reduce_on_stream
-                I32 Product nvshmemx_int32_prod_reduce_on_stream
-                I32 Min nvshmemx_int32_min_reduce_on_stream
-                I32 Max nvshmemx_int32_max_reduce_on_stream
-                I32 And nvshmemx_int32_and_reduce_on_stream
-                I32 Or nvshmemx_int32_or_reduce_on_stream
-                I32 Xor nvshmemx_int32_xor_reduce_on_stream
-                I64 Sum nvshmemx_int64_sum_reduce_on_stream
-                I64 Product nvshmemx_int64_prod_reduce_on_stream
-                I64 Min nvshmemx_int64_min_reduce_on_stream
-                I64 Max nvshmemx_int64_max_reduce_on_stream
-                I64 And nvshmemx_int64_and_reduce_on_stream
-                I64 Or nvshmemx_int64_or_reduce_on_stream
-                I64 Xor nvshmemx_int64_xor_reduce_on_stream
-                F32 Sum nvshmemx_float_sum_reduce_on_stream
-                F32 Product nvshmemx_float_prod_reduce_on_stream
-                F64 Sum nvshmemx_double_sum_reduce_on_stream
-                F64 Product nvshmemx_double_prod_reduce_on_stream
-            }
+        // SAFETY: these elements lie within the caller's buffers.
+        let reduce = |at: usize, count| unsafe {
+            check(
+                CALL,
+                reductions::queue(self.found, team, (dst + at, src + at), count, (dtype, op), on)?,
+            )
         };
         let (width, most) = (dtype.size(), LARGEST_COLLECTIVE / dtype.size());
         let has_all_pes = call!(self.nvshmem_team_n_pes(team.0 as _)) as usize == self.n_pes;
         (0..count).step_by(most).try_for_each(|at| {
             let count = most.min(count - at);
-            if has_all_pes && count.is_multiple_of(2) && count * width <= self.small_reduction {
+            if has_all_pes && count.is_multiple_of(2) && count * width <= self.ll_threshold {
                 // Odd counts use the team's own scratch.
                 reduce(at * width, count - 1)?;
                 return reduce((at + count - 1) * width, 1);
@@ -491,7 +419,7 @@ impl Library for Started {
             Ok(true) => network::atomics(network::has_adapter("/dev".as_ref())),
             _ => Atomics::None,
         };
-        self.has_signal_adds = atomics != Atomics::None;
+        self.signals.has_adds = atomics != Atomics::None;
         atomics
     }
 

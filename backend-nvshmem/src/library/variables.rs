@@ -1,38 +1,46 @@
-//! The values that NVSHMEM's variables should have, where the user has given them none.
+//! NVSHMEM's variables, read as it reads them.
 
 use std::env;
-use std::path::Path;
 
-use shmem_api::{Collectives, Settings};
-use shmem_platform::internal::search;
-
-use crate::cuda::nvml;
-use crate::library::network;
-
-pub type Variable = (&'static str, &'static str);
-
-/// Otherwise NVSHMEM listens on an outward interface.
-pub const LOOPBACK: Variable = ("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", "lo");
-
-/// GPUs claim multicast even where it cannot be set up. NVSHMEM then frees its teams, reports a
-/// successful start, and crashes in the next call. Only its own collectives gain from multicast.
-pub fn multicast(settings: &Settings) -> Option<Variable> {
-    (settings.collectives != Collectives::Vendor).then_some(("NVSHMEM_DISABLE_NVLS", "1"))
+/// The name of the transport that NVSHMEM tries.
+pub fn transport() -> String {
+    env::var("NVSHMEM_REMOTE_TRANSPORT").map_or("ibrc".into(), |name| name.to_lowercase())
 }
 
-/// A one-host job has no use for a network, unless an adapter can do the atomics that its GPUs'
-/// links lack. `devices` is `/dev`.
-pub fn no_network(devices: &Path) -> Option<Variable> {
-    const NAME: &str = "NVSHMEM_REMOTE_TRANSPORT";
-    let is_gpu = |file: &Path| file.to_string_lossy().ends_with(|last: char| last.is_ascii_digit());
-    // NVML is slow to start, so it is asked last, and not at all once the choice is made.
-    let is_of_use = env::var_os(NAME).is_none_or(|chosen| chosen.is_empty())
-        && network::has_adapter(devices)
-        && search::expand(devices, "nvidia*").iter().filter(|file| is_gpu(file)).count() > 1
-        && nvml::some_lack_atomics();
-    (!is_of_use).then_some((NAME, "none"))
+/// Whether kernels drive the adapter themselves, beside or without that transport.
+pub fn has_ibgda() -> bool {
+    is_on("NVSHMEM_IB_ENABLE_IBGDA")
 }
 
-pub fn one_host() -> Vec<Variable> {
-    [LOOPBACK].into_iter().chain(no_network(Path::new("/dev"))).collect()
+/// The value of one of NVSHMEM's variables that hold a size, if it is set.
+pub fn size_setting(name: &str) -> Option<usize> {
+    parse_size(&env::var(name).ok()?)
+}
+
+/// Reads a switch as NVSHMEM does.
+pub fn is_on(variable: &str) -> bool {
+    env::var(variable).is_ok_and(|text| !text.starts_with(['0', 'n', 'N', 'f', 'F']))
+}
+
+/// Reads a size as NVSHMEM does: only the first letter after the number counts.
+fn parse_size(text: &str) -> Option<usize> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let power = match unit.chars().next() {
+        Some(letter) => "kmgt".find(letter.to_ascii_lowercase())? + 1,
+        None => 0,
+    };
+    Some((number.trim().parse::<f64>().ok()? * (1_u64 << (10 * power)) as f64) as usize)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    #[test]
+    fn sizes_are_read_as_nvshmem_reads_them() {
+        let sizes = ["2097152", "64M", "0.5g", "4kk", "lots"].map(parse_size);
+        assert_eq!(sizes, [Some(2 * MIB), Some(64 * MIB), Some(512 * MIB), Some(4096), None]);
+    }
 }

@@ -72,8 +72,12 @@ pub const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: CUdevice_attribute_enum 
 pub const CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: CUdevice_attribute_enum = 76;
 pub const CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: CUdevice_attribute_enum = 97;
 pub const CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS: CUdevice_attribute_enum = 122;
+pub const CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED: CUdevice_attribute_enum = 132;
 pub type CUdevice_attribute_enum = ::core::ffi::c_uint;
 pub use self::CUdevice_attribute_enum as CUdevice_attribute;
+pub const CU_POINTER_ATTRIBUTE_MEMORY_TYPE: CUpointer_attribute_enum = 2;
+pub type CUpointer_attribute_enum = ::core::ffi::c_uint;
+pub use self::CUpointer_attribute_enum as CUpointer_attribute;
 pub const CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK: CUfunction_attribute_enum = 0;
 pub const CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES: CUfunction_attribute_enum = 1;
 pub const CU_FUNC_ATTRIBUTE_NUM_REGS: CUfunction_attribute_enum = 4;
@@ -525,11 +529,10 @@ pub struct Cuda {
         ByteCount: usize,
         hStream: CUstream,
     ) -> CUresult,
-    pub cuMemsetD8Async: unsafe extern "C" fn(
-        dstDevice: CUdeviceptr,
-        uc: ::core::ffi::c_uchar,
-        N: usize,
-        hStream: CUstream,
+    pub cuPointerGetAttribute: unsafe extern "C" fn(
+        data: *mut ::core::ffi::c_void,
+        attribute: CUpointer_attribute,
+        ptr: CUdeviceptr,
     ) -> CUresult,
     pub cuStreamCreateWithPriority: unsafe extern "C" fn(
         phStream: *mut CUstream,
@@ -708,7 +711,7 @@ impl Cuda {
             .map(|sym| *sym)?;
         let cuMemcpyAsync = unsafe { __library.get(b"cuMemcpyAsync\0") }
             .map(|sym| *sym)?;
-        let cuMemsetD8Async = unsafe { __library.get(b"cuMemsetD8Async\0") }
+        let cuPointerGetAttribute = unsafe { __library.get(b"cuPointerGetAttribute\0") }
             .map(|sym| *sym)?;
         let cuStreamCreateWithPriority = unsafe {
             __library.get(b"cuStreamCreateWithPriority\0")
@@ -802,7 +805,7 @@ impl Cuda {
             cuMemHostRegister_v2,
             cuMemHostUnregister,
             cuMemcpyAsync,
-            cuMemsetD8Async,
+            cuPointerGetAttribute,
             cuStreamCreateWithPriority,
             cuStreamWaitEvent,
             cuStreamBeginCapture_v2,

@@ -20,8 +20,6 @@ pub mod nvrtc;
 #[rustfmt::skip]
 pub mod nvshmem;
 #[rustfmt::skip]
+pub mod optional;
+#[rustfmt::skip]
 pub mod recent;
-#[rustfmt::skip]
-pub mod reductions;
-#[rustfmt::skip]
-pub mod version;

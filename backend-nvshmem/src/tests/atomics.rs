@@ -102,7 +102,7 @@ fn one_host_keeps_its_transport_only_where_that_brings_atomics() {
         },
         |&(.., is_kept)| {
             assert_eq!(
-                crate::library::variables::no_network(here("dev").as_ref()).is_none(),
+                crate::library::defaults::no_network(here("dev").as_ref()).is_none(),
                 is_kept
             );
         },

@@ -96,7 +96,7 @@ fn collectives_whose_offsets_would_overflow_are_split() {
 }
 
 #[test]
-fn a_small_reduction_of_all_pes_is_never_given_an_even_count() {
+fn a_low_latency_reduction_of_all_pes_is_never_given_an_even_count() {
     isolated!(|machine| machine.with_nvshmem(), {
         let (library, _) = start();
         for count in [10, 11, 512, 514] {

@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 #include <stdint.h>
+#include <string.h>
 #include <unistd.h>
 
 static _Thread_local uintptr_t current;
@@ -44,7 +45,11 @@ int cuModuleGetGlobal_v2(void **address, size_t *bytes, void *module, const char
     return *address = module, *bytes = sizeof state, 0;
 }
 
+/* An allocation is a word that is nonzero until it is freed. */
+int cuPointerGetAttribute(unsigned *value, int attribute, const int *address) { return *address ? 0 : 1; }
+
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
+    if (attribute == 132) return *value = setting("STAND_IN_MULTICAST", 0), 0;
     *value = attribute == 16 ? 132 : attribute == 75 ? 9 : attribute == 122;
     return 0;
 }
@@ -66,7 +71,7 @@ int cuStreamBeginCapture_v2(void *stream, int mode) { return capturing = 1, 0; }
 int cuStreamEndCapture(void *stream, void **graph) { return capturing = 0, 0; }
 int cuStreamGetCaptureInfo_v2(void *stream, int *status) { return *status = capturing, 0; }
 int cuMemcpyAsync(size_t dst, const uint64_t *src, size_t bytes, void *stream) {
-    if (bytes == sizeof(int)) return *(int *)dst = *(const int *)src, 0;
+    if (src == (void *)state) return memcpy((void *)dst, src, bytes), 0;
     record("copy %#zx = %lu", dst, *src);
     return 0;
 }

@@ -170,7 +170,7 @@ fn bitcode_is_the_newest_that_the_gpu_can_run() {
     let folder = tempfile::tempdir().unwrap();
     let file = |suffix| folder.path().join(format!("libnvshmem_device{suffix}.bc"));
     let chosen = |major, minor| {
-        crate::library::installation::bitcode_beside(
+        crate::library::locate::bitcode_beside(
             &file(""),
             shmem_api::platform::Arch::nvidia(major, minor),
         )

@@ -22,7 +22,7 @@ use crate::Nvshmem;
 
 const NVSHMEM_FILE: &str = "libnvshmem_host.so.3";
 const NVSHMEM_TABLES: [&str; 2] =
-    [include_str!("../sys/nvshmem.rs"), include_str!("../sys/reductions.rs")];
+    [include_str!("../sys/nvshmem.rs"), include_str!("../sys/optional.rs")];
 
 /// The files and environment of a test's process. It starts with a driver and one GPU.
 struct Machine {

@@ -9,7 +9,7 @@
 #define HEAP ((size_t)1 << 40)
 #define HEAP_SIZE ((size_t)128 << 30)
 
-static int status, rank, n_pes, teams = 6;
+static int status, rank, n_pes, teams = 6, team_pool;
 static size_t used = 1 << 20;
 
 static int device(void) {
@@ -55,6 +55,8 @@ int nvshmemx_hostlib_init_attr(unsigned flags, void *attributes) {
     if (setting("STAND_IN_BROKEN_MULTICAST", 0) && !setting("NVSHMEM_DISABLE_NVLS", 0)) exit(255);
     if (setting("STAND_IN_SINGLETON", 0)) rank = 0, n_pes = 1;
     status = setting("STAND_IN_STATUS", 2);
+    int has_multicast = n_pes > 1 && setting("STAND_IN_MULTICAST", 0) && !setting("NVSHMEM_DISABLE_NVLS", 0);
+    team_pool = !(has_multicast && setting("STAND_IN_LOST_TEAMS", 0));
     if (setting("STAND_IN_IBGDA", 0)) dlopen("nvshmem_transport_ibgda.so.3", RTLD_NOW);
     void *transport = dlopen("nvshmem_transport_ibrc.so.3", RTLD_NOW);
     if (transport && !setting("STAND_IN_ADAPTER", 0)) dlclose(transport);
@@ -62,8 +64,12 @@ int nvshmemx_hostlib_init_attr(unsigned flags, void *attributes) {
     return 0;
 }
 
-/* The ninth word of the device state is `job_connectivity`. */
-int nvshmemx_cumodule_init(int *state) { return state[8] = setting("STAND_IN_ADAPTER", 0) ? 4 : 2, 0; }
+/* The device state has `job_connectivity` at byte 32, and `team_pool` at byte 96. */
+int nvshmemx_cumodule_init(int *state) {
+    state[8] = setting("STAND_IN_ADAPTER", 0) ? 4 : 2;
+    *(int **)&state[24] = &team_pool;
+    return 0;
+}
 
 int nvshmemx_init_status(void) { return status; }
 void nvshmemx_hostlib_finalize(void) { status = 0; }
@@ -75,13 +81,14 @@ int nvshmem_team_my_pe(int team) { return rank; }
 #define HOSTS setting("STAND_IN_HOSTS", 1)
 int nvshmem_team_n_pes(int team) { return team == 2 ? n_pes / HOSTS : n_pes; }
 int nvshmem_team_translate_pe(int team, int pe, int other) {
+    if (!team_pool) raise(SIGSEGV);
     if (team != 2) return pe;
     return setting("STAND_IN_ROUND_ROBIN", 0) ? rank % HOSTS + pe * HOSTS : rank - rank % (n_pes / HOSTS) + pe;
 }
 
 size_t nvshmem_align(size_t align, size_t bytes) {
     device();
-    if (setting("STAND_IN_LOST_TEAMS", 0) && !setting("NVSHMEM_DISABLE_NVLS", 0)) raise(SIGSEGV);
+    if (!team_pool) raise(SIGSEGV);
     used = (used + align - 1) / align * align + bytes;
     if (used > HEAP_SIZE) exit(255);
     return HEAP + used - bytes;

@@ -9,6 +9,9 @@ use shmem_api::Collectives;
 use super::calls::{start, start_as};
 use super::*;
 
+const MULTICAST: (&str, &str) = ("STAND_IN_MULTICAST", "1");
+const LOST_TEAMS: (&str, &str) = ("STAND_IN_LOST_TEAMS", "1");
+
 fn failing(machine: &mut Machine) -> &mut Machine {
     machine.with_nvshmem().set("STAND_IN_STATUS", "1")
 }
@@ -135,7 +138,7 @@ fn an_exit_over_multicast_names_the_setting_that_avoids_it() {
 fn multicast_that_would_fail_unnoticed_is_off_unless_the_vendors_collectives_are_chosen() {
     for_each(
         &[true, false],
-        |_, machine| _ = machine.with_nvshmem().set("STAND_IN_LOST_TEAMS", "1"),
+        |_, machine| _ = machine.with_nvshmem().command.envs([MULTICAST, LOST_TEAMS]),
         |&is_one_host| {
             with_one_thread(|| {
                 let mut settings = Settings::default();
@@ -145,6 +148,30 @@ fn multicast_that_would_fail_unnoticed_is_off_unless_the_vendors_collectives_are
                 Nvshmem::prepare(&Settings::default(), is_one_host);
                 start();
             })
+        },
+    );
+}
+
+#[test]
+fn multicast_that_stays_on_is_refused_only_where_it_has_failed() {
+    let (off, shared_gpu) = (("NVSHMEM_DISABLE_NVLS", "1"), ("STAND_IN_STATUS", "4"));
+    for_each(
+        &[
+            (&[MULTICAST, LOST_TEAMS][..], 2, true),
+            (&[MULTICAST, LOST_TEAMS, ("NVSHMEM_DISABLE_NVLS", "0")], 2, true),
+            (&[MULTICAST, LOST_TEAMS, ("STAND_IN_HOSTS", "2")], 4, true),
+            (&[MULTICAST, LOST_TEAMS, off], 2, false),
+            (&[MULTICAST, LOST_TEAMS], 1, false),
+            (&[MULTICAST], 2, false),
+            (&[MULTICAST, shared_gpu], 2, false),
+            (&[LOST_TEAMS], 2, false),
+        ],
+        |(variables, ..), machine| _ = machine.with_nvshmem().command.envs(variables.to_vec()),
+        |&(_, n_pes, is_refused)| match (start_as((0, n_pes)).err(), is_refused) {
+            (Some(error @ Error::Vendor { .. }), true) => {
+                assert_mentions(error, &["multicast", "every PE with NVSHMEM_DISABLE_NVLS=1"]);
+            }
+            outcome => assert_eq!(outcome, (None, false)),
         },
     );
 }

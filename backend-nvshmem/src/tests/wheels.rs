@@ -18,7 +18,7 @@ fn real_releases_load_their_plugin_and_time_out_on_an_absent_pe() {
         &["3.4.5", "3.9.1"],
         |version, machine| {
             let home = wheel(&format!("nvidia-nvshmem-cu13-{version}/nvidia/nvshmem"));
-            machine.set("NVSHMEM_HOME", home).command.envs(crate::library::variables::one_host());
+            machine.set("NVSHMEM_HOME", home).command.envs(crate::library::defaults::one_host());
         },
         |version| {
             assert_mentions(probe().unwrap(), &[&format!("NVSHMEM {version} ")]);
@@ -51,7 +51,7 @@ fn the_newest_nvrtc_that_suits_driver_and_gpu_compiles() {
             }
         },
         |&(cuda, arch, identity)| {
-            let nvrtc = crate::installed().unwrap().1.compiler(cuda, arch).unwrap();
+            let nvrtc = crate::compiler::find(&crate::installed().unwrap().1, cuda, arch).unwrap();
             assert_mentions(nvrtc.identity(), &[identity]);
             let image = nvrtc.compile("good.cu", "__global__ void k(int *p) { *p = 1; }").unwrap();
             assert_eq!(image.starts_with(b"\x7fELF"), identity.contains("sm_"));

@@ -1,5 +1,6 @@
 //! The run-time compiler. `cargo xtask kernels` builds this file too, to check what a GPU would get.
 
+use std::ffi::c_char;
 use std::path::{Path, PathBuf};
 
 use shmem_api::internal::Cache;
@@ -58,18 +59,13 @@ impl Hiprtc {
 
     /// Gives the code object, and the log with any warnings.
     pub fn compile_with_log(&self, name: &str, source: &str) -> Result<(Vec<u8>, String)> {
-        self.run(name, source, &[], &options(&self.target))
+        // SAFETY: these are hiprtc's functions.
+        unsafe { self.rtc().compile(name, source, &[], &options(&self.target)) }
     }
 
-    fn run(
-        &self,
-        name: &str,
-        source: &str,
-        headers: &[(&str, &str)],
-        options: &[String],
-    ) -> Result<(Vec<u8>, String)> {
+    pub fn rtc(&self) -> Rtc<sys::_hiprtcProgram, *mut *const c_char> {
         let api = &self.api;
-        let rtc = Rtc {
+        Rtc {
             call: "hiprtcCompileProgram",
             list: std::convert::identity,
             create_program: api.hiprtcCreateProgram,
@@ -78,9 +74,7 @@ impl Hiprtc {
             get_error_string: api.hiprtcGetErrorString,
             log: (api.hiprtcGetProgramLogSize, api.hiprtcGetProgramLog),
             image: (api.hiprtcGetCodeSize, api.hiprtcGetCode),
-        };
-        // SAFETY: these are hiprtc's functions.
-        unsafe { rtc.compile(name, source, headers, options) }
+        }
     }
 }
 
@@ -106,7 +100,8 @@ impl Compiler for Hiprtc {
         options.extend(program.options.iter().map(|&option| option.into()));
         // hiprtc makes a file of this name, in a folder of its own.
         let name = program.name.replace('/', "_");
-        Ok(self.run(&name, program.source, program.headers, &options)?.0)
+        // SAFETY: these are hiprtc's functions.
+        Ok(unsafe { self.rtc().compile(&name, program.source, program.headers, &options) }?.0)
     }
 
     fn vendor_calls(&self) -> Result<VendorCalls> {

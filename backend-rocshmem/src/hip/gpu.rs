@@ -7,8 +7,8 @@ use std::time::Duration;
 use shmem_api::{Device, Error, Result};
 use shmem_gpu::internal::{DeviceFacts, Driver, Loader, RawEvent, RawGraph, RawKernel, RawStream};
 
-use crate::hip::queues::Queues;
-use crate::hip::runtime::{Runtime, call};
+use super::queues::Queues;
+use super::runtime::{Runtime, call};
 use crate::sys::hip::*;
 
 pub struct Gpu {

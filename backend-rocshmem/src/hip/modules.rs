@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use shmem_api::{Grid, Result};
 use shmem_gpu::internal::{KernelFacts, Loader, RawKernel, RawModule, RawStream};
 
-use crate::hip::gpu::{Gpu, on};
+use super::gpu::{Gpu, on};
 use crate::sys::hip::*;
 
 impl Gpu {

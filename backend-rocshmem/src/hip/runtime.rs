@@ -6,8 +6,8 @@ use std::path::Path;
 use shmem_api::{Error, Result};
 use shmem_platform::internal::search;
 
+use crate::error::unavailable;
 use crate::sys::hip::*;
-use crate::unavailable;
 
 /// The started runtime. It has at least one GPU.
 pub struct Runtime {

@@ -10,11 +10,11 @@ use shmem_gpu::internal::Driver;
 use shmem_gpu::internal::bootstrap::{Claim, Gate, check_place};
 use shmem_platform::internal::environment::warn_if_unset;
 
+use super::loaded::Loaded;
+use super::started::{Started, check};
+use super::transport;
+use super::variables::BOOTSTRAP_TIMEOUT;
 use crate::hip::gpu::Gpu;
-use crate::installation::Loaded;
-use crate::library::started::{Started, check};
-use crate::library::transport;
-use crate::library::variables::BOOTSTRAP_TIMEOUT;
 use crate::sys::rocshmem::*;
 
 /// The sole right to call rocSHMEM before a world owns it.
@@ -68,8 +68,8 @@ pub fn join(
     settings: &Settings,
 ) -> Result<Started> {
     let (claim, place) = (claim(found)?, (join.rank, join.n_pes));
-    found.limits.admit(settings, gpu.free_memory()?)?;
-    transport::admit(join.n_pes, id.0[ADDRESS..] != this_host())?;
+    found.limits.check(settings, gpu.free_memory()?)?;
+    transport::check(join.n_pes, id.0[ADDRESS..] != this_host())?;
     if join.rank == 0 && join.n_pes > 1 {
         warn_if_unset("so that rocSHMEM waits over 5 s for a late PE", &[BOOTSTRAP_TIMEOUT]);
     }

@@ -8,7 +8,7 @@ use shmem_api::{Error, Result};
 pub const ALLOCATOR: &str = "ROCSHMEM_HEAP_ALLOCATOR_TYPE";
 
 /// From 3.7 on, a variable chooses the kind of memory, and a value that is unknown ends the process.
-pub fn admit_allocator() -> Result<()> {
+pub fn check_allocator() -> Result<()> {
     const COHERENT: [&str; 4] = ["uncached", "finegrained", "vmm_posix", "vmm_fabric"];
     let value = env::var_os(ALLOCATOR).unwrap_or_default().display().to_string();
     if value.is_empty() || COHERENT.contains(&&*value.to_lowercase()) {
@@ -22,7 +22,7 @@ pub fn admit_allocator() -> Result<()> {
 }
 
 /// Before that, the build chose it, and only the header that was installed with `library` tells.
-pub fn admit_build(library: &Path) -> Result<()> {
+pub fn check_build(library: &Path) -> Result<()> {
     const OPTION: &str = "USE_HEAP_DEVICE_COARSEGRAIN";
     // The library is in the prefix's `lib`, or in a folder below that.
     let prefixes = library.ancestors().skip(2).take(2);

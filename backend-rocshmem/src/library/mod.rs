@@ -1,7 +1,10 @@
 //! rocSHMEM's host library: loading it, starting it, and calling it.
 
 pub mod bootstrap;
-pub mod coherence;
+mod coherence;
+pub mod loaded;
+mod reductions;
+pub mod relinked;
 mod started;
 mod transport;
 pub mod variables;

@@ -12,9 +12,11 @@ use shmem_api::{DType, Error, Operation, ReduceOp, Result, SignalOp};
 use shmem_gpu::internal::{Driver, Library, Loader, RawModule, RawStream, RawTeam};
 use shmem_platform::internal::search::root_cause;
 
+use super::loaded::Loaded;
+use super::reductions;
+use super::variables::RESERVE;
+use crate::error::unsupported;
 use crate::hip::gpu::Gpu;
-use crate::installation::Loaded;
-use crate::library::variables::RESERVE;
 use crate::sys::rocshmem::*;
 
 /// A stream call takes its block size from its bytes as an `int`, so 0 and 2 GiB launch nothing.
@@ -31,7 +33,7 @@ pub struct Started {
     /// The most of the heap that our allocations and their padding can have taken.
     used: usize,
     /// Two symmetric words for each PE, which nobody reads.
-    junk: usize,
+    scratch: usize,
 }
 
 /// Calls rocSHMEM with the device current.
@@ -67,13 +69,6 @@ fn in_pieces(bytes: usize, each: impl Fn(usize, usize) -> Result<()>) -> Result<
     (0..bytes).step_by(LARGEST).try_for_each(|at| each(at, LARGEST.min(bytes - at)))
 }
 
-/// Before 3.7, a reduction of 512 bytes or more over three or more PEs lacks fences, and gives partial
-/// results. Over IPC, the fix is known to pass only where the size is a power of two. Whatever the team,
-/// it ends by clearing two of its 256 flags for each PE of the world.
-fn reduces_rightly(minor: c_int, size: usize, n_pes: usize) -> bool {
-    n_pes <= 128 && (size <= 2 || minor >= 7 && size.is_power_of_two())
-}
-
 impl Started {
     /// Takes over a library that has just been started. Collective.
     ///
@@ -87,8 +82,8 @@ impl Started {
         // SAFETY: the start is over.
         let world = RawTeam(unsafe { found.world() } as isize);
         let members = [(world.0, (0..n_pes).collect())].into();
-        let mut library = Self { found, gpu, rank, world, members, used: 0, junk: 0 };
-        library.junk = library.malloc(2 * n_pes * WORD, WORD)?.ok_or_else(|| Error::Vendor {
+        let mut library = Self { found, gpu, rank, world, members, used: 0, scratch: 0 };
+        library.scratch = library.malloc(2 * n_pes * WORD, WORD)?.ok_or_else(|| Error::Vendor {
             call: "rocshmem_align",
             message: "the heap is full from the start; raise SHMEM_SYMMETRIC_SIZE".into(),
         })?;
@@ -112,7 +107,7 @@ impl Started {
 
 impl Library for Started {
     fn name(&self) -> &'static str {
-        crate::NAME
+        crate::error::NAME
     }
 
     fn version(&self) -> String {
@@ -176,7 +171,7 @@ impl Library for Started {
     }
 
     fn has_reductions_for(&self, size: usize) -> bool {
-        reduces_rightly(self.found.minor, size, self.n_pes())
+        reductions::are_right(self.found.minor, size, self.n_pes())
     }
 
     unsafe fn split(
@@ -198,7 +193,7 @@ impl Library for Started {
             0,
             &mut team
         ));
-        // The start put the limit on teams out of reach. Other PEs may not fail, so this is fatal.
+        // The start raised the limit on teams above ours. Other PEs may not fail, so this is fatal.
         check("rocshmem_team_split_strided", status)?;
         if team.is_null() {
             return Ok(None);
@@ -252,11 +247,11 @@ impl Library for Started {
         on: RawStream,
     ) -> Result<()> {
         // Over GDA, its own put-with-signal to a PE of this host copies only one thread's share.
-        // SAFETY: the caller's promise is the same, and the junk holds two words.
+        // SAFETY: the caller's promise is the same, and the scratch holds two words.
         unsafe {
             self.put(dst, src, bytes, pe, on)?;
             self.quiet(on)?;
-            self.signal(signal, self.junk, pe, on)
+            self.signal(signal, self.scratch, pe, on)
         }
     }
 
@@ -287,7 +282,7 @@ impl Library for Started {
         if team == self.world {
             return queue!(self.rocshmem_barrier_all_on_stream(on.0));
         }
-        // SAFETY: the caller vouches for the handles, and each half of the junk has a word for every PE.
+        // SAFETY: the caller vouches for the handles, and each half of the scratch has a word for every PE.
         unsafe {
             if let Ok(barrier) = &self.found.optional.rocshmem_barrier_on_stream {
                 return self
@@ -295,7 +290,7 @@ impl Library for Started {
             }
             // No member leaves an all-to-all before every other has entered it.
             self.quiet(on)?;
-            self.all_to_all(team, self.junk, self.junk + self.n_pes() * WORD, WORD, on)
+            self.all_to_all(team, self.scratch, self.scratch + self.n_pes() * WORD, WORD, on)
         }
     }
 
@@ -364,54 +359,12 @@ impl Library for Started {
         on: RawStream,
     ) -> Result<()> {
         const CALL: &str = "rocSHMEM's reduction";
-        let Loaded { optional, version, .. } = self.found;
-        let unsupported = |reason| Error::Unsupported {
-            backend: crate::NAME,
-            operation: Operation::AllReduce,
-            reason,
-        };
-        let lacking = |why: &libloading::Error| {
-            unsupported(format!("rocSHMEM {version} lacks it ({})", root_cause(why)))
-        };
-        // SAFETY: the variable is written only by the start.
-        let context =
-            unsafe { optional.ROCSHMEM_HOST_CTX_DEFAULT.as_ref().map_err(lacking)?.read() };
         in_pieces(count * dtype.size(), |at, bytes| {
-            let (team, count, on) = (team.0 as _, (bytes / dtype.size()) as c_int, on.0 as _);
-            macro_rules! dispatch {
-                ($($dtype:ident $op:ident $function:ident)*) => {
-                    match (dtype, op) {
-                        $((DType::$dtype, ReduceOp::$op) => {
-                            let reduce = optional.$function.as_ref().map_err(lacking)?;
-                            let (dst, src) = ((dst + at) as _, (src + at) as _);
-                            // SAFETY: these elements lie within the caller's buffers.
-                            self.launch(CALL, || unsafe { reduce(context, team, dst, src, count, on) })?
-                        })*
-                        _ => return Err(unsupported(format!("rocSHMEM is not used for {op} of {dtype}"))),
-                    }
-                };
-            }
-            let status = dispatch! {
-                I32 Sum rocshmem_ctx_int_sum_reduce_on_stream
-                I32 Product rocshmem_ctx_int_prod_reduce_on_stream
-                I32 Min rocshmem_ctx_int_min_reduce_on_stream
-                I32 Max rocshmem_ctx_int_max_reduce_on_stream
-                I32 And rocshmem_ctx_int_and_reduce_on_stream
-                I32 Or rocshmem_ctx_int_or_reduce_on_stream
-                I32 Xor rocshmem_ctx_int_xor_reduce_on_stream
-                I64 Sum rocshmem_ctx_long_sum_reduce_on_stream
-                I64 Product rocshmem_ctx_long_prod_reduce_on_stream
-                I64 Min rocshmem_ctx_long_min_reduce_on_stream
-                I64 Max rocshmem_ctx_long_max_reduce_on_stream
-                I64 And rocshmem_ctx_long_and_reduce_on_stream
-                I64 Or rocshmem_ctx_long_or_reduce_on_stream
-                I64 Xor rocshmem_ctx_long_xor_reduce_on_stream
-                F32 Sum rocshmem_ctx_float_sum_reduce_on_stream
-                F32 Product rocshmem_ctx_float_prod_reduce_on_stream
-                F64 Sum rocshmem_ctx_double_sum_reduce_on_stream
-                F64 Product rocshmem_ctx_double_prod_reduce_on_stream
-            };
-            check(CALL, status)
+            let (buffers, count) = ((dst + at, src + at), bytes / dtype.size());
+            // SAFETY: these elements lie within the caller's buffers.
+            let queue =
+                || unsafe { reductions::queue(self.found, team, buffers, count, (dtype, op), on) };
+            check(CALL, self.launch(CALL, queue)??)
         })
     }
 
@@ -423,7 +376,7 @@ impl Library for Started {
         let (operation, version) = (Operation::Kernel, &self.found.version);
         let init = self.found.optional.rocshmem_hipmodule_init.as_ref().map_err(|why| {
             let reason = format!("rocSHMEM {version} takes no modules ({})", root_cause(why));
-            Error::Unsupported { backend: crate::NAME, operation, reason }
+            unsupported(operation, reason)
         })?;
         let _current = self.gpu.enter()?;
         // SAFETY: the library is started, and the caller vouches for the handles.
@@ -439,13 +392,5 @@ impl Library for Started {
     fn finalize(&mut self) -> Result<()> {
         call!(self.rocshmem_finalize());
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn no_team_of_a_world_that_would_overrun_the_flags_is_reduced_by_rocshmem() {
-        assert_eq!([128, 130].map(|n_pes| super::reduces_rightly(7, 2, n_pes)), [true, false]);
     }
 }

@@ -5,10 +5,10 @@ use std::{env, fs};
 use shmem_api::{Error, Result};
 use shmem_platform::internal::search::{folder_in, loaded};
 
-use crate::library::coherence::ALLOCATOR;
+use super::coherence::ALLOCATOR;
 
 /// `is_remote` says that PE 0 is on another host.
-pub fn admit(n_pes: usize, is_remote: bool) -> Result<()> {
+pub fn check(n_pes: usize, is_remote: bool) -> Result<()> {
     let value = |name| env::var(name).unwrap_or_default();
     let (transport, allocator) = (value("ROCSHMEM_BACKEND"), value(ALLOCATOR).to_lowercase());
     // rocSHMEM looks for these words anywhere in the value, in this order.

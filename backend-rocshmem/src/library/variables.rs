@@ -31,8 +31,8 @@ fn heap_needed(settings: &Settings) -> usize {
     needed.checked_next_multiple_of(2 << 20).unwrap_or(needed)
 }
 
-/// Each PE tests the limit alone, and the others then wait for it for ever. So it must be out of
-/// reach: above our own, our built-in teams, and rocSHMEM's two.
+/// Each PE tests the limit alone, and the others then wait for it for ever. So it must be above
+/// our own, our built-in teams, and rocSHMEM's two.
 fn teams_needed(settings: &Settings) -> usize {
     settings.max_teams + Scope::SLOTS + 2
 }
@@ -72,7 +72,7 @@ impl Limits {
     }
 
     /// Refuses a job that these limits, or the GPU's `free` memory, cannot hold.
-    pub fn admit(self, settings: &Settings, free: usize) -> Result<()> {
+    pub fn check(self, settings: &Settings, free: usize) -> Result<()> {
         let needs = [
             (HEAP_SIZE, self.heap, heap_needed(settings), "SHMEM_SYMMETRIC_SIZE and our scratch"),
             (MAX_TEAMS, self.teams, teams_needed(settings), "SHMEM_MAX_TEAMS"),

@@ -679,12 +679,6 @@ pub struct Hip {
         kind: hipMemcpyKind,
         stream: hipStream_t,
     ) -> hipError_t,
-    pub hipMemsetAsync: unsafe extern "C" fn(
-        dst: *mut ::core::ffi::c_void,
-        value: ::core::ffi::c_int,
-        sizeBytes: usize,
-        stream: hipStream_t,
-    ) -> hipError_t,
     pub hipMemGetInfo: unsafe extern "C" fn(
         free: *mut usize,
         total: *mut usize,
@@ -835,8 +829,6 @@ impl Hip {
             .map(|sym| *sym)?;
         let hipMemcpyAsync = unsafe { __library.get(b"hipMemcpyAsync\0") }
             .map(|sym| *sym)?;
-        let hipMemsetAsync = unsafe { __library.get(b"hipMemsetAsync\0") }
-            .map(|sym| *sym)?;
         let hipMemGetInfo = unsafe { __library.get(b"hipMemGetInfo\0") }
             .map(|sym| *sym)?;
         let hipModuleGetFunction = unsafe { __library.get(b"hipModuleGetFunction\0") }
@@ -905,7 +897,6 @@ impl Hip {
             hipFree,
             hipModuleGetGlobal,
             hipMemcpyAsync,
-            hipMemsetAsync,
             hipMemGetInfo,
             hipModuleGetFunction,
             hipFuncGetAttribute,

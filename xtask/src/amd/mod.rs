@@ -12,14 +12,12 @@ use std::sync::Mutex;
 use anyhow::{Result, ensure};
 use shmem_gpu::internal::rtc::Rtc;
 use shmem_gpu::internal::{Compiler, source};
-use shmem_platform::internal::search;
 
 use self::audited::Audited;
 use self::clang::Clang;
 use crate::hiprtc::Hiprtc;
 use crate::output::root;
 use crate::packages::Package::{self, CondaWithDependencies, Wheel};
-use crate::sys::hiprtc as sys;
 use crate::{audit, programs};
 
 /// conda-forge's runtime comes without headers. This wheel carries AMD's, of HIP 6.2.
@@ -81,7 +79,7 @@ pub fn kernels() -> Result<()> {
 
     programs::check(&clang, None, &["-Werror"])?;
     let (mut hiprtc, file) = (open(GFX942)?, tempfile::Builder::new().suffix(".bc").tempfile()?);
-    fs::write(&file, stand_in_bitcode(&library, GFX942)?)?;
+    fs::write(&file, stand_in_bitcode(&hiprtc, &library, GFX942)?)?;
     hiprtc.bitcode = Ok(file.path().into());
     let hiprtc = Audited { compiler: &hiprtc, faults };
     programs::check(&hiprtc, None, &["-Werror"])?;
@@ -91,22 +89,13 @@ pub fn kernels() -> Result<()> {
     audit::conclude(&faults.lock().expect("no thread panics"))
 }
 
-fn stand_in_bitcode(library: &Path, target: &str) -> Result<Vec<u8>> {
+fn stand_in_bitcode(hiprtc: &Hiprtc, library: &Path, target: &str) -> Result<Vec<u8>> {
     let options = [format!("--offload-arch={target}"), "-fgpu-rdc".into(), "-O3".into()];
     // SAFETY: the file is hiprtc, which stays loaded. Its bitcode getters are typed as those of its code.
     unsafe {
-        let api = search::open(library, sys::Hiprtc::from_library).map_err(anyhow::Error::msg)?;
         let handle = libloading::Library::new(library)?;
-        let rtc = Rtc {
-            call: "hiprtcCompileProgram",
-            list: std::convert::identity,
-            create_program: api.hiprtcCreateProgram,
-            compile_program: api.hiprtcCompileProgram,
-            destroy_program: api.hiprtcDestroyProgram,
-            get_error_string: api.hiprtcGetErrorString,
-            log: (api.hiprtcGetProgramLogSize, api.hiprtcGetProgramLog),
-            image: (*handle.get("hiprtcGetBitcodeSize")?, *handle.get("hiprtcGetBitcode")?),
-        };
+        let image = (*handle.get("hiprtcGetBitcodeSize")?, *handle.get("hiprtcGetBitcode")?);
+        let rtc = Rtc { image, ..hiprtc.rtc() };
         Ok(rtc.compile("stand_in.hip", include_str!("stand_in.hip"), &[], &options)?.0)
     }
 }

@@ -13,7 +13,7 @@ pub const HIP: Table = Table {
         hipDeviceGetAttribute hipDeviceGetP2PAttribute hipDeviceGetPCIBusId hipDeviceGetByPCIBusId
         hipDeviceGetStreamPriorityRange
         hipMemGetInfo hipMalloc hipFree hipHostMalloc hipHostGetDevicePointer
-        hipHostRegister hipHostUnregister hipMemcpyAsync hipMemsetAsync
+        hipHostRegister hipHostUnregister hipMemcpyAsync
         hipStreamCreateWithPriority hipStreamDestroy hipStreamQuery hipStreamWaitEvent
         hipStreamGetCaptureInfo hipStreamBeginCapture hipStreamEndCapture
         hipEventCreate hipEventRecord hipEventQuery hipEventElapsedTime

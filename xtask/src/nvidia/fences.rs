@@ -3,7 +3,6 @@
 use std::path::Path;
 
 use anyhow::Result;
-use shmem_api::Settings;
 use shmem_api::internal::Cache;
 use shmem_gpu::internal::{Builder, Compiler, Program, VendorCalls, source};
 
@@ -82,9 +81,8 @@ impl Compiler for Unlinked {
 pub fn audit(nvrtc: &Path) -> Result<()> {
     // SAFETY: the file comes from a pinned NVRTC wheel.
     let compiler = &Unlinked(unsafe { Nvrtc::open(nvrtc, Target::Ptx(90)) }?);
-    let (folder, mut settings) = (tempfile::tempdir()?, Settings::default());
-    settings.cache_dir = Some(folder.path().into());
-    let builder = Builder { compiler, cache: &Cache::new(&settings) };
+    let (_folder, cache) = crate::programs::empty_cache()?;
+    let builder = Builder { compiler, cache: &cache };
     let header =
         |is_linked| builder.program("fences.cu", include_str!("fences.cu"), &[], is_linked);
     // The other reductions are the same template, and take long to compile.

@@ -3,8 +3,6 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use shmem_api::Settings;
-use shmem_api::internal::Cache;
 use shmem_gpu::internal::Builder;
 
 use crate::linker::Linker;
@@ -22,17 +20,16 @@ pub fn compiler(nvrtc: &Path, nvshmem: Package, arch: i32) -> Result<Nvrtc> {
     // SAFETY: the files come from pinned NVRTC and nvJitLink wheels.
     unsafe {
         let linker = Linker::open(&library, ("as pinned", &archive), include);
-        Ok(Nvrtc::open(nvrtc, Target::Cubin(arch))?.with_linker(|| linker))
+        Ok(Nvrtc::open(nvrtc, Target::Cubin(arch))?.with_linker(|_| linker))
     }
 }
 
 /// Links for each Blackwell GPU, and expects a clear refusal for the one that the archive lacks.
 pub fn check_blackwell(nvrtc: &Path, nvshmem: Package) -> Result<()> {
-    let (folder, mut settings) = (tempfile::tempdir()?, Settings::default());
-    settings.cache_dir = Some(folder.path().into());
-    let cache = &Cache::new(&settings);
-    let link =
-        |arch| anyhow::Ok(Builder { compiler: &compiler(nvrtc, nvshmem, arch)?, cache }.linked());
+    let (_folder, cache) = crate::programs::empty_cache()?;
+    let link = |arch| {
+        anyhow::Ok(Builder { compiler: &compiler(nvrtc, nvshmem, arch)?, cache: &cache }.linked())
+    };
     for arch in [100, 103, 120, 121] {
         let image = link(arch)??;
         // The second byte of a cubin's ELF flags.

@@ -55,7 +55,7 @@ pub fn bindings(check: bool) -> Result<()> {
     tables::NVJITLINK.generate(&nvjitlink, check)?;
     let include = include_folders(OLDEST_NVSHMEM)?;
     tables::RECENT_DRIVER.generate(&include, check)?;
-    for table in [tables::NVSHMEM, tables::VERSION, tables::REDUCTIONS] {
+    for table in [tables::NVSHMEM, tables::OPTIONAL] {
         table.generate(&include, check)?;
     }
     Ok(())
@@ -64,7 +64,7 @@ pub fn bindings(check: bool) -> Result<()> {
 pub fn symbols() -> Result<()> {
     for package in [OLDEST_NVSHMEM, RECENT_NVSHMEM] {
         let library = package.path("nvidia/nvshmem/lib/libnvshmem_host.so.3")?;
-        for table in [tables::NVSHMEM, tables::VERSION, tables::REDUCTIONS] {
+        for table in [tables::NVSHMEM, tables::OPTIONAL] {
             table.resolve_in(&library)?;
         }
     }

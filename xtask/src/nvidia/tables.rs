@@ -16,14 +16,14 @@ pub const DRIVER: Table = Table {
         cuCtxGetCurrent cuCtxSetCurrent cuCtxGetDevice cuCtxGetExecAffinity
         cuCtxGetStreamPriorityRange cuCtxSynchronize
         cuMemGetInfo_v2 cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemHostGetDevicePointer_v2
-        cuMemHostRegister_v2 cuMemHostUnregister cuMemcpyAsync cuMemsetD8Async
+        cuMemHostRegister_v2 cuMemHostUnregister cuMemcpyAsync
         cuStreamCreateWithPriority cuStreamDestroy_v2 cuStreamQuery cuStreamSynchronize
         cuStreamWaitEvent cuStreamGetCaptureInfo_v2 cuStreamBeginCapture_v2 cuStreamEndCapture
         cuStreamWaitValue64_v2 cuEventCreate cuEventRecord cuEventQuery cuEventElapsedTime
         cuGraphInstantiateWithFlags cuGraphDestroy cuGraphLaunch cuGraphExecDestroy
         cuModuleLoadData cuModuleGetFunction cuFuncGetAttribute cuLaunchKernelEx cuLaunchKernel
         cuModuleGetGlobal_v2 cuFuncSetAttribute cuOccupancyMaxActiveBlocksPerMultiprocessor
-        cuLaunchCooperativeKernel",
+        cuLaunchCooperativeKernel cuPointerGetAttribute",
     constants: "
         CUDA_SUCCESS CUDA_ERROR_OUT_OF_MEMORY CUDA_ERROR_STUB_LIBRARY CUDA_ERROR_NO_DEVICE
         CUDA_ERROR_INVALID_CONTEXT CUDA_ERROR_NOT_READY CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -38,7 +38,8 @@ pub const DRIVER: Table = Table {
         CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
         CUDA_ERROR_INVALID_VALUE CUDA_ERROR_NOT_FOUND CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES
-        CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE",
+        CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED
+        CU_POINTER_ATTRIBUTE_MEMORY_TYPE",
     enums: "CUstream_flags CUstreamWaitValue_flags CUevent_flags",
     optional: false,
 };
@@ -79,7 +80,7 @@ pub const NVRTC: Table = Table {
         nvrtcCreateProgram nvrtcDestroyProgram nvrtcCompileProgram
         nvrtcGetProgramLogSize nvrtcGetProgramLog nvrtcGetCUBINSize nvrtcGetCUBIN
         nvrtcGetPTXSize nvrtcGetPTX",
-    constants: "NVRTC_SUCCESS",
+    constants: "",
     enums: "",
     optional: false,
 };
@@ -107,21 +108,13 @@ pub const NVSHMEM: Table = Table {
     optional: false,
 };
 
-/// A table of its own, so that a library that lacks other functions can still say how old it is.
-pub const VERSION: Table = Table {
-    file: "backend-nvshmem/src/sys/version.rs",
-    name: "Version",
-    functions: "nvshmemx_vendor_get_version_info",
-    constants: "",
-    enums: "",
-    ..NVSHMEM
-};
-
-/// Only the fallback path reduces through NVSHMEM, so a library may lack some of these.
-pub const REDUCTIONS: Table = Table {
-    file: "backend-nvshmem/src/sys/reductions.rs",
-    name: "Reductions",
+/// A library that lacks required functions can still say how old it is. Only the fallback path
+/// reduces through NVSHMEM, so it may lack some reductions.
+pub const OPTIONAL: Table = Table {
+    file: "backend-nvshmem/src/sys/optional.rs",
+    name: "Optional",
     functions: "
+        nvshmemx_vendor_get_version_info
         nvshmemx_int32_sum_reduce_on_stream nvshmemx_int32_prod_reduce_on_stream
         nvshmemx_int32_min_reduce_on_stream nvshmemx_int32_max_reduce_on_stream
         nvshmemx_int32_and_reduce_on_stream nvshmemx_int32_or_reduce_on_stream
@@ -132,6 +125,8 @@ pub const REDUCTIONS: Table = Table {
         nvshmemx_int64_xor_reduce_on_stream
         nvshmemx_float_sum_reduce_on_stream nvshmemx_float_prod_reduce_on_stream
         nvshmemx_double_sum_reduce_on_stream nvshmemx_double_prod_reduce_on_stream",
+    constants: "",
+    enums: "",
     optional: true,
-    ..VERSION
+    ..NVSHMEM
 };

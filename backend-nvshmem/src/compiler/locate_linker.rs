@@ -7,7 +7,8 @@ use shmem_api::{Error, Result};
 use shmem_platform::internal::search::{self, Search};
 
 use super::linker::Linker;
-use crate::library::installation::{Installation, site_packages};
+use crate::library::loaded::Loaded;
+use crate::library::locate::site_packages;
 
 /// A header of each package that NVSHMEM's headers include.
 const CUDA_HEADERS: [&str; 3] = ["cuda_runtime.h", "crt/host_defines.h", "cuda/std/type_traits"];
@@ -16,65 +17,59 @@ fn missing(message: String) -> Error {
     Error::Vendor { call: "finding what links them", message }
 }
 
-impl Installation {
-    /// The linker that goes with the NVRTC at `nvrtc`, which is of this major version.
-    pub fn linker(&self, nvrtc: &Path, major: i32) -> Result<Linker> {
-        let (archive, headers) = self.device_parts(major)?;
-        let roots = self.cuda_roots(nvrtc, major);
-        let include = [vec![headers], cuda_headers(&roots, major)?].concat();
-        let library = find_nvjitlink(&roots, nvrtc, major)?;
-        // SAFETY: this name belongs to nvJitLink.
-        unsafe { Linker::open(&library, (&self.version, &archive), include) }
-    }
+/// The linker that goes with the NVRTC at `nvrtc`, which is of this major version.
+pub fn find(nvshmem: &Loaded, nvrtc: &Path, major: i32) -> Result<Linker> {
+    let (archive, headers) = device_parts(nvshmem, major)?;
+    let roots = cuda_roots(nvshmem, nvrtc, major);
+    let include = [vec![headers], cuda_headers(&roots, major)?].concat();
+    let library = find_nvjitlink(&roots, nvrtc, major)?;
+    // SAFETY: this name belongs to nvJitLink.
+    unsafe { Linker::open(&library, (&nvshmem.version, &archive), include) }
+}
 
-    /// The archive, and the folder of headers.
-    fn device_parts(&self, major: i32) -> Result<(PathBuf, PathBuf)> {
-        let archive = self.path.with_file_name("libnvshmem_device.a");
-        let beside = self.path.ancestors().nth(2).map(|home| home.join("include"));
-        let folders = beside.into_iter().chain([format!("/usr/include/nvshmem_{major}").into()]);
-        let headers = folders.into_iter().find(|folder| folder.join("nvshmem.h").is_file());
-        headers.filter(|_| archive.is_file()).map(|headers| (archive.clone(), headers)).ok_or_else(|| {
+/// The archive, and the folder of headers.
+fn device_parts(nvshmem: &Loaded, major: i32) -> Result<(PathBuf, PathBuf)> {
+    let archive = nvshmem.path.with_file_name("libnvshmem_device.a");
+    let beside = nvshmem.path.ancestors().nth(2).map(|home| home.join("include"));
+    let folders = beside.into_iter().chain([format!("/usr/include/nvshmem_{major}").into()]);
+    let headers = folders.into_iter().find(|folder| folder.join("nvshmem.h").is_file());
+    headers.filter(|_| archive.is_file()).map(|headers| (archive.clone(), headers)).ok_or_else(
+        || {
             missing(format!(
                 "{} or NVSHMEM's headers are absent; install its development and static packages, \
                  or run `pip install nvidia-nvshmem-cu{major}`",
                 archive.display()
             ))
-        })
-    }
+        },
+    )
+}
 
-    /// Folders that may have `include` and `lib` or `lib64`, the likeliest to fit this NVRTC first.
-    fn cuda_roots(&self, nvrtc: &Path, major: i32) -> Vec<PathBuf> {
-        let above = |file: &Path, levels| file.ancestors().nth(levels).map(Path::to_owned);
-        let wheels: &[&str] = match major {
-            12 => &["cuda_runtime", "cuda_nvcc", "cuda_cccl", "nvjitlink"],
-            _ => &["cu13"],
-        };
-        let vendors =
-            [above(nvrtc, 3), site_packages(&self.path).map(|folder| folder.join("nvidia"))];
-        let wheels = vendors
-            .iter()
-            .flatten()
-            .flat_map(|nvidia| wheels.iter().map(|wheel| nvidia.join(wheel)));
-        let nvcc = search::programs("nvcc").filter_map(|file| file.canonicalize().ok());
-        let prefixes = (above(nvrtc, 2).into_iter().chain(wheels))
-            .chain(
-                ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"]
-                    .into_iter()
-                    .filter_map(search::folder_in),
-            )
-            .chain(nvcc.filter_map(|nvcc| above(&nvcc, 2)))
-            .chain(search::expand(Path::new("/usr/local"), &format!("cuda-{major}*")))
-            .chain(["/usr/local/cuda".into(), "/usr".into()]);
-        let mut roots = Vec::new();
-        for prefix in prefixes.filter(|prefix| prefix.is_absolute() && prefix.is_dir()) {
-            for root in [vec![prefix.clone()], search::expand(&prefix, "targets/*")].concat() {
-                if !roots.contains(&root) {
-                    roots.push(root);
-                }
+/// Folders that may have `include` and `lib` or `lib64`, the likeliest to fit this NVRTC first.
+fn cuda_roots(nvshmem: &Loaded, nvrtc: &Path, major: i32) -> Vec<PathBuf> {
+    let above = |file: &Path, levels| file.ancestors().nth(levels).map(Path::to_owned);
+    let wheels: &[&str] = match major {
+        12 => &["cuda_runtime", "cuda_nvcc", "cuda_cccl", "nvjitlink"],
+        _ => &["cu13"],
+    };
+    let vendors =
+        [above(nvrtc, 3), site_packages(&nvshmem.path).map(|folder| folder.join("nvidia"))];
+    let wheels =
+        vendors.iter().flatten().flat_map(|nvidia| wheels.iter().map(|wheel| nvidia.join(wheel)));
+    let nvcc = search::programs("nvcc").filter_map(|file| file.canonicalize().ok());
+    let prefixes = (above(nvrtc, 2).into_iter().chain(wheels))
+        .chain(["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"].into_iter().filter_map(search::folder_in))
+        .chain(nvcc.filter_map(|nvcc| above(&nvcc, 2)))
+        .chain(search::expand(Path::new("/usr/local"), &format!("cuda-{major}*")))
+        .chain(["/usr/local/cuda".into(), "/usr".into()]);
+    let mut roots = Vec::new();
+    for prefix in prefixes.filter(|prefix| prefix.is_absolute() && prefix.is_dir()) {
+        for root in [vec![prefix.clone()], search::expand(&prefix, "targets/*")].concat() {
+            if !roots.contains(&root) {
+                roots.push(root);
             }
         }
-        roots
     }
+    roots
 }
 
 /// The folders to include. One root that has every header is better than a mix of releases.

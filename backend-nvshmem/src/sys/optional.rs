@@ -8,8 +8,16 @@ pub struct CUstream_st {
 }
 pub type cudaStream_t = *mut CUstream_st;
 pub type nvshmem_team_t = i32;
-pub struct Reductions {
+pub struct Optional {
     __library: ::libloading::Library,
+    pub nvshmemx_vendor_get_version_info: Result<
+        unsafe extern "C" fn(
+            major: *mut ::core::ffi::c_int,
+            minor: *mut ::core::ffi::c_int,
+            patch: *mut ::core::ffi::c_int,
+        ),
+        ::libloading::Error,
+    >,
     pub nvshmemx_int32_and_reduce_on_stream: Result<
         unsafe extern "C" fn(
             team: nvshmem_team_t,
@@ -191,12 +199,16 @@ pub struct Reductions {
         ::libloading::Error,
     >,
 }
-impl Reductions {
+impl Optional {
     pub unsafe fn from_library<L>(library: L) -> Result<Self, ::libloading::Error>
     where
         L: Into<::libloading::Library>,
     {
         let __library = library.into();
+        let nvshmemx_vendor_get_version_info = unsafe {
+            __library.get(b"nvshmemx_vendor_get_version_info\0")
+        }
+            .map(|sym| *sym);
         let nvshmemx_int32_and_reduce_on_stream = unsafe {
             __library.get(b"nvshmemx_int32_and_reduce_on_stream\0")
         }
@@ -269,8 +281,9 @@ impl Reductions {
             __library.get(b"nvshmemx_double_prod_reduce_on_stream\0")
         }
             .map(|sym| *sym);
-        Ok(Reductions {
+        Ok(Optional {
             __library,
+            nvshmemx_vendor_get_version_info,
             nvshmemx_int32_and_reduce_on_stream,
             nvshmemx_int64_and_reduce_on_stream,
             nvshmemx_int32_or_reduce_on_stream,

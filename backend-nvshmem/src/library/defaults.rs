@@ -1,0 +1,37 @@
+//! The values that NVSHMEM's variables should have, where the user has given them none.
+
+use std::env;
+use std::path::Path;
+
+use shmem_api::{Collectives, Settings};
+use shmem_platform::internal::search;
+
+use super::network;
+use crate::cuda::nvml;
+
+pub type Variable = (&'static str, &'static str);
+
+/// Otherwise NVSHMEM listens on an outward interface.
+pub const LOOPBACK: Variable = ("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", "lo");
+
+/// Where multicast cannot be set up, the start fails. Only NVSHMEM's own collectives gain from it.
+pub fn multicast(settings: &Settings) -> Option<Variable> {
+    (settings.collectives != Collectives::Vendor).then_some(("NVSHMEM_DISABLE_NVLS", "1"))
+}
+
+/// A one-host job has no use for a network, unless an adapter can do the atomics that its GPUs'
+/// links lack. `devices` is `/dev`.
+pub fn no_network(devices: &Path) -> Option<Variable> {
+    const NAME: &str = "NVSHMEM_REMOTE_TRANSPORT";
+    let is_gpu = |file: &Path| file.to_string_lossy().ends_with(|last: char| last.is_ascii_digit());
+    // NVML is slow to start, so it is asked last, and not at all once the choice is made.
+    let is_of_use = env::var_os(NAME).is_none_or(|chosen| chosen.is_empty())
+        && network::has_adapter(devices)
+        && search::expand(devices, "nvidia*").iter().filter(|file| is_gpu(file)).count() > 1
+        && nvml::some_lack_atomics();
+    (!is_of_use).then_some((NAME, "none"))
+}
+
+pub fn one_host() -> Vec<Variable> {
+    [LOOPBACK].into_iter().chain(no_network(Path::new("/dev"))).collect()
+}

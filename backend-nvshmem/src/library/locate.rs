@@ -1,0 +1,87 @@
+//! Where NVSHMEM is installed.
+
+use std::path::{Path, PathBuf};
+
+use shmem_api::Result;
+use shmem_api::platform::Arch;
+use shmem_platform::internal::search::{self, Search};
+
+use crate::error::unavailable;
+
+const FILE: &str = "libnvshmem_host.so.3";
+pub const HPC_SDK: &str = "/opt/nvidia/hpc_sdk";
+
+pub fn host_library(cuda: i32) -> Result<PathBuf> {
+    const IN_PYTHON: &[&str] = &["nvidia/nvshmem/lib"];
+    let mut search = Search::new(&[FILE]);
+    // A second copy beside the one that PyTorch has loaded would fight it over the GPU.
+    if let Some(path) = search.loaded() {
+        return Ok(path);
+    }
+    if let Some(path) = search.required_in("NVSHMEM_HOME", &["lib", "lib64", "."])? {
+        return Ok(path);
+    }
+    // The HPC SDK and NVIDIA's system packages keep a build for each CUDA version. A driver runs
+    // those of its own major version and earlier ones.
+    let by_cuda = |search: &mut Search, root: Option<PathBuf>, folder: fn(i32) -> String| {
+        (12..=cuda).rev().find_map(|major| search.under(&root, &[&folder(major)]))
+    };
+    let root = |path: &str| Some(PathBuf::from(path));
+    let module = search::folder_in("NVHPC_ROOT");
+    let path = (search.pip(IN_PYTHON))
+        .or_else(|| search.conda(IN_PYTHON))
+        .or_else(|| by_cuda(&mut search, module, |n| format!("comm_libs/{n}.*/nvshmem/lib")))
+        .or_else(|| {
+            by_cuda(&mut search, root(HPC_SDK), |n| {
+                format!("Linux_*/*/comm_libs/{n}.*/nvshmem/lib")
+            })
+        })
+        // SAFETY: this name belongs to NVSHMEM.
+        .or_else(|| unsafe { search.loader() })
+        .or_else(|| by_cuda(&mut search, root("/usr"), |n| format!("lib/*-linux-gnu/nvshmem/{n}")))
+        .or_else(|| by_cuda(&mut search, root("/usr"), |n| format!("lib64/nvshmem/{n}")))
+        .or_else(|| search.under(["/usr/local", "/opt"], &["nvshmem/lib"]))
+        .or_else(|| search.ask_python(IN_PYTHON));
+    path.ok_or_else(|| {
+        let fix = how_to_install(cuda);
+        unavailable(format!("there is a GPU, but {FILE} was not found; {fix}. Tried:{search}"))
+    })
+}
+
+pub fn bitcode(arch: Arch) -> Result<PathBuf> {
+    // A running job has loaded its copy, which is found first whatever the CUDA version.
+    let library = host_library(13)?;
+    bitcode_beside(&library, arch).ok_or_else(|| {
+        unavailable(format!(
+            "there is no libnvshmem_device.bc beside {}; install NVSHMEM's pip package",
+            library.display()
+        ))
+    })
+}
+
+/// Release 3.4 has one file for all architectures. Later ones have a few, and their plain one is sm_90's.
+pub fn bitcode_beside(library: &Path, arch: Arch) -> Option<PathBuf> {
+    let (major, minor, _) = arch.version();
+    let up_to_ours = (0..=major * 10 + minor).rev().map(|sm| format!("_sm_{sm}"));
+    (up_to_ours.chain([String::new()]))
+        .map(|suffix| library.with_file_name(format!("libnvshmem_device{suffix}.bc")))
+        .find(|file| file.is_file())
+}
+
+pub fn how_to_install(cuda: i32) -> String {
+    let wheel = format!("nvidia-nvshmem-cu{}", cuda.clamp(12, 13));
+    format!("run `pip install --upgrade {wheel}`, or set NVSHMEM_HOME to an installation")
+}
+
+/// The folder of Python packages that holds this NVSHMEM, if it came in a wheel.
+pub fn site_packages(library: &Path) -> Option<&Path> {
+    library.ancestors().nth(4).filter(|_| library.ends_with(format!("nvidia/nvshmem/lib/{FILE}")))
+}
+
+pub fn is_wheel_for_cuda_13(library: &Path) -> bool {
+    site_packages(library).is_some_and(|folder| {
+        let has =
+            |n| !search::expand(folder, &format!("nvidia_nvshmem_cu{n}-*.dist-info")).is_empty();
+        has(13) && !has(12)
+    })
+}
