@@ -38,13 +38,17 @@ impl Drop for Current {
     }
 }
 
-/// Makes one driver call with the context current.
+/// Makes one driver call with the context current. With `unless`, that status gives false, and
+/// success gives true.
 macro_rules! within {
-    ($gpu:expr, $function:ident($($argument:expr),* $(,)?)) => {{
+    ($gpu:expr, $function:ident($($argument:expr),* $(,)?) $(, unless $expected:ident)?) => {{
         let _current = $gpu.enter()?;
         // SAFETY: outputs are locals, and the callers of `Driver`'s unsafe methods vouch for the
         // handles and addresses.
-        unsafe { call!($gpu.cuda, $function($($argument),*)) }
+        let status = unsafe { ($gpu.cuda.api.$function)($($argument),*) };
+        let check = || $gpu.cuda.check(stringify!($function), status);
+        $(let check = || if status == $expected { Ok(false) } else { check().map(|()| true) };)?
+        check()
     }};
 }
 pub(crate) use within;
@@ -105,14 +109,11 @@ impl Gpu {
         self.attribute(CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED).is_ok_and(|claim| claim != 0)
     }
 
-    /// Whether the driver knows of no memory at this address.
-    pub fn is_unallocated(&self, address: usize) -> Result<bool> {
-        let (_current, mut kind) = (self.enter()?, 0_u32);
-        let (output, attribute) = ((&raw mut kind).cast(), CU_POINTER_ATTRIBUTE_MEMORY_TYPE);
-        // SAFETY: the output has this attribute's type, and the address is only looked up.
-        let status =
-            unsafe { (self.cuda.api.cuPointerGetAttribute)(output, attribute, address as _) };
-        Ok(status == CUDA_ERROR_INVALID_VALUE)
+    /// Whether the driver knows of memory at this address.
+    pub fn is_allocated(&self, address: usize) -> Result<bool> {
+        let (mut answer, kind) = (0_u32, CU_POINTER_ATTRIBUTE_MEMORY_TYPE);
+        let (answer, address) = ((&raw mut answer).cast(), address as _);
+        within!(self, cuPointerGetAttribute(answer, kind, address), unless CUDA_ERROR_INVALID_VALUE)
     }
 
     /// Blocks until the stream is idle.
@@ -134,13 +135,6 @@ impl Gpu {
         // SAFETY: our context is never released.
         unsafe { call!(cuda, cuCtxSetCurrent(ours)) }?;
         Ok(Current { cuda, displaced: Some(current) })
-    }
-
-    fn is_ready(&self, call: &'static str, status: CUresult) -> Result<bool> {
-        match status {
-            CUDA_ERROR_NOT_READY => Ok(false),
-            _ => self.cuda.check(call, status).map(|()| true),
-        }
     }
 }
 
@@ -181,13 +175,10 @@ impl Driver for Gpu {
     }
 
     fn alloc(&self, bytes: usize) -> Result<Option<usize>> {
-        let _current = self.enter()?;
-        let mut address = 0;
-        // SAFETY: the output is valid.
-        match unsafe { (self.cuda.api.cuMemAlloc_v2)(&mut address, bytes.max(1)) } {
-            CUDA_ERROR_OUT_OF_MEMORY => Ok(None),
-            status => self.cuda.check("cuMemAlloc_v2", status).map(|()| Some(address as usize)),
-        }
+        let (mut address, bytes) = (0, bytes.max(1));
+        let fits =
+            within!(self, cuMemAlloc_v2(&mut address, bytes), unless CUDA_ERROR_OUT_OF_MEMORY)?;
+        Ok(fits.then_some(address as usize))
     }
 
     unsafe fn free(&self, address: usize) -> Result<()> {
@@ -230,9 +221,7 @@ impl Driver for Gpu {
     }
 
     unsafe fn is_idle(&self, stream: RawStream) -> Result<bool> {
-        let _current = self.enter()?;
-        // SAFETY: the caller vouches for the stream.
-        self.is_ready("cuStreamQuery", unsafe { (self.cuda.api.cuStreamQuery)(stream.0 as _) })
+        within!(self, cuStreamQuery(stream.0 as _), unless CUDA_ERROR_NOT_READY)
     }
 
     unsafe fn capture_id(&self, stream: RawStream) -> Result<Option<u64>> {
@@ -260,9 +249,7 @@ impl Driver for Gpu {
     }
 
     unsafe fn is_done(&self, event: RawEvent) -> Result<bool> {
-        let _current = self.enter()?;
-        // SAFETY: the caller vouches for the event.
-        self.is_ready("cuEventQuery", unsafe { (self.cuda.api.cuEventQuery)(event.0 as _) })
+        within!(self, cuEventQuery(event.0 as _), unless CUDA_ERROR_NOT_READY)
     }
 
     unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()> {

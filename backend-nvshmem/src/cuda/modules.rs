@@ -6,18 +6,10 @@ use std::ptr::null_mut;
 use shmem_api::{Error, Grid, Operation, Result};
 use shmem_gpu::internal::{KernelFacts, Loader, RawKernel, RawModule, RawStream};
 
-use super::driver::call;
 use super::gpu::{Gpu, within};
 use crate::sys::cuda::*;
 
 impl Gpu {
-    fn is_found(&self, call: &'static str, status: CUresult) -> Result<bool> {
-        match status {
-            CUDA_ERROR_NOT_FOUND => Ok(false),
-            _ => self.cuda.check(call, status).map(|()| true),
-        }
-    }
-
     /// `None` before CUDA 12.4.
     ///
     /// # Safety
@@ -47,20 +39,16 @@ impl Loader for Gpu {
     }
 
     unsafe fn variable(&self, module: RawModule, name: &CStr) -> Result<Option<(usize, usize)>> {
-        let (_current, api, mut address, mut size) = (self.enter()?, &self.cuda.api, 0, 0);
-        // SAFETY: the outputs are valid, and the caller vouches for the module.
-        let status = unsafe {
-            (api.cuModuleGetGlobal_v2)(&mut address, &mut size, module.0 as _, name.as_ptr())
-        };
-        Ok(self.is_found("cuModuleGetGlobal_v2", status)?.then_some((address as usize, size)))
+        let (mut address, mut size, module, name) = (0, 0, module.0 as _, name.as_ptr());
+        within!(self, cuModuleGetGlobal_v2(&mut address, &mut size, module, name), unless CUDA_ERROR_NOT_FOUND)
+            .map(|is_found| is_found.then_some((address as usize, size)))
     }
 
     unsafe fn kernel(&self, module: RawModule, name: &CStr) -> Result<Option<KernelFacts>> {
-        let (_current, api, mut kernel) = (self.enter()?, &self.cuda.api, null_mut());
-        // SAFETY: the output is valid, and the caller vouches for the module.
-        let status =
-            unsafe { (api.cuModuleGetFunction)(&mut kernel, module.0 as _, name.as_ptr()) };
-        if !self.is_found("cuModuleGetFunction", status)? {
+        let (_current, mut kernel) = (self.enter()?, null_mut());
+        let (module, name) = (module.0 as _, name.as_ptr());
+        if !within!(self, cuModuleGetFunction(&mut kernel, module, name), unless CUDA_ERROR_NOT_FOUND)?
+        {
             return Ok(None);
         }
         // Under lazy loading, asking about a kernel's code also brings that code to the device.
@@ -104,32 +92,18 @@ impl Loader for Gpu {
         let (_current, api) = (self.enter()?, &self.cuda.api);
         let [[bx, by, bz], [tx, ty, tz]] =
             [grid.blocks(), grid.threads()].map(|sizes| sizes.map(|size| size as u32));
-        let (kernel, shared, stream) = (kernel.0 as _, grid.shared_bytes() as u32, stream.0 as _);
+        let (kernel, shared, on) = (kernel.0 as _, grid.shared_bytes() as u32, stream.0 as _);
         let list = if arguments.is_empty() { null_mut() } else { arguments.as_mut_ptr() };
+        let (launch, cooperative) = (api.cuLaunchKernel, api.cuLaunchCooperativeKernel);
         // SAFETY: the caller vouches for the handles and the arguments.
-        let (call, status) = unsafe {
-            if grid.is_cooperative() {
-                let status = (api.cuLaunchCooperativeKernel)(
-                    kernel, bx, by, bz, tx, ty, tz, shared, stream, list,
-                );
-                ("cuLaunchCooperativeKernel", status)
-            } else {
-                let status = (api.cuLaunchKernel)(
-                    kernel,
-                    bx,
-                    by,
-                    bz,
-                    tx,
-                    ty,
-                    tz,
-                    shared,
-                    stream,
-                    list,
-                    null_mut(),
-                );
-                ("cuLaunchKernel", status)
+        let status = unsafe {
+            match grid.is_cooperative() {
+                true => cooperative(kernel, bx, by, bz, tx, ty, tz, shared, on, list),
+                false => launch(kernel, bx, by, bz, tx, ty, tz, shared, on, list, null_mut()),
             }
         };
+        let call =
+            if grid.is_cooperative() { "cuLaunchCooperativeKernel" } else { "cuLaunchKernel" };
         self.cuda.check(call, status).map_err(|error| match status {
             // These refuse one launch, and leave the context as it was.
             CUDA_ERROR_INVALID_VALUE

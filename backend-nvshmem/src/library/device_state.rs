@@ -56,6 +56,6 @@ impl DeviceState {
 
     /// Whether NVSHMEM has freed its teams, which leaves their address here.
     pub fn has_lost_teams(&self, gpu: &Gpu) -> bool {
-        self.team_pool != 0 && gpu.is_unallocated(self.team_pool) == Ok(true)
+        self.team_pool != 0 && gpu.is_allocated(self.team_pool) == Ok(false)
     }
 }

@@ -57,6 +57,25 @@ fn calls_work_on_any_device_and_leave_it_current() {
 }
 
 #[test]
+fn a_status_that_is_an_answer_is_no_error() {
+    use shmem_gpu::internal::{Loader, RawEvent, RawModule};
+    const FAULT: usize = 700;
+    isolated!(|machine| machine.with_nvshmem(), {
+        let (_, gpu) = start();
+        let expected = [Some(true), Some(false), None];
+        // SAFETY: the stand-in touches no handle.
+        unsafe {
+            assert_eq!([0, 600, FAULT].map(|status| gpu.is_idle(RawStream(status)).ok()), expected);
+            assert_eq!([0, 600, FAULT].map(|status| gpu.is_done(RawEvent(status)).ok()), expected);
+            let kernel = |status| gpu.kernel(RawModule(status), c"k").ok().map(|it| it.is_some());
+            assert_eq!([0, 500, FAULT].map(kernel), expected);
+        }
+        assert_eq!([1000, 2].map(|status| gpu.alloc(status)), [Ok(Some(0x1000)), Ok(None)]);
+        assert_mentions(gpu.alloc(FAULT).unwrap_err(), &["cuMemAlloc_v2", "700"]);
+    });
+}
+
+#[test]
 fn an_mps_share_limits_the_multiprocessors() {
     for_each(
         &[("0", 132), ("32", 32)],

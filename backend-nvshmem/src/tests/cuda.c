@@ -67,6 +67,12 @@ int cuCtxGetExecAffinity(unsigned affinity[2], int kind) {
     return affinity[1] ? 0 : 224;
 }
 
+/* These give their handle, or their size, as their status. */
+int cuStreamQuery(size_t stream) { return stream; }
+int cuEventQuery(size_t event) { return event; }
+int cuMemAlloc_v2(size_t *address, size_t bytes) { return *address = 0x1000, bytes % 1000; }
+int cuModuleGetFunction(void **kernel, size_t module, const char *name) { return module; }
+
 int cuStreamBeginCapture_v2(void *stream, int mode) { return capturing = 1, 0; }
 int cuStreamEndCapture(void *stream, void **graph) { return capturing = 0, 0; }
 int cuStreamGetCaptureInfo_v2(void *stream, int *status) { return *status = capturing, 0; }

@@ -35,11 +35,18 @@ impl Drop for Current {
     }
 }
 
-/// Makes one HIP call on the GPU. With `status`, it gives that and not a result.
+/// Makes one HIP call on the GPU. With `unless`, that status gives false, and success gives true.
+/// With `status`, it gives that and not a result.
 macro_rules! on {
     ($gpu:expr, $function:ident($($argument:expr),* $(,)?)) => {
         $gpu.hip.check(stringify!($function), on!($gpu, status $function($($argument),*)))
     };
+    ($gpu:expr, $function:ident($($argument:expr),*), unless $expected:ident) => {{
+        let status = on!($gpu, status $function($($argument),*));
+        // The check also clears HIP's record of the failure.
+        let checked = $gpu.hip.check(stringify!($function), status);
+        if status == $expected { Ok(false) } else { checked.map(|()| true) }
+    }};
     ($gpu:expr, status $function:ident($($argument:expr),*)) => {{
         let _current = $gpu.enter()?;
         // SAFETY: outputs are locals, and the callers of `Driver`'s unsafe methods vouch for the
@@ -84,11 +91,7 @@ impl Gpu {
     }
 
     fn is_ready(&self, call: &'static str, status: hipError_t) -> Result<bool> {
-        if status == hipErrorNotReady {
-            Ok(false)
-        } else {
-            self.hip.check(call, status).map(|()| true)
-        }
+        Ok(status != hipErrorNotReady && self.hip.check(call, status).map(|()| true)?)
     }
 
     /// # Safety
@@ -125,11 +128,8 @@ impl Driver for Gpu {
 
     fn alloc(&self, bytes: usize) -> Result<Option<usize>> {
         let mut address = null_mut();
-        let status = on!(self, status hipMalloc(&mut address, bytes.max(1)));
-        match self.hip.check("hipMalloc", status) {
-            Err(_) if status == hipErrorOutOfMemory => Ok(None),
-            other => other.map(|()| Some(address as usize)),
-        }
+        let fits = on!(self, hipMalloc(&mut address, bytes.max(1)), unless hipErrorOutOfMemory)?;
+        Ok(fits.then_some(address as usize))
     }
 
     unsafe fn free(&self, address: usize) -> Result<()> {
@@ -146,10 +146,8 @@ impl Driver for Gpu {
     }
 
     unsafe fn register(&self, host: usize, bytes: usize) -> Result<usize> {
-        on!(
-            self,
-            hipHostRegister(host as _, bytes, hipHostRegisterPortable | hipHostRegisterMapped)
-        )?;
+        let flags = hipHostRegisterPortable | hipHostRegisterMapped;
+        on!(self, hipHostRegister(host as _, bytes, flags))?;
         // SAFETY: it was pinned and mapped just now.
         unsafe {
             self.device_address(host as _).or_else(|error| self.unregister(host).and(Err(error)))
