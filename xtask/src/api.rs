@@ -1,11 +1,14 @@
 //! The snapshot of the public API: a file for each library, with a line for each item.
+//!
+//! It names types by their public paths and sorts its lines, so moving code does not change it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use serde_json::Value;
 
 use crate::output::{root, update};
 
@@ -24,7 +27,7 @@ const LIBRARIES: [&str; 9] = [
 /// Traits that the compiler implements and programs cannot name. They differ between its releases.
 const UNSTABLE_TRAITS: [&str; 3] = ["Freeze", "StructuralPartialEq", "UnsafeUnpin"];
 
-/// Brings the snapshot up to date, or with `check` fails if it is not. It never drops a line.
+/// Brings the snapshot up to date, or with `check` fails if it is not.
 pub fn snapshot(check: bool) -> Result<()> {
     // Rustdoc's JSON is unstable. Cargo would rebuild everything if it saw the variable that allows it.
     let (target, folder) = (root().join("target"), tempfile::tempdir()?);
@@ -41,37 +44,79 @@ pub fn snapshot(check: bool) -> Result<()> {
         .status()?;
     ensure!(status.success(), "rustdoc failed");
 
+    // Rustdoc names another crate's type by the module that defines it, which is mostly private.
+    let (mut shortest, mut libraries) = (BTreeMap::<_, String>::new(), Vec::new());
     for library in LIBRARIES {
         let json = target.join(format!("doc/{}.json", library.replace('-', "_")));
-        let api = public_api::Builder::from_rustdoc_json(json)
+        let api = public_api::Builder::from_rustdoc_json(&json)
             .omit_blanket_impls(true)
             .build()
             .context("the public-api crate cannot read this Rust's rustdoc; update it")?;
+        let types = our_types(&serde_json::from_slice(&fs::read(json)?)?);
+        for item in api.items() {
+            let line = item.to_string();
+            if let Some(defined) = types.get(&item.id().0.to_string())
+                && let Some(public) = line.split(ends_path).find(|word| word.contains("::"))
+            {
+                let known = shortest.entry(defined.clone()).or_insert_with(|| public.into());
+                if (public.len(), public) < (known.len(), known) {
+                    *known = public.into();
+                }
+            }
+        }
+        libraries.push((library, api, types));
+    }
+
+    for (library, api, types) in libraries {
+        let own = format!("{}::", library.replace('-', "_"));
+        let rename = |defined: &String| match shortest.get(defined) {
+            Some(_) if defined.starts_with(&own) => None,
+            Some(public) => Some(public.clone()),
+            None => Some(format!(
+                "{}::_::{}",
+                defined.split_once("::")?.0,
+                defined.rsplit_once("::")?.1
+            )),
+        };
+        let names = types.into_values().filter_map(|it| Some((it.clone(), rename(&it)?))).collect();
         let is_stable = |line: &String| {
             !UNSTABLE_TRAITS.iter().any(|name| line.contains(&format!("marker::{name} for")))
         };
-        let items: String = api.items().map(|item| format!("{item}\n")).filter(is_stable).collect();
-        let file = format!("api/{library}.txt");
-        let committed = fs::read_to_string(root().join(&file)).unwrap_or_default();
-        let lost = lost_lines(&committed, &items);
-        ensure!(
-            lost.is_empty(),
-            "{library} no longer has these items, which breaks programs that use them:\n{}\n\
-             Restore them. If no program can tell, delete those lines from {file} and run this again.",
-            lost.join("\n")
-        );
-        update(&file, &items, check, "api")?;
+        let lines = api.items().map(|item| renamed(&format!("{item}\n"), &names));
+        let lines: BTreeSet<_> = lines.filter(is_stable).collect();
+        update(&format!("api/{library}.txt"), &String::from_iter(lines), check, "api")?;
     }
     Ok(())
 }
 
-fn lost_lines<'a>(committed: &'a str, current: &str) -> Vec<&'a str> {
-    let current: BTreeSet<_> = current.lines().collect();
-    committed.lines().filter(|line| !current.contains(line)).collect()
+/// Where each of the workspace's types and traits that `rustdoc` mentions is defined, by its id there.
+fn our_types(rustdoc: &Value) -> BTreeMap<String, String> {
+    let defined = |(id, item): (&String, &Value)| {
+        let path: Vec<_> = item["path"].as_array()?.iter().filter_map(Value::as_str).collect();
+        let is_type = ["struct", "enum", "trait", "type_alias"].contains(&item["kind"].as_str()?);
+        let is_ours = LIBRARIES.contains(&&*path.first()?.replace('_', "-"));
+        (is_type && is_ours).then(|| (id.clone(), path.join("::")))
+    };
+    rustdoc["paths"].as_object().into_iter().flatten().filter_map(defined).collect()
+}
+
+fn ends_path(letter: char) -> bool {
+    !(letter.is_alphanumeric() || "_:".contains(letter))
+}
+
+/// Replaces each of `names` in `line`, also where a member's name follows it.
+fn renamed(line: &str, names: &BTreeMap<String, String>) -> String {
+    let rename = |word: &str| {
+        let mut ends = word.match_indices(|letter| letter == ':' || ends_path(letter));
+        ends.find_map(|(end, _)| Some(names.get(&word[..end])?.clone() + &word[end..]))
+            .unwrap_or_else(|| word.into())
+    };
+    line.split_inclusive(ends_path).map(rename).collect()
 }
 
 #[test]
-fn a_changed_signature_is_lost_and_a_new_item_is_not() {
-    let lost = lost_lines("fn a(u8)\nfn b()\n", "fn a(u16)\nfn b()\nfn c()\n");
-    assert_eq!(lost, ["fn a(u8)"]);
+fn only_whole_paths_are_renamed() {
+    let names = [("a::private::Pe".into(), "a::Pe".into())].into();
+    let line = "fn a::private::Pe::f(&a::private::Pe<T>, a::private::PeTeam) -> a::private::Pe\n";
+    assert_eq!(renamed(line, &names), "fn a::Pe::f(&a::Pe<T>, a::private::PeTeam) -> a::Pe\n");
 }

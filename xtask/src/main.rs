@@ -6,6 +6,8 @@ mod amd;
 mod api;
 mod audit;
 mod bindings;
+#[cfg(test)]
+mod layers;
 mod nvidia;
 mod openshmem;
 mod output;
@@ -28,7 +30,7 @@ use clap::{Parser, ValueEnum};
 /// Developer chores. They install the vendors' packages under target/ as needed.
 #[derive(Parser)]
 enum Chore {
-    /// Add new public items to the snapshot in api/, and fail if one of its items is gone.
+    /// Write the snapshot of the public API in api/, so that a change to it shows in review.
     Api {
         /// Fail if a committed file differs, and write nothing.
         #[arg(long)]
