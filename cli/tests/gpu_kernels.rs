@@ -16,7 +16,7 @@ mod compiler;
 #[allow(dead_code, reason = "the rocSHMEM backend's tests use the rest")]
 mod machine;
 
-use std::env;
+use std::{env, thread};
 
 use anyshmem::{Grid, Pe, Result, TeamRank};
 use machine::{Machine, is_pe, on_pes};
@@ -26,6 +26,7 @@ use machine::{Machine, is_pe, on_pes};
 const EVERY_SIZE: &str = "broadcast_works_at all_gather_works_at all_to_all_works_at \
                           all_reduce_works_at reduce_scatter_works_at";
 const MAPPED: &str = "collectives native, peer access native";
+const UNMAPPED: &str = "collectives emulated, peer access missing";
 
 fn machine(variables: &[(&str, &str)]) -> Machine {
     let mut machine = Machine::with("usual");
@@ -87,26 +88,24 @@ fn five_pes_in_teams() {
 
 #[test]
 fn eight_pes() {
-    passes(8, &[], MAPPED, "all_reduce_works_at all_to_all_works_at");
+    passes(8, &[], MAPPED, "all_reduce_works_at reduce_scatter_works_at all_to_all_works_at");
 }
 
 #[test]
 fn three_unmapped_pes() {
     let cases = format!("{EVERY_SIZE} a_sync_holds halves_accumulate parts_arrive");
-    passes(3, &[("ROCSHMEM_BACKEND", "gda")], "collectives emulated, peer access missing", &cases);
+    passes(3, &[("ROCSHMEM_BACKEND", "gda")], UNMAPPED, &cases);
 }
-
-const FAULTS: &str = "--full failures::different_ failures::counts_ a_mismatch_in one_pe_refuses \
-                      misses_a_collective";
 
 #[test]
 fn mismatched_and_absent_members_are_named() {
-    passes(3, &[], MAPPED, FAULTS);
-}
-
-#[test]
-fn mismatched_and_absent_members_are_named_when_unmapped() {
-    passes(3, &[("SHMEM_PEER_ACCESS", "off")], "peer access missing", FAULTS);
+    let cases = "--full failures::different_ failures::counts_ a_mismatch_in one_pe_refuses \
+                 misses_a_collective";
+    // Both jobs mostly sleep.
+    thread::scope(|scope| {
+        scope.spawn(|| passes(3, &[("SHMEM_PEER_ACCESS", "off")], UNMAPPED, cases));
+        passes(3, &[], MAPPED, cases);
+    });
 }
 
 /// Runs `program` as each PE of a job. It must be the calling test's own closure.

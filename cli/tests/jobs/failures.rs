@@ -1,5 +1,6 @@
 //! Jobs on the mock that fail under `anyshmem run`.
 
+use std::thread;
 use std::time::Duration;
 
 use libtest_mimic::Trial;
@@ -19,6 +20,15 @@ pub fn trials() -> Vec<Trial> {
         the_last_line_names_the_pe_that_returned_early,
         a_hundred_random_kills_hang_nothing_and_leave_nothing,
     })
+}
+
+/// For jobs that spend most of their time asleep, until a deadline.
+fn side_by_side<T: Send>(cases: impl IntoIterator<Item = T>, test: impl Fn(T) + Sync) {
+    thread::scope(|scope| {
+        for case in cases {
+            scope.spawn(|| test(case));
+        }
+    });
 }
 
 fn every_kind_of_failure_ends_the_job_promptly_and_names_its_pe() {
@@ -57,16 +67,17 @@ fn a_pe_that_never_joins_is_named_by_the_timeout() {
 }
 
 fn a_timeout_names_the_absent_pe_and_each_last_call() {
-    for (how, last_call) in [
+    let cases = [
         ("sleep", "PE 5 entered alloc on the host"),
         ("signal", "PE 5 waited for the signal at heap offset"),
         ("team", "PE 5 entered sync on a stream"),
-    ] {
+    ];
+    side_by_side(cases, |(how, last_call)| {
         let ended = run(&format!("SHMEM_TIMEOUT=2500ms anyshmem run -n 8 -- $PE stray {how} 5"));
         let others = "PEs 0, 1, 2, 3, 4, 6, 7 entered barrier on a stream";
         ended.failed(&["which PE 5 never reached", last_call, others]);
         ended.blamed(5);
-    }
+    });
 }
 
 fn a_pe_that_returns_while_streams_wait_for_it_is_named_promptly() {
@@ -83,14 +94,18 @@ fn the_last_line_names_the_pe_that_returned_early() {
 }
 
 fn a_hundred_random_kills_hang_nothing_and_leave_nothing() {
-    let (mut random, mut slowest) = (fastrand::Rng::with_seed(8), Duration::ZERO);
-    for _ in 0..100 {
+    let mut random = fastrand::Rng::with_seed(8);
+    let kills = [(); 100].map(|()| {
         // Spread over magnitudes, to hit the rendezvous and the start as well as the work.
         let (n_pes, magnitude) = (random.usize(2..=5), random.u32(8..=16));
-        let (victim, micros) = (random.usize(..n_pes), random.u32(..1 << magnitude));
-        let ended = run(&format!("anyshmem run -n {n_pes} -- $PE killed-after {micros} {victim}"));
-        assert!(ended.blamed(victim).ends_with("SIGKILL") && ended.code == 137, "{ended}");
-        slowest = slowest.max(ended.since_fault());
-    }
-    assert!(slowest < PROMPTLY, "{slowest:?}");
+        (n_pes, random.usize(..n_pes), random.u32(..1 << magnitude))
+    });
+    side_by_side(kills.chunks(25), |kills| {
+        for &(n_pes, victim, micros) in kills {
+            let ended =
+                run(&format!("anyshmem run -n {n_pes} -- $PE killed-after {micros} {victim}"));
+            assert!(ended.blamed(victim).ends_with("SIGKILL") && ended.code == 137, "{ended}");
+            assert!(ended.since_fault() < PROMPTLY, "{:?}", ended.since_fault());
+        }
+    });
 }

@@ -5,6 +5,7 @@
 mod bench;
 mod command;
 mod processes;
+mod under_the_checker;
 
 use std::process::{Command, Stdio};
 

@@ -1,7 +1,5 @@
 //! `anyshmem selftest --backend check`.
 
-#![cfg(feature = "mock")]
-
 use std::process::Command;
 
 #[test]
