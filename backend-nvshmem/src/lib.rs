@@ -134,7 +134,7 @@ fn start_pe(device: usize, id: Id, place: (usize, usize), settings: &Settings) -
         prebuilt_basic: Some(compiler::PREBUILT_BASIC.as_bytes()),
     };
     // SAFETY: all three are the vendor's own, started on this device.
-    unsafe { GpuShmem::start(gpu, Box::new(library), toolchain, settings) }
+    unsafe { shmem_gpu::internal::start(gpu, Box::new(library), toolchain, settings) }
 }
 
 /// The driver and the library. A failure is not remembered, so that a notebook can install what

@@ -127,7 +127,7 @@ impl Provider for Rocshmem {
         let library = bootstrap::join(&found.library, gpu.clone(), id, join, settings)?;
         let toolchain = Toolchain { compiler: Ok(Box::new(compiler)), prebuilt_basic: None };
         // SAFETY: all three are the vendor's own, started on this device.
-        unsafe { GpuShmem::start(gpu, Box::new(library), toolchain, settings) }
+        unsafe { shmem_gpu::internal::start(gpu, Box::new(library), toolchain, settings) }
     }
 }
 

@@ -16,27 +16,29 @@ pub(crate) const LAST_CALL: usize = 1536;
 /// A table of where each PE's heap is mapped, for kernels that report a failure.
 pub(crate) const CONTROL_BASES: usize = 2048;
 pub(crate) const CHANNEL_BYTES: usize = 192 << 10;
+pub(crate) const TURNS_BYTES: usize = 48;
 
 const MIB: usize = 1 << 20;
 
 /// One team's scratch memory.
 #[derive(Clone, Debug)]
 pub(crate) struct Slot {
-    pub board: usize,
+    /// For the host's collectives.
+    pub sync_area: usize,
     /// For direct collectives; `work` follows it.
     pub channel: usize,
     /// The inboxes of direct collectives, or room to convert and pack for the vendor's.
     pub work: Range<usize>,
-    /// For meetings by puts; they follow `work`.
+    /// For handshakes by puts; they follow `work`.
     pub inboxes: [Inbox; 2],
-    /// `Turns` in the kernels; it follows the inboxes.
+    /// The team's `Turns`; it follows the inboxes.
     pub turns: usize,
     /// The world rank of each member, as words; it comes next.
     pub members: usize,
     pub staging: Range<usize>,
 }
 
-/// A count of the meetings held here, and a signature from each member.
+/// A count of the handshakes made here, and a signature from each member.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Inbox {
     pub epoch: usize,
@@ -71,14 +73,14 @@ impl Layout {
             let (work, staging) =
                 if index == Scope::World as usize { (8 * MIB, 16 * MIB) } else { (MIB, MIB) };
             Slot {
-                board: take(SyncArea::BYTES).start,
+                sync_area: take(SyncArea::BYTES).start,
                 channel: take(CHANNEL_BYTES).start,
                 work: take(work),
                 inboxes: [(); 2].map(|()| Inbox {
                     epoch: take(8).start,
                     rows: take(n_pes * size_of::<Signature>()).start,
                 }),
-                turns: take(48).start,
+                turns: take(TURNS_BYTES).start,
                 members: take(8 * n_pes).start,
                 staging: take(staging),
             }

@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::{Context, Result, bail, ensure};
 use shmem_api::internal::Cache;
 use shmem_api::{Error, Settings};
-use shmem_gpu::internal::{Builder, Compiler};
+use shmem_gpu::internal::{Builder, Compiler, source};
 
 use crate::output::root;
 
@@ -44,7 +44,7 @@ pub fn check(
         Ok(())
     };
     if is_linked {
-        inspect("linked.cu", &builder.linked()?, "anyshmem_fetch_parts")?;
+        inspect("linked.cu", &builder.linked(&source::linked())?, "anyshmem_fetch_parts")?;
     }
     for (file, defines) in SOURCES {
         let (source, name) =

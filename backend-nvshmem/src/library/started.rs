@@ -5,7 +5,9 @@ use std::ptr::null;
 use std::sync::Arc;
 
 use shmem_api::{DType, Error, Operation, ReduceOp, Result, SignalOp};
-use shmem_gpu::internal::{Atomics, Driver, Library, Loader, RawModule, RawStream, RawTeam};
+use shmem_gpu::internal::{
+    Atomics, CollectiveLimits, Driver, Library, Loader, RawModule, RawStream, RawTeam,
+};
 
 use super::device_state::DeviceState;
 use super::exits::{self, check};
@@ -144,32 +146,6 @@ impl Started {
             Ok(source.and_then(|source| Some((self.peer_address(word, pe)?, source))))
         }
     }
-
-    /// If an all-gather or all-to-all is too large for NVSHMEM's kernels, queues it as puts and
-    /// says so. Member `i` gets the `bytes` at `src.0 + i * src.1`.
-    ///
-    /// # Safety
-    /// As for [`Library::all_to_all`].
-    unsafe fn exchange_if_large(
-        &self,
-        team: RawTeam,
-        dst: usize,
-        src: (usize, usize),
-        bytes: usize,
-        on: RawStream,
-    ) -> Result<bool> {
-        let size = call!(self.nvshmem_team_n_pes(team.0 as _)) as usize;
-        if bytes * size <= LARGEST_COLLECTIVE {
-            return Ok(false);
-        }
-        let mut members = Vec::new();
-        for member in 0..size as c_int {
-            let pe = call!(self.nvshmem_team_translate_pe(team.0 as _, member, NVSHMEM_TEAM_WORLD));
-            members.push(pe as usize);
-        }
-        // SAFETY: by the caller's promise.
-        unsafe { self.exchange_by_puts((team, &members), dst, src, bytes, on) }.map(|()| true)
-    }
 }
 
 impl Library for Started {
@@ -226,6 +202,14 @@ impl Library for Started {
 
     fn world(&self) -> RawTeam {
         RawTeam(self.world as isize)
+    }
+
+    fn limits(&self, _: usize) -> CollectiveLimits {
+        CollectiveLimits {
+            all_gather: LARGEST_COLLECTIVE,
+            all_to_all: LARGEST_COLLECTIVE,
+            reduces: true,
+        }
     }
 
     unsafe fn split(
@@ -357,10 +341,6 @@ impl Library for Started {
         bytes: usize,
         on: RawStream,
     ) -> Result<()> {
-        // SAFETY: by the caller's promise.
-        if unsafe { self.exchange_if_large(team, dst, (src, 0), bytes, on) }? {
-            return Ok(());
-        }
         let (team, dst, src, on) = (team.0 as _, dst as _, src as _, on.0 as _);
         team_call!(self.nvshmemx_fcollectmem_on_stream(team, dst, src, bytes, on))
     }
@@ -373,10 +353,6 @@ impl Library for Started {
         bytes: usize,
         on: RawStream,
     ) -> Result<()> {
-        // SAFETY: by the caller's promise.
-        if unsafe { self.exchange_if_large(team, dst, (src, bytes), bytes, on) }? {
-            return Ok(());
-        }
         let (team, dst, src, on) = (team.0 as _, dst as _, src as _, on.0 as _);
         team_call!(self.nvshmemx_alltoallmem_on_stream(team, dst, src, bytes, on))
     }

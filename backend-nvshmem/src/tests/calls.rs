@@ -92,20 +92,17 @@ fn collectives_whose_offsets_would_overflow_are_split() {
         // SAFETY: the stand-in touches no memory.
         unsafe {
             library.all_to_all(world, dst, src, GIB / 2, ON).unwrap();
-            library.all_to_all(world, dst, src, 2 * GIB, ON).unwrap();
-            library.all_gather(world, dst, src, 2 * GIB, ON).unwrap();
+            library.barrier(world, ON).unwrap();
             library
                 .all_reduce(world, dst, src, GIB / 4 + 3, (DType::F32, ReduceOp::Sum), ON)
                 .unwrap();
         }
+        // Larger ones are left to puts.
+        let limits = library.limits(2);
+        assert_eq!((limits.all_gather, limits.all_to_all), (GIB, GIB));
         // Team 6 is the copy of the world, which shares no counter with allocation.
         let expected = [
             "alltoall 0x20000000",
-            "put 0x1080000000 0x2080000000 0x80000000 to 1",
-            "put 0x1080000000 0x2000000000 0x80000000 to 0",
-            "barrier of team 6",
-            "put 0x1080000000 0x2000000000 0x80000000 to 1",
-            "put 0x1080000000 0x2000000000 0x80000000 to 0",
             "barrier of team 6",
             "sum 0x1000000000 0x2000000000 0x10000000",
             "sum 0x1040000000 0x2040000000 0x3",

@@ -9,7 +9,9 @@ use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
 use shmem_api::{DType, Error, Operation, ReduceOp, Result, SignalOp};
-use shmem_gpu::internal::{Driver, Library, Loader, RawModule, RawStream, RawTeam};
+use shmem_gpu::internal::{
+    CollectiveLimits, Driver, Library, Loader, RawModule, RawStream, RawTeam,
+};
 use shmem_platform::internal::search::root_cause;
 
 use super::loaded::Loaded;
@@ -170,8 +172,9 @@ impl Library for Started {
         members.len() <= 128 && members.iter().copied().eq(0..members.len())
     }
 
-    fn has_reductions_for(&self, size: usize) -> bool {
-        reductions::are_right(self.found.minor, size, self.n_pes())
+    fn limits(&self, size: usize) -> CollectiveLimits {
+        let reduces = reductions::are_right(self.found.minor, size, self.n_pes());
+        CollectiveLimits { all_gather: 0, all_to_all: LARGEST, reduces }
     }
 
     unsafe fn split(
@@ -321,18 +324,6 @@ impl Library for Started {
         Ok(())
     }
 
-    unsafe fn all_gather(
-        &self,
-        team: RawTeam,
-        dst: usize,
-        src: usize,
-        bytes: usize,
-        on: RawStream,
-    ) -> Result<()> {
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.exchange_by_puts((team, self.members(team)), dst, (src, 0), bytes, on) }
-    }
-
     unsafe fn all_to_all(
         &self,
         team: RawTeam,
@@ -341,12 +332,7 @@ impl Library for Started {
         bytes: usize,
         on: RawStream,
     ) -> Result<()> {
-        let members = self.members(team);
-        if bytes * members.len() <= LARGEST {
-            return queue!(self.rocshmem_alltoallmem_on_stream(team.0, dst, src, bytes, on.0));
-        }
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.exchange_by_puts((team, members), dst, (src, bytes), bytes, on) }
+        queue!(self.rocshmem_alltoallmem_on_stream(team.0, dst, src, bytes, on.0))
     }
 
     unsafe fn all_reduce(

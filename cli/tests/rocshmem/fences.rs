@@ -35,7 +35,7 @@ fn replay_each_ordering_call(pe: &Pe) -> Result<()> {
 /// How often PE 0 ran each of the kernels that only order memory.
 fn fences(output: &str) -> [usize; 3] {
     assert_mentions(output, &["PE 0 runs anyshmem_copy_rows."]);
-    ["fence", "fenced_meeting", "acquire"]
+    ["fence", "fenced_barrier", "acquire"]
         .map(|kernel| output.matches(&format!("PE 0 runs anyshmem_{kernel}.")).count())
 }
 

@@ -1,6 +1,6 @@
 ; The calls of _calls.py on NVSHMEM. Triton can neither call a function that returns nothing nor
 ; pick one thread of a block, so this does both. Comparisons arrive as 0 to 5 for == != > >= < <=.
-; Memory ordering is argued in shmem-gpu/kernels/ordering.cuh.
+; Memory ordering is argued in shmem-gpu/src/kernels/ordering.cuh.
 
 declare i32 @llvm.nvvm.read.ptx.sreg.tid.x()
 declare void @llvm.nvvm.membar.sys()

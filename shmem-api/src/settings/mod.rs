@@ -104,6 +104,14 @@ settings! {
     "SHMEM_COLLECTIVES" ("auto") => collectives: Collectives = Collectives::Auto,
     collectives, "auto or vendor";
 
+    /// The algorithm that a GPU uses for every collective that it can run, to compare it with the others.
+    "SHMEM_ALGORITHM" ("auto") => algorithm: Option<String> = None,
+    |text: &str| optional(text, |name| Some(name.into())), "the name of an algorithm, such as one-shot-push, or auto";
+
+    /// Makes PEs that share a GPU use the fences and algorithms of separate GPUs, to test those on one.
+    "SHMEM_ASSUME_SEPARATE_GPUS" ("off") => assume_separate_gpus: bool = false,
+    switch, "on or off";
+
     /// Turned off, anyshmem treats every peer as unmapped, though a GPU's library still maps them.
     "SHMEM_PEER_ACCESS" ("on") => peer_access: bool = true,
     switch, "on or off";

@@ -1,4 +1,4 @@
-//! Checks compiled code against the rules of `shmem-gpu/kernels/ordering.cuh`.
+//! Checks compiled code against the rules of `shmem-gpu/src/kernels/ordering.cuh`.
 
 pub mod amdgcn;
 pub mod ptx;

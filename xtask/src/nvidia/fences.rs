@@ -34,9 +34,9 @@ const BASIC: &[(&str, Rule)] = &[
     ("anyshmem_verify", Sequence(&[ACQUIRE])),
 ];
 const DIRECT: &[(&str, Rule)] = &[
-    ("anyshmem_fenced_meeting", Sequence(&[PREVIOUS_KERNEL, FENCE, BARRIER, FLAG, ACQUIRE])),
-    ("anyshmem_bulk_move", Sequence(&[ACQUIRE, BARRIER, RELEASE, ACQUIRE])),
-    ("anyshmem_bulk_sum_f32", Sequence(&[ACQUIRE, BARRIER, RELEASE, ACQUIRE])),
+    ("anyshmem_fenced_barrier", Sequence(&[PREVIOUS_KERNEL, FENCE, BARRIER, FLAG, ACQUIRE])),
+    ("anyshmem_pull_move", Sequence(&[ACQUIRE, BARRIER, RELEASE, ACQUIRE])),
+    ("anyshmem_pull_reduce_sum_f32", Sequence(&[ACQUIRE, BARRIER, RELEASE, ACQUIRE])),
 ];
 const LINKED: &[(&str, Rule)] =
     &[("anyshmem_atomic", FENCED_UPDATES), ("anyshmem_acquire", Sequence(&[VENDOR_ACQUIRE]))];
@@ -88,13 +88,13 @@ pub fn audit(nvrtc: &Path) -> Result<()> {
     // The other reductions are the same template, and take long to compile.
     let direct = source::direct();
     let direct: Vec<_> =
-        direct.lines().filter(|line| !line.starts_with("REDUCE_KERNELS")).collect();
+        direct.lines().filter(|line| !line.ends_with("(call, call.op); }")).collect();
 
     let (mut faults, mut count) = (Vec::new(), 0);
     for (name, image, rules) in [
         ("basic", compiler.compile("basic.cu", &source::basic())?, BASIC),
         ("direct", compiler.compile("direct.cu", &direct.join("\n"))?, DIRECT),
-        ("linked", builder.linked()?, LINKED),
+        ("linked", builder.linked(&source::linked())?, LINKED),
         ("plain header", header(false)?, HEADER),
         ("linked header", header(true)?, HEADER),
         ("linked header", header(true)?, LINKED_HEADER),

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use shmem_gpu::internal::Builder;
+use shmem_gpu::internal::{Builder, source};
 
 use crate::linker::Linker;
 use crate::nvrtc::{Nvrtc, Target};
@@ -28,7 +28,10 @@ pub fn compiler(nvrtc: &Path, nvshmem: Package, arch: i32) -> Result<Nvrtc> {
 pub fn check_blackwell(nvrtc: &Path, nvshmem: Package) -> Result<()> {
     let (_folder, cache) = crate::programs::empty_cache()?;
     let link = |arch| {
-        anyhow::Ok(Builder { compiler: &compiler(nvrtc, nvshmem, arch)?, cache: &cache }.linked())
+        anyhow::Ok(
+            Builder { compiler: &compiler(nvrtc, nvshmem, arch)?, cache: &cache }
+                .linked(&source::linked()),
+        )
     };
     for arch in [100, 103, 120, 121] {
         let image = link(arch)??;

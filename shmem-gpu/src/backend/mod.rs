@@ -1,0 +1,40 @@
+//! The four traits, over the parts below.
+
+mod drain;
+mod heap;
+mod kernel;
+mod shmem;
+pub mod source;
+mod start;
+mod stream;
+mod support;
+mod survey;
+mod team;
+mod vendor_teams;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+pub use shmem::GpuShmem;
+pub use start::{Toolchain, start};
+pub use support::expected_support;
+
+use crate::collectives::Collectives;
+use crate::device::{Context, Recycler, Registered};
+use crate::failure::Health;
+use crate::modules::Modules;
+use crate::one_sided::OneSided;
+
+/// The parts of one PE, which all its handles share.
+struct Gpu {
+    context: Arc<Context>,
+    health: Arc<Health>,
+    modules: Modules,
+    one_sided: Arc<OneSided>,
+    collectives: Collectives,
+    recycler: Recycler,
+    registered: Registered,
+    vendor_teams: vendor_teams::VendorTeams,
+    /// Whether the finish must leave the library running, because its heap is exported.
+    keeps_heap: AtomicBool,
+}

@@ -1,0 +1,201 @@
+//! Starting a PE: each part is built on those below it.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use bytemuck::{Zeroable, bytes_of, cast_slice};
+use parking_lot::{Mutex, RwLock};
+use shmem_api::backend::Scope;
+use shmem_api::internal::{Cache, SyncArea, Wire};
+use shmem_api::warnings::warn;
+use shmem_api::{Error, Result, Settings};
+
+use super::heap::Heap;
+use super::survey::Survey;
+use super::team::GpuTeam;
+use super::{Gpu, GpuShmem, source};
+use crate::collectives::{Collectives, forced_row};
+use crate::device::{Context, MemoryKernels, Teams};
+use crate::failure::Health;
+use crate::kernels::{Control, KernelTable};
+use crate::layout::{CONTROL_BASES, Layout};
+use crate::modules::Modules;
+use crate::one_sided::OneSided;
+use crate::vendor::deadline::{COMPILING, Deadline};
+use crate::vendor::{Compiler, Driver, Library};
+
+/// How long a failed stream waits for the program to hear of the error: see `hold_stream` in `failure.cuh`.
+const LONGEST_HOLD: Duration = Duration::from_secs(5);
+
+/// Where a backend's kernels come from.
+#[allow(missing_debug_implementations, reason = "a compiler has nothing to show")]
+pub struct Toolchain {
+    /// The run-time compiler, or why there is none.
+    pub compiler: Result<Box<dyn Compiler>>,
+    /// [`source::basic`] in a form that the driver can load with no compiler.
+    pub prebuilt_basic: Option<&'static [u8]>,
+}
+
+/// Loads our kernels and agrees with the other PEs on how to reach each other. Collective, once the
+/// vendor's library has started on this driver's device.
+///
+/// # Safety
+/// The driver, the library and the toolchain do what their traits say: their addresses and code are
+/// used unchecked.
+///
+/// # Errors
+/// [`Error::Launch`] if the PEs cannot work together as they are placed, or the device is full.
+pub unsafe fn start(
+    driver: Arc<dyn Driver>,
+    library: Box<dyn Library>,
+    toolchain: Toolchain,
+    settings: &Settings,
+) -> Result<GpuShmem> {
+    let forced = settings.algorithm.as_deref().map(forced_row).transpose()?;
+    let cache = Cache::new(settings);
+    let (basic, direct) = load_kernels(&*driver, &toolchain, &cache)?;
+    let context = Arc::new(allocate_scratch(driver, library, &basic, settings)?);
+    let health = Arc::new(Health::new(context.clone(), settings.timeout)?);
+    let mut sync_area = write_control_block(&health)?;
+    health.host_barrier()?;
+
+    let mut survey = Survey { health: &health, sync_area: &mut sync_area };
+    let topology =
+        survey.topology(settings, direct.as_ref().map(drop), forced).inspect_err(|error| {
+            // Every PE refuses alike, and none may exit while another still reads its record.
+            if !error.is_fatal() {
+                let _ = health.wait_in_library("shutdown", |library| library.finalize());
+            }
+        })?;
+    context.topology.get_or_init(|| topology);
+    let modules = Modules::new(health.clone(), toolchain.compiler, cache);
+    let linked = link(&mut survey, &modules).inspect_err(|error| health.fail(error))?;
+    health.has_started.store(true, Relaxed);
+
+    let one_sided = Arc::new(OneSided::new(context.clone(), &basic, &linked));
+    let gpu = Arc::new(Gpu {
+        collectives: Collectives::new(one_sided.clone(), basic, direct.ok(), linked.ok(), forced),
+        context,
+        health,
+        modules,
+        one_sided,
+        recycler: Default::default(),
+        registered: Default::default(),
+        vendor_teams: Default::default(),
+        keeps_heap: false.into(),
+    });
+    let teams = GpuTeam::builtin(&gpu, sync_area).inspect_err(|error| gpu.health.fail(error))?;
+    // Nobody may use a team before all its members have cleared its slot.
+    gpu.health.host_barrier()?;
+    Ok(GpuShmem { heap: Heap(gpu.clone()), gpu, teams })
+}
+
+/// Gives the basic kernels, and the direct collectives or the reason that there are none.
+///
+/// All are loaded at the start. Loading one later can wait for the whole device, and so for a kernel
+/// that is spinning until a peer hears from this very PE.
+fn load_kernels(
+    driver: &dyn Driver,
+    toolchain: &Toolchain,
+    cache: &Cache,
+) -> Result<(KernelTable, Result<KernelTable>)> {
+    let compile = |name, source: &str| {
+        let compiler = toolchain.compiler.as_deref().map_err(Clone::clone)?;
+        cache.get_or_make(name, &[&compiler.identity(), source], || {
+            if name == "direct" {
+                warn("compiling the collectives for this GPU, which takes about 15 s once");
+            }
+            compiler.compile(name, source)
+        })
+    };
+    // SAFETY: the image is our own source, compiled.
+    let load = |source: &str, image: &[u8]| {
+        KernelTable::new(source, |names| unsafe { driver.load(image, names) })
+    };
+    let (basic, direct) = (&source::basic(), &source::direct());
+    let basic = compile("basic", basic)
+        .and_then(|image| load(basic, &image))
+        .or_else(|error| load(basic, toolchain.prebuilt_basic.ok_or(error)?))?;
+    Ok((basic, compile("direct", direct).and_then(|image| load(direct, &image))))
+}
+
+fn allocate_scratch(
+    driver: Arc<dyn Driver>,
+    library: Box<dyn Library>,
+    basic: &KernelTable,
+    settings: &Settings,
+) -> Result<Context> {
+    let (rank, n_pes) = (library.rank(), library.n_pes());
+    let layout = Layout::new(n_pes, settings.max_teams);
+    let waiting_for = format!("{}'s first allocation", library.name());
+    let deadline =
+        Deadline { pe: rank, waiting_for, after: settings.timeout.saturating_add(COMPILING) };
+    let (mut slot, bytes) = (Ok(library), layout.bytes);
+    let base = deadline.lend(&mut slot, || None, move |library| library.malloc(bytes, 2 << 20))?;
+    let library = slot?;
+    let base = base.ok_or_else(|| Error::Launch {
+        reason: format!(
+            "{} has no {} bytes for the teams' scratch; free GPU memory, or lower SHMEM_MAX_TEAMS",
+            library.name(),
+            layout.bytes
+        ),
+    })?;
+    let base_of = |pe| match pe == rank {
+        true => Some(base),
+        // SAFETY: the address is symmetric, and the PE exists.
+        false => unsafe { library.peer_address(base, pe) }.filter(|_| settings.peer_access),
+    };
+    Ok(Context {
+        name: library.name(),
+        rank,
+        driver,
+        base,
+        bases: (0..n_pes).map(base_of).collect(),
+        library: Mutex::new(Ok(library)),
+        closed: RwLock::new(false),
+        teams: Teams::new(layout.slots.len()),
+        layout,
+        kernels: MemoryKernels::find(basic),
+        topology: OnceLock::new(),
+    })
+}
+
+/// Also makes the world's sync area.
+fn write_control_block(health: &Health) -> Result<SyncArea> {
+    let context = &health.context;
+    let control = Control {
+        page: health.first.address,
+        timeout: context.ticks(health.timeout),
+        longest_hold: context.ticks(LONGEST_HOLD),
+        rank: context.rank,
+        n_pes: context.bases.len(),
+        ..Control::zeroed()
+    };
+    let bases: Vec<_> = context.bases.iter().map(|base| base.unwrap_or(0)).collect();
+    // SAFETY: all of these lie where the layout has put them.
+    unsafe {
+        health.post(0, &[0; CONTROL_BASES])?;
+        health.post(0, bytes_of(&control))?;
+        health.post(CONTROL_BASES, cast_slice(&bases))?;
+        SyncArea::new(health, context.layout.slots[Scope::World as usize].sync_area)
+    }
+}
+
+/// Gives the kernels that call the vendor to every PE or to none, and then the reason. Collective.
+fn link(survey: &mut Survey, modules: &Modules) -> Result<Result<KernelTable, String>> {
+    if survey.health.context.topology().has_atomics {
+        return Ok(Err("a job whose PEs are all mapped does not load them".into()));
+    }
+    let mine = modules.link(&source::linked()).map_err(|error| match error {
+        Error::Unsupported { reason, .. } => reason,
+        error => error.to_string(),
+    });
+    // A first link takes longer than a short SHMEM_TIMEOUT, and other hosts may have it cached.
+    survey.health.host_barrier()?;
+    let all = survey.gather(u8::from(mine.is_ok()))?;
+    Ok(mine.and_then(|linked| match all.iter().position(|&has| has == 0) {
+        Some(pe) => Err(format!("PE {pe} could not link them, and its own error says why")),
+        None => Ok(linked),
+    }))
+}

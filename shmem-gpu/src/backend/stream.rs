@@ -1,0 +1,239 @@
+//! The driver's streams, events and graphs behind our traits.
+
+use std::any::Any;
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use shmem_api::backend::{Argument, Event, Graph, Kernel, Op, Site, Turn};
+use shmem_api::{Error, Grid, Operation, Result, Stream};
+
+use super::{Gpu, kernel};
+use crate::failure::await_device;
+use crate::vendor::{RawEvent, RawGraph, RawStream};
+
+pub(super) struct GpuStream {
+    gpu: Arc<Gpu>,
+    raw: RawStream,
+    is_adopted: bool,
+    /// Whether the program has the vendor's handle, and so can capture the stream or wait for it without us.
+    is_shared: AtomicBool,
+}
+
+impl GpuStream {
+    pub fn create(gpu: &Arc<Gpu>) -> Result<Self> {
+        gpu.recycler.destroy_streams_and_graphs(&*gpu.context.driver)?;
+        let raw = gpu.context.driver.create_stream(false)?;
+        gpu.vendor_teams.streams.lock().push(raw);
+        Ok(Self { gpu: gpu.clone(), raw, is_adopted: false, is_shared: false.into() })
+    }
+
+    /// # Safety
+    /// `raw` is a stream of this device, and is live until it is idle and disowned.
+    pub unsafe fn adopt(gpu: &Arc<Gpu>, raw: RawStream) -> Self {
+        gpu.vendor_teams.streams.lock().push(raw);
+        gpu.health.first.hold_failed_streams();
+        Self { gpu: gpu.clone(), raw, is_adopted: true, is_shared: true.into() }
+    }
+
+    /// These would ruin a capture of the program's.
+    fn check_not_captured(&self, operation: Operation) -> Result<()> {
+        if self.is_captured_by_owner() { Err(Error::Capturing { operation }) } else { Ok(()) }
+    }
+}
+
+impl Drop for GpuStream {
+    fn drop(&mut self) {
+        if !self.is_adopted {
+            let mut held = self.gpu.vendor_teams.streams.lock();
+            forget_one(&mut held, self.raw);
+            self.gpu.recycler.streams.lock().push(self.raw);
+        }
+    }
+}
+
+/// A stream is listed once for each time that it was made or adopted.
+fn forget_one(streams: &mut Vec<RawStream>, raw: RawStream) {
+    if let Some(index) = streams.iter().position(|&stream| stream == raw) {
+        streams.swap_remove(index);
+    }
+}
+
+/// The object behind a handle, if this PE made it.
+fn own<'a, T: 'static>(
+    object: &'a dyn Any,
+    gpu: &Arc<Gpu>,
+    owner: fn(&T) -> &Arc<Gpu>,
+    what: &'static str,
+) -> Result<&'a T> {
+    object
+        .downcast_ref()
+        .filter(|object| Arc::ptr_eq(owner(object), gpu))
+        .ok_or(Error::OtherWorld { what })
+}
+
+// SAFETY: work runs in order on the driver's stream, and nothing is queued once the heap is gone. The raw
+// stream is live for as long as `self`, which is all that the driver calls below need beyond their handles.
+unsafe impl Stream for GpuStream {
+    unsafe fn submit(&self, op: &Op, _: Site) -> Result<()> {
+        let _open = self.gpu.context.open()?;
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.gpu.one_sided.submit(op, self.raw) }
+    }
+
+    unsafe fn submit_in_turn(
+        &self,
+        op: &Op,
+        turn: Turn,
+        _: Site,
+    ) -> Result<Option<Arc<dyn Event>>> {
+        let _open = self.gpu.context.open()?;
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.gpu.collectives.submit_in_turn(op, turn, self.raw) }.map(|()| None)
+    }
+
+    unsafe fn await_turns(&self, team: usize, _: Site) -> Result<()> {
+        let _open = self.gpu.context.open()?;
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.gpu.collectives.turns.await_all(team, self.raw) }
+    }
+
+    unsafe fn launch(
+        &self,
+        kernel: &Arc<dyn Kernel>,
+        grid: &Grid,
+        arguments: &[Argument],
+        _: Site,
+    ) -> Result<()> {
+        let _open = self.gpu.context.open()?;
+        // SAFETY: the caller's promise is the same.
+        unsafe { kernel::launch(&self.gpu, &**kernel, grid, arguments, self.raw) }
+    }
+
+    fn synchronize(&self, _: Site) -> Result<()> {
+        self.check_not_captured(Operation::Synchronize)?;
+        // SAFETY: the stream is live.
+        unsafe {
+            self.gpu.context.open().and_then(|_open| self.gpu.one_sided.quiet(self.raw))?;
+            await_device(&self.gpu.health, || self.gpu.context.driver.is_idle(self.raw))
+        }
+    }
+
+    fn record(&self, _: Site) -> Result<Arc<dyn Event>> {
+        self.check_not_captured(Operation::Event)?;
+        let recycled = self.gpu.recycler.events.lock().pop();
+        let event = GpuEvent {
+            gpu: self.gpu.clone(),
+            raw: recycled.map_or_else(|| self.gpu.context.driver.create_event(), Ok)?,
+        };
+        // SAFETY: the stream is live, and events are never destroyed.
+        unsafe { self.gpu.context.driver.record(event.raw, self.raw) }?;
+        Ok(Arc::new(event))
+    }
+
+    fn wait_event(&self, event: &Arc<dyn Event>, _: Site) -> Result<()> {
+        self.check_not_captured(Operation::Event)?;
+        let event = own(&**event, &self.gpu, |event: &GpuEvent| &event.gpu, "event")?;
+        // SAFETY: the stream is live, and events are never destroyed.
+        unsafe { self.gpu.context.driver.wait_event(self.raw, event.raw) }
+    }
+
+    fn begin_capture(&self) -> Result<()> {
+        self.check_not_captured(Operation::Graph)?;
+        // The null, legacy and per-thread default streams have the handles 0, 1 and 2.
+        if self.raw.0 < 2 {
+            return Err(self.gpu.context.unsupported(
+                Operation::Graph,
+                "the default stream cannot be captured; use `Pe::stream`",
+            ));
+        }
+        self.gpu.recycler.destroy_streams_and_graphs(&*self.gpu.context.driver)?;
+        // SAFETY: the stream is live.
+        unsafe { self.gpu.context.driver.begin_capture(self.raw) }
+    }
+
+    fn end_capture(&self) -> Result<Arc<dyn Graph>> {
+        // SAFETY: the stream is live.
+        let raw = unsafe { self.gpu.context.driver.end_capture(self.raw) }?;
+        Ok(Arc::new(GpuGraph { gpu: self.gpu.clone(), raw }))
+    }
+
+    unsafe fn replay(&self, graph: &Arc<dyn Graph>, _: Site) -> Result<()> {
+        self.check_not_captured(Operation::Graph)?;
+        let _open = self.gpu.context.open()?;
+        let graph = own(&**graph, &self.gpu, |graph: &GpuGraph| &graph.gpu, "graph")?;
+        // SAFETY: the stream and the graph are live, and the caller vouches for the graph's memory.
+        unsafe { self.gpu.context.driver.launch_graph(graph.raw, self.raw) }
+    }
+
+    fn is_captured_by_owner(&self) -> bool {
+        // SAFETY: the stream is live.
+        self.is_shared.load(Relaxed)
+            && unsafe { self.gpu.context.driver.is_capturing(self.raw) } == Ok(true)
+    }
+
+    fn disown(&self) {
+        if self.is_adopted {
+            forget_one(&mut self.gpu.vendor_teams.streams.lock(), self.raw);
+        }
+    }
+
+    fn note_shared(&self) {
+        self.is_shared.store(true, Relaxed);
+        self.gpu.health.first.hold_failed_streams();
+    }
+
+    fn raw(&self) -> Option<*mut c_void> {
+        Some(std::ptr::with_exposed_provenance_mut(self.raw.0))
+    }
+}
+
+struct GpuEvent {
+    gpu: Arc<Gpu>,
+    raw: RawEvent,
+}
+
+impl GpuEvent {
+    fn is_passed(&self) -> Result<bool> {
+        // SAFETY: events are never destroyed.
+        unsafe { self.gpu.context.driver.is_done(self.raw) }
+    }
+}
+
+impl Event for GpuEvent {
+    fn is_done(&self, _: Site) -> Result<bool> {
+        // In this order, because a failure lets the stream run through to the event.
+        let passed = self.is_passed()?;
+        self.gpu.health.status().map(|()| passed)
+    }
+
+    fn synchronize(&self, _: Site) -> Result<()> {
+        await_device(&self.gpu.health, || self.is_passed())
+    }
+
+    fn since(&self, earlier: &dyn Event) -> Result<Duration> {
+        let earlier = own(earlier, &self.gpu, |event: &Self| &event.gpu, "event")?;
+        // SAFETY: events are never destroyed.
+        unsafe { self.gpu.context.driver.elapsed(earlier.raw, self.raw) }
+    }
+}
+
+impl Drop for GpuEvent {
+    fn drop(&mut self) {
+        self.gpu.recycler.events.lock().push(self.raw);
+    }
+}
+
+struct GpuGraph {
+    gpu: Arc<Gpu>,
+    raw: RawGraph,
+}
+
+impl Graph for GpuGraph {}
+
+impl Drop for GpuGraph {
+    fn drop(&mut self) {
+        self.gpu.recycler.graphs.lock().push(self.raw);
+    }
+}

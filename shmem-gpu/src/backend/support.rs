@@ -1,0 +1,90 @@
+//! How each operation is provided.
+
+use shmem_api::backend::Scope;
+use shmem_api::{Operation, Support};
+
+use super::Gpu;
+use crate::collectives::{self, Kind, Request};
+use crate::vendor::Atomics;
+
+struct Abilities {
+    all_mapped: bool,
+    /// Whether there are atomics, and whether the program's kernels compile, by either route.
+    has_atomics: bool,
+    has_kernels: bool,
+    /// A collective on the world.
+    world: Request,
+}
+
+impl Abilities {
+    fn support(&self, operation: Operation) -> Support {
+        use Operation as Op;
+        let native_or = |is_native, otherwise| if is_native { Support::Native } else { otherwise };
+        let planned = |kind| collectives::support(&Request { kind, ..self.world });
+        match operation {
+            Op::PeerAccess => native_or(self.all_mapped, Support::Missing),
+            Op::Atomic => native_or(self.has_atomics, Support::Missing),
+            Op::Kernel => native_or(self.has_kernels, Support::Missing),
+            Op::PutStrided | Op::GetStrided => native_or(self.all_mapped, Support::Emulated),
+            Op::Barrier | Op::Sync => planned(Kind::Barrier),
+            Op::Broadcast => planned(Kind::Broadcast),
+            Op::AllGather => planned(Kind::AllGather),
+            Op::AllToAll => planned(Kind::AllToAll),
+            Op::AllToAllV => planned(Kind::AllToAllV),
+            Op::ReduceScatter => planned(Kind::ReduceScatter),
+            Op::AllReduce => planned(Kind::AllReduce),
+            Op::Start
+            | Op::Finish
+            | Op::Alloc
+            | Op::Free
+            | Op::Read
+            | Op::Write
+            | Op::Fill
+            | Op::Copy
+            | Op::Put
+            | Op::Get
+            | Op::PutSignal
+            | Op::Signal
+            | Op::Wait
+            | Op::Fence
+            | Op::Quiet
+            | Op::Split
+            | Op::Destroy
+            | Op::Event
+            | Op::Synchronize
+            | Op::Graph
+            | Op::AdoptStream => Support::Native,
+            _ => Support::Missing,
+        }
+    }
+}
+
+pub(super) fn support(gpu: &Gpu, operation: Operation) -> Support {
+    let Ok(world) = gpu.context.teams.get(Scope::World as usize) else { return Support::Missing };
+    let (topology, world) =
+        (gpu.context.topology(), gpu.collectives.request(&world, Kind::Barrier, 0, false));
+    let abilities = Abilities {
+        all_mapped: gpu.context.bases.iter().all(Option::is_some),
+        has_atomics: topology.has_atomics || world.is_linked && topology.atomics == Atomics::All,
+        has_kernels: topology.has_atomics && topology.has_direct_kernels || world.is_linked,
+        world,
+    };
+    abilities.support(operation)
+}
+
+/// A GPU backend's answer to [`Provider::supports`](shmem_api::backend::Provider::supports). It takes
+/// the PEs to have a compiler and a linker, and mapped ones to have links with atomics.
+pub fn expected_support(operation: Operation, all_mapped: bool) -> Support {
+    let world = Request {
+        kind: Kind::Barrier,
+        piece: 0,
+        in_place: false,
+        size: 2,
+        is_direct: all_mapped,
+        scratch: 0,
+        fences: false,
+        is_linked: !all_mapped,
+        vendor: None,
+    };
+    Abilities { all_mapped, has_atomics: true, has_kernels: true, world }.support(operation)
+}

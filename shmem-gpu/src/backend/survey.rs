@@ -1,0 +1,209 @@
+//! How the PEs agree on their topology.
+
+use bytemuck::{Pod, Zeroable, bytes_of, cast_slice_mut};
+use shmem_api::backend::Signature;
+use shmem_api::internal::{Neighbours, SyncArea};
+use shmem_api::warnings::warn;
+use shmem_api::{Collectives, Error, Operation, Result, Settings};
+
+use crate::device::Context;
+use crate::failure::Health;
+use crate::kernels::MAX_BLOCKS;
+use crate::topology::Topology;
+use crate::vendor::Atomics;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Facts {
+    device: [u8; 16],
+    has_direct_kernels: u8,
+    wants_vendor: u8,
+    is_time_sliced: u8,
+    may_share: u8,
+    assumes_separate_gpus: u8,
+    /// The forced row of the plan, plus one.
+    algorithm: u8,
+}
+
+/// The PEs at the start, which tell each other things through the world's sync area.
+pub(super) struct Survey<'a> {
+    pub health: &'a Health,
+    pub sync_area: &'a mut SyncArea,
+}
+
+impl Survey<'_> {
+    /// Gives every PE's value. Collective.
+    pub fn gather<T: Pod>(&mut self, mine: T) -> Result<Vec<T>> {
+        let (world, call) = (self.health.context.everyone(), Signature::new(Operation::Start));
+        let mut all = vec![mine; world.len()];
+        self.sync_area.exchange(
+            self.health,
+            &world,
+            &call,
+            bytes_of(&mine),
+            cast_slice_mut(&mut all),
+        )?;
+        Ok(all)
+    }
+
+    /// `direct` says why this PE has no direct collectives, if it has none. Collective.
+    pub fn topology(
+        &mut self,
+        settings: &Settings,
+        direct: Result<(), &Error>,
+        forced: Option<usize>,
+    ) -> Result<Topology> {
+        let (context, world) = (&*self.health.context, &self.health.context.everyone());
+        self.check_versions()?;
+        let is_mapped = |pe: usize| context.bases[pe].is_some();
+        let neighbours = Neighbours::discover(self.sync_area, self.health, world, is_mapped)?;
+        let device = context.driver.facts();
+        let mine = Facts {
+            device: device.id,
+            has_direct_kernels: direct.is_ok().into(),
+            wants_vendor: (settings.collectives == Collectives::Vendor).into(),
+            is_time_sliced: context.library()?.is_time_sliced().into(),
+            may_share: settings.share_gpu.into(),
+            assumes_separate_gpus: settings.assume_separate_gpus.into(),
+            algorithm: forced.map_or(0, |row| row as u8 + 1),
+        };
+        let all = self.gather(mine)?;
+        if let Some(pe) = all.iter().position(|facts| facts.algorithm != all[0].algorithm) {
+            let reason =
+                format!("SHMEM_ALGORITHM differs between PEs 0 and {pe}; give all the same");
+            return Err(Error::Launch { reason });
+        }
+
+        let sharers_of = |pe: usize| -> Vec<_> {
+            neighbours
+                .node(pe)
+                .into_iter()
+                .filter(|&other| all[other].device == all[pe].device)
+                .collect()
+        };
+        if let Some(pes) = world
+            .iter()
+            .filter(|&&pe| all[pe].may_share == 0)
+            .map(|&pe| sharers_of(pe))
+            .find(|pes| pes.len() > 1)
+        {
+            let reason = format!(
+                "PEs {pes:?} would share one GPU; give each its own, start them with `anyshmem run`, or set SHMEM_SHARE_GPU=on"
+            );
+            return Err(Error::Launch { reason });
+        }
+
+        let (has_atomics, atomics) = self.atomics(&all)?;
+        let prefers_vendor = all.iter().any(|facts| facts.wants_vendor != 0);
+
+        let on_this_gpu = sharers_of(context.rank);
+        let are_separate = all.iter().any(|facts| facts.assumes_separate_gpus != 0);
+        let elsewhere = || {
+            world
+                .iter()
+                .filter(|&&pe| pe != context.rank && (are_separate || !on_this_gpu.contains(&pe)))
+        };
+        let sharers = on_this_gpu.len();
+        let is_time_sliced = all.iter().any(|facts| facts.is_time_sliced != 0);
+        let room =
+            max_blocks(device.multiprocessors, if is_time_sliced { 1 } else { sharers }, settings);
+        let mut topology = Topology {
+            has_atomics,
+            atomics,
+            collects_by_puts: !prefers_vendor && world.iter().any(|&pe| sharers_of(pe).len() > 1),
+            uses_vendor: true,
+            maps_other_gpus: elsewhere().any(|&pe| context.bases[pe].is_some()),
+            has_remote_gpus: elsewhere().any(|&pe| context.bases[pe].is_none()),
+            sharers,
+            max_blocks: self.gather(room)?.into_iter().fold(MAX_BLOCKS, usize::min),
+            has_direct_kernels: all.iter().all(|facts| facts.has_direct_kernels != 0),
+            prefers_vendor,
+            neighbours,
+        };
+        topology.uses_vendor = !topology.has_atomics || topology.needs_vendor(world);
+        admit(context, &topology, direct, is_time_sliced)?;
+        Ok(topology)
+    }
+
+    /// Whether our own kernels can do all atomics, and which ones work by any route.
+    fn atomics(&mut self, all: &[Facts]) -> Result<(bool, Atomics)> {
+        let context = &*self.health.context;
+        // Another host's GPU can have the address of one of ours, so only a mapped PE's counts. The vendor
+        // goes by its own mappings, which SHMEM_PEER_ACCESS does not hide.
+        let has_links = {
+            let library = context.library()?;
+            // SAFETY: the address is symmetric, and the PE exists.
+            let is_mapped = |pe| unsafe { library.peer_address(context.base, pe) }.is_some();
+            (0..all.len()).all(|pe| is_mapped(pe) && context.driver.has_atomics_to(&all[pe].device))
+        };
+        let mut least = |mine: u8| self.gather(mine).map(|all| all.into_iter().fold(mine, u8::min));
+        if least(has_links.into())? != 0 {
+            return Ok((
+                least(context.bases.iter().all(Option::is_some).into())? != 0,
+                Atomics::All,
+            ));
+        }
+        // One such link sends every PE's atomics through the network.
+        let mine = context.library()?.network_atomics();
+        Ok((false, [Atomics::None, Atomics::Adds, Atomics::All][usize::from(least(mine as u8)?)]))
+    }
+
+    /// Releases differ in their protocols. PEs that join by unique id have had no earlier chance to compare.
+    fn check_versions(&mut self) -> Result<()> {
+        let version = self.health.context.library()?.version();
+        let all = self.gather::<[u8; 32]>(std::array::from_fn(|at| {
+            *version.as_bytes().get(at).unwrap_or(&b' ')
+        }))?;
+        let all: Vec<_> = all.iter().map(|it| String::from_utf8_lossy(it.trim_ascii())).collect();
+        let Some(pe) = all.iter().position(|version| *version != all[0]) else { return Ok(()) };
+        let reason = format!(
+            "PE 0 runs {}, but PE {pe} runs {}; give all the same installation, which `anyshmem info` shows",
+            all[0], all[pe]
+        );
+        Err(Error::Launch { reason })
+    }
+}
+
+/// Refuses what would end the process, and warns of what will be slow.
+fn admit(
+    context: &Context,
+    topology: &Topology,
+    direct: Result<(), &Error>,
+    is_time_sliced: bool,
+) -> Result<()> {
+    let no_kernels = direct.err().map_or("another PE has none".into(), Error::to_string);
+    if is_time_sliced && topology.uses_vendor {
+        let cause = match topology.has_direct_kernels {
+            true => "SHMEM_COLLECTIVES=vendor, SHMEM_PEER_ACCESS=off or an unmapped peer".into(),
+            false => format!("the lack of a kernel compiler ({no_kernels})"),
+        };
+        let reason = format!(
+            "{}'s own collectives end the process when PEs share a GPU without MPS, and {cause} calls for them; \
+                 start the job with `anyshmem run`, which sets MPS up",
+            context.name
+        );
+        return Err(Error::Launch { reason });
+    }
+    let warning = if is_time_sliced {
+        "PEs share a GPU without MPS, so they take turns and each wait costs milliseconds".into()
+    } else if !topology.has_direct_kernels && !topology.prefers_vendor {
+        let cause = no_kernels.lines().next().unwrap_or_default();
+        format!(
+            "using {}'s slower collectives, because ours could not be compiled: {cause}",
+            context.name
+        )
+    } else {
+        return Ok(());
+    };
+    if context.rank == 0 {
+        warn(warning);
+    }
+    Ok(())
+}
+
+/// PEs that run on one GPU at once wait for each other inside kernels, so all of theirs must fit on it.
+fn max_blocks(multiprocessors: usize, sharers: usize, settings: &Settings) -> usize {
+    let is_divided_already = std::env::var_os("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").is_some();
+    let share = if is_divided_already { multiprocessors } else { multiprocessors / sharers };
+    share.min(settings.max_sms.unwrap_or(usize::MAX)).max(1)
+}

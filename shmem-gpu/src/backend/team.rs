@@ -1,0 +1,171 @@
+//! Teams: a slot of scratch memory, and the vendor's team where its collectives are needed.
+
+use std::array;
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use shmem_api::backend::{Scope, Signature, Site};
+use shmem_api::internal::{SyncArea, Wire, check_slot};
+use shmem_api::{DType, ReduceOp, Result, Team};
+
+use super::Gpu;
+use crate::device::{TeamState, VendorTeam};
+use crate::vendor::RawTeam;
+
+pub(super) struct GpuTeam {
+    gpu: Arc<Gpu>,
+    state: Arc<TeamState>,
+    sync_area: Mutex<SyncArea>,
+}
+
+impl GpuTeam {
+    /// Makes the world, node and shared teams. Collective; `sync_area` is the world's.
+    pub fn builtin(gpu: &Arc<Gpu>, sync_area: SyncArea) -> Result<[Arc<Self>; Scope::SLOTS]> {
+        let (topology, everyone) =
+            (gpu.context.topology(), (0..gpu.context.bases.len()).collect::<Vec<_>>());
+        let has_vendor = topology.needs_vendor(&everyone)
+            && !topology.collects_by_puts
+            && gpu.context.library()?.has_collectives_for(&everyone);
+        let vendor = has_vendor.then_some(gpu.context.library()?.world());
+        // SAFETY: the world's slot is free, apart from the sync area that we are given.
+        let world =
+            unsafe { Self::new(gpu, Scope::World as usize, everyone, vendor, Some(sync_area)) }?;
+
+        let make = |scope: Scope, members_of: &dyn Fn(usize) -> Vec<usize>| {
+            let mut mine = None;
+            // The vendor splits the world once for each such team, with all PEs taking part.
+            for (first, members) in (0..gpu.context.bases.len())
+                .map(|pe| (pe, members_of(pe)))
+                .filter(|(pe, members)| members[0] == *pe)
+            {
+                let stride = members.get(1).map_or(1, |second| second - first);
+                if members.iter().enumerate().all(|(rank, &pe)| pe == first + rank * stride) {
+                    // SAFETY: those are ranks of the world.
+                    mine = unsafe { world.split_vendor(&members, first, stride) }?.or(mine);
+                }
+            }
+            // SAFETY: each scope has a slot of its own.
+            unsafe { Self::new(gpu, scope as usize, members_of(gpu.context.rank), mine, None) }
+        };
+        let node = make(Scope::Node, &|pe| topology.neighbours.node(pe))?;
+        let shared = make(Scope::Shared, &|pe| topology.neighbours.shared(pe))?;
+        Ok([world, node, shared])
+    }
+
+    /// # Safety
+    /// The slot is free, and the members exist and include this PE.
+    unsafe fn new(
+        gpu: &Arc<Gpu>,
+        slot: usize,
+        members: Vec<usize>,
+        vendor: Option<RawTeam>,
+        sync_area: Option<SyncArea>,
+    ) -> Result<Arc<Self>> {
+        let scratch = gpu.context.layout.slots[slot].clone();
+        // SAFETY: all of this lies in the slot.
+        let sync_area = unsafe {
+            gpu.health.host.run(|stream| {
+                gpu.context.fill(
+                    gpu.context.base + scratch.channel,
+                    scratch.members - scratch.channel,
+                    0,
+                    stream,
+                )
+            })?;
+            gpu.health.post(scratch.members, bytemuck::cast_slice(&members))?;
+            sync_area.map_or_else(|| SyncArea::new(&*gpu.health, scratch.sync_area), Ok)?
+        };
+        let rank = members
+            .iter()
+            .position(|&pe| pe == gpu.context.rank)
+            .expect("only members make a team");
+        let base_of =
+            |&pe: &usize| gpu.context.bases[pe].expect("a direct team's members are mapped");
+        let bases = (gpu.context.topology().can_be_direct(&members))
+            .then(|| array::from_fn(|rank| members.get(rank).map_or(0, base_of)));
+        let limits = gpu.context.library()?.limits(members.len());
+        let vendor = vendor.map(|raw| VendorTeam { raw, limits });
+        let state =
+            Arc::new(TeamState { members, rank, slot, scratch, bases, vendor, turns: 0.into() });
+        gpu.context.teams.insert(state.clone());
+        Ok(Arc::new(Self { gpu: gpu.clone(), state, sync_area: Mutex::new(sync_area) }))
+    }
+
+    pub fn gather(&self, call: &Signature, mine: &[u8], all: &mut [u8]) -> Result<()> {
+        self.sync_area.lock().exchange(&*self.gpu.health, self.members(), call, mine, all)
+    }
+
+    pub fn gpu(&self) -> &Gpu {
+        &self.gpu
+    }
+
+    pub fn state(&self) -> &TeamState {
+        &self.state
+    }
+}
+
+// SAFETY: it touches only its own slot.
+unsafe impl Team for GpuTeam {
+    fn members(&self) -> &[usize] {
+        &self.state.members
+    }
+
+    fn staging(&self) -> Range<usize> {
+        self.state.scratch.staging.clone()
+    }
+
+    unsafe fn exchange(
+        &self,
+        call: &Signature,
+        mine: &[u8],
+        all: &mut [u8],
+        _: Site,
+    ) -> Result<()> {
+        self.gather(call, mine, all)
+    }
+
+    unsafe fn all_reduce(
+        &self,
+        call: &Signature,
+        values: &mut [u8],
+        dtype: DType,
+        op: ReduceOp,
+        _: Site,
+    ) -> Result<()> {
+        self.sync_area.lock().all_reduce(
+            &*self.gpu.health,
+            &self.state.members,
+            call,
+            values,
+            dtype,
+            op,
+        )
+    }
+
+    unsafe fn split(
+        &self,
+        start: usize,
+        stride: usize,
+        size: usize,
+        slot: usize,
+    ) -> Result<Option<Arc<dyn Team>>> {
+        check_slot(slot, self.gpu.context.layout.slots.len())?;
+        let members: Vec<_> =
+            self.members()[start..].iter().copied().step_by(stride).take(size).collect();
+        // SAFETY: the caller says that those ranks exist, and that the slot is free.
+        unsafe {
+            let vendor = self.split_vendor(&members, start, stride)?;
+            if !members.contains(&self.gpu.context.rank) {
+                return Ok(None);
+            }
+            Ok(Some(Self::new(&self.gpu, slot, members, vendor, None)?))
+        }
+    }
+
+    unsafe fn destroy(&self) {
+        if let Some(vendor) = self.state.vendor {
+            self.gpu.vendor_teams.retired.lock().push((vendor.raw, self.state.members.clone()));
+        }
+    }
+}

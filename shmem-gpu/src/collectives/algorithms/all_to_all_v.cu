@@ -1,0 +1,38 @@
+// Every member checks every count, so that all give the same error before anything is written.
+KERNEL anyshmem_all_to_all_v(const Call call) {
+  __shared__ u64 sent[MAX_MEMBERS], inbound[MAX_MEMBERS], starts[MAX_MEMBERS], counts[MAX_MEMBERS];
+  between_barriers(call, false, [&](u64, u32 block) {
+    const u64 thread = (u64)block * blockDim.x + threadIdx.x;
+    auto count = [&](u32 from, u32 to) { return ((const u64*)(call.bases[from] + call.send_counts))[to]; };
+    for (u32 member = threadIdx.x; member < call.size; member += blockDim.x) {
+      u64 row = 0, column = 0;
+      for (u32 other = 0; other < call.size; other++) {
+        u64 to_other = count(member, other);
+        if (other == call.rank) starts[member] = row, counts[member] = to_other;
+        row = saturating_add(row, to_other), column = saturating_add(column, count(other, member));
+      }
+      sent[member] = row, inbound[member] = column;
+    }
+    block_barrier();
+    // In a racy program counts change under us, so the ones that we go on to use are summed afresh.
+    u64 received = 0;
+    for (u32 member = 0; member < call.size; member++) received = saturating_add(received, counts[member]);
+    for (u32 is_dst = 0; is_dst < 2; is_dst++) {
+      for (u32 member = 0; member < call.size; member++) {
+        u64 total = !is_dst ? sent[member] : member == call.rank ? received : inbound[member];
+        u64 capacity = is_dst ? call.dst_capacity : call.src_capacity;
+        if (total <= capacity) continue;
+        if (threadIdx.x == 0) fail(call.control(), ERROR_SOURCE_COUNTS + is_dst, {{call.slot, member, total, capacity}}, nullptr, 0);
+        return false;
+      }
+    }
+    u64 dst = call.own_base + call.dst;
+    for (u32 member = 0; member < call.size; member++) {
+      u64 src = call.bases[member] + call.src + starts[member] * call.width, bytes = counts[member] * call.width;
+      copy_bytes(dst, src, bytes, thread, grid_threads());
+      dst += bytes;
+      if (thread == 0) ((u64*)(call.own_base + call.recv_counts))[member] = counts[member];
+    }
+    return true;
+  });
+}

@@ -1,0 +1,56 @@
+// For algorithms whose members work on each other's buffers, a tile at a time, between the handshake and a
+// barrier.
+
+// Calls `work` with a block's share of `count` tiles. Multiprocessors differ in how fast they reach
+// memory, so after its first tile a block claims whichever is next.
+template <class Work> INLINE void for_tiles(const Call& call, u64 epoch, u32 block, u64 count, Work work) {
+  __shared__ u64 claimed[2];
+  if (count <= 2 * gridDim.x) {
+    for (u64 tile = block; tile < count; tile += gridDim.x) work(tile);
+    return;
+  }
+  u32 turn = 0;
+  for (u64 tile = block; tile < count; tile = claimed[turn], turn ^= 1) {
+    u64 next = threadIdx.x == 0 ? device_fetch_add(&call.own_channel()->tiles[epoch & 1], 1) : 0;
+    work(tile);
+    if (threadIdx.x == 0) claimed[turn] = gridDim.x + next;
+    // It hands over no data, so the tile's stores may stay in flight.
+    __syncthreads();
+  }
+}
+
+// Keeps the kernel from ending until no member touches this one's buffers any more. All members launch
+// the same grid. Only its last block stays, so the blocks need not all be resident at once.
+INLINE void exit_barrier(const Call& call, u64 epoch, u32 block, bool has_written_to_peers) {
+  block_barrier();
+  for (u32 member = threadIdx.x; member < call.size; member += blockDim.x) {
+    u64* at = &call.channel_of(member)->done[call.rank * gridDim.x + block];
+    if (has_written_to_peers) store_release(at, epoch);
+    else store_flag(at, epoch);
+  }
+  retire(call, block);
+  // Counting only after the wait below would add a trip to memory, so whoever follows repeats that wait.
+  if (call.counted_in && threadIdx.x + 1 == blockDim.x) {
+    Turns* turns = call.counted_in;
+    if (block == 0) turns->flags = call.own_channel()->done, turns->flag_count = call.size * gridDim.x, turns->flag_epoch = epoch;
+    count_turn(call, block);
+  }
+  if (block + 1 != gridDim.x) return;
+  Deadline deadline(call.control());
+  for (u32 i = threadIdx.x; i < call.size * gridDim.x; i += blockDim.x) {
+    while (i / gridDim.x != call.rank && poll(&call.own_channel()->done[i]) < epoch) {
+      if (deadline.is_over()) return give_up_on(call, deadline, epoch, i / gridDim.x);
+    }
+  }
+  acquire_polled();
+}
+
+// `work` does a block's share, and tells the whole block whether it could.
+template <class Work> INLINE void between_barriers(const Call& call, bool writes_to_peers, Work work) {
+  collective(
+      call, [] {}, [&](u64 epoch) { announce(call, epoch), sweep(call, epoch, 0); },
+      [&](u64 epoch, u32 block) LARGE_LAMBDA {
+        if (work(epoch, block)) exit_barrier(call, epoch, block, writes_to_peers);
+        else abandon_turn(call);
+      });
+}

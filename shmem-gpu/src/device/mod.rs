@@ -1,0 +1,15 @@
+//! One PE's GPU and its heap: launching, copying, and the host's access to device memory.
+
+mod context;
+mod host;
+mod memory;
+mod recycler;
+mod registered;
+mod teams;
+
+pub(crate) use context::Context;
+pub(crate) use host::HostAccess;
+pub(crate) use memory::{CopyArgs, DRIVER_COPY_FROM, MemoryKernels, source};
+pub(crate) use recycler::Recycler;
+pub(crate) use registered::Registered;
+pub(crate) use teams::{TeamState, Teams, VendorTeam};

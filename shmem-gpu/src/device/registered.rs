@@ -1,0 +1,81 @@
+//! Host memory that the device can reach.
+//!
+//! A drop may not call the driver, so a registration outlives its handle until a later call ends it.
+
+use std::any::Any;
+use std::mem::{forget, take};
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use shmem_api::backend::PrivateMemory;
+use shmem_api::{Error, Operation, Result};
+
+use crate::vendor::Driver;
+
+struct Registration {
+    host: Range<usize>,
+    device: usize,
+    _owner: Box<dyn Any + Send + Sync>,
+}
+
+impl PrivateMemory for Registration {
+    fn address(&self) -> usize {
+        self.device
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Registered(Mutex<Vec<Arc<Registration>>>);
+
+impl Registered {
+    /// # Safety
+    /// The addresses are host memory that is live while `owner` is.
+    pub unsafe fn add(
+        &self,
+        driver: &dyn Driver,
+        host: Range<usize>,
+        owner: Box<dyn Any + Send + Sync>,
+    ) -> Result<Arc<dyn PrivateMemory>> {
+        self.end(driver, |registration| Arc::strong_count(registration) == 1)?;
+        let refuse = |why: String| Error::Invalid {
+            operation: Operation::Alloc,
+            reason: format!("cannot register the host memory at {host:#x?}: {why}"),
+        };
+        let mut all = self.0.lock();
+        // HIP would accept this, and then end both registrations with the first.
+        if all.iter().any(|other| other.host.start < host.end && host.start < other.host.end) {
+            return Err(refuse("some of it is registered already; use that handle".into()));
+        }
+        // SAFETY: the registration keeps the owner.
+        let device = unsafe { driver.register(host.start, host.len()) }
+            .map_err(|error| refuse(error.to_string()))?;
+        let registration = Arc::new(Registration { host, device, _owner: owner });
+        all.push(registration.clone());
+        Ok(registration)
+    }
+
+    /// For the finish, when every stream is idle for good.
+    pub fn end_all(&self, driver: &dyn Driver) -> Result<()> {
+        self.end(driver, |_| true)
+    }
+
+    fn end(&self, driver: &dyn Driver, is_over: impl Fn(&Arc<Registration>) -> bool) -> Result<()> {
+        // Owners are the program's code, so they are dropped without the lock.
+        let over: Vec<_> = self.0.lock().extract_if(.., |entry| is_over(entry)).collect();
+        // SAFETY: each was registered, and no stream needs it any more.
+        let ended =
+            over.iter().try_for_each(|entry| unsafe { driver.unregister(entry.host.start) });
+        if ended.is_err() {
+            forget(over);
+        }
+        ended
+    }
+}
+
+/// Without a finish the memory stays pinned, so it must not go back to its allocator.
+impl Drop for Registered {
+    fn drop(&mut self) {
+        take(self.0.get_mut()).into_iter().for_each(forget);
+    }
+}

@@ -1,0 +1,62 @@
+//! What this PE knows of each team that it is in.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use parking_lot::{MappedRwLockReadGuard, RwLock, RwLockReadGuard};
+use shmem_api::{Error, Result};
+
+use crate::layout::Slot;
+use crate::topology::MAX_MEMBERS;
+use crate::vendor::{CollectiveLimits, RawTeam};
+
+/// What queueing a team's collectives needs.
+pub(crate) struct TeamState {
+    pub members: Vec<usize>,
+    pub rank: usize,
+    pub slot: usize,
+    pub scratch: Slot,
+    /// Each member's heap, if the team can have direct collectives.
+    pub bases: Option<[usize; MAX_MEMBERS]>,
+    /// The vendor's team, if its collectives are the ones to use.
+    pub vendor: Option<VendorTeam>,
+    /// How many turns were queued outside graphs. The typed layer lets one thread queue at a time.
+    pub turns: AtomicUsize,
+}
+
+impl TeamState {
+    /// The other members' team ranks, counting from this one, so that not all of them queue at one peer.
+    pub fn others(&self) -> impl Iterator<Item = usize> {
+        (self.rank + 1..self.members.len()).chain(0..self.rank)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct VendorTeam {
+    pub raw: RawTeam,
+    pub limits: CollectiveLimits,
+}
+
+/// The team that was last made in each slot.
+pub(crate) struct Teams(Box<[RwLock<Option<Arc<TeamState>>>]>);
+
+impl Teams {
+    pub fn new(slots: usize) -> Self {
+        Self((0..slots).map(|_| RwLock::new(None)).collect())
+    }
+
+    pub fn insert(&self, team: Arc<TeamState>) {
+        let slot = team.slot;
+        *self.0[slot].write() = Some(team);
+    }
+
+    #[inline]
+    pub fn get(&self, slot: usize) -> Result<MappedRwLockReadGuard<'_, TeamState>> {
+        let team = self.0.get(slot).ok_or(Error::Finished)?.read_recursive();
+        RwLockReadGuard::try_map(team, Option::as_deref).map_err(|_| Error::Finished)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = Arc<TeamState>> {
+        self.0.iter().filter_map(|team| team.read_recursive().clone())
+    }
+}

@@ -1,0 +1,10 @@
+//! How a PE learns that the world has failed, tells the others, and says what happened.
+
+mod health;
+mod last_calls;
+mod page;
+mod watchdog;
+
+pub(crate) use health::Health;
+pub(crate) use page::{FirstFailure, describe_wait};
+pub(crate) use watchdog::await_device;

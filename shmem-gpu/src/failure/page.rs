@@ -1,0 +1,200 @@
+//! The error page: host memory through which kernels report a failure, and the host releases their spins.
+
+use std::mem::offset_of;
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
+
+use shmem_api::backend::{Signature, Wait};
+use shmem_api::internal::OwnFailure;
+use shmem_api::{Cmp, Error, Result};
+
+use crate::kernels::{Details, ErrorCode, ErrorPage, Hold, SIGNATURE_WORDS};
+use crate::vendor::deadline::timeout;
+use crate::vendor::{Atomics, Driver};
+
+const ABORT: usize = offset_of!(ErrorPage, abort) / 8;
+const CULPRIT: usize = offset_of!(ErrorPage, culprit) / 8;
+const PROGRESS: usize = offset_of!(ErrorPage, progress) / 8;
+const CODE: usize = offset_of!(ErrorPage, code) / 8;
+const DETAILS: usize = offset_of!(ErrorPage, details) / 8;
+const HOLD: usize = offset_of!(ErrorPage, hold) / 8;
+const SIGNATURES: usize = size_of::<ErrorPage>() / 8;
+
+const COMPARISONS: [fn(u64) -> Cmp; 6] = [Cmp::Eq, Cmp::Ne, Cmp::Gt, Cmp::Ge, Cmp::Lt, Cmp::Le];
+
+/// What is known without asking the device.
+pub(crate) struct FirstFailure {
+    words: &'static [AtomicU64],
+    /// Where kernels see the [`ErrorPage`].
+    pub address: usize,
+    /// The error with which the host ended the world.
+    pub on_host: OwnFailure,
+}
+
+/// The failure of a call in one of the program's own kernels, if `code` is such.
+fn kernel_failure(pe: usize, after: Duration, code: u64, details: [u64; 4]) -> Option<Error> {
+    let ([line, subject, more, value], is) = (details, |other: ErrorCode| code == other as u64);
+    let timeout = |waiting_for| timeout(pe, waiting_for, after);
+    let refusal = |why| Error::Vendor { call: "a kernel", message: format!("line {line} {why}") };
+    if is(ErrorCode::KernelWait) {
+        let cmp = COMPARISONS[more as usize % COMPARISONS.len()](value);
+        Some(timeout(format!(
+            "the word at heap offset {subject:#x} becoming {cmp}, at line {line} of a kernel"
+        )))
+    } else if is(ErrorCode::KernelSync) {
+        Some(timeout(format!(
+            "word from PE {subject} in the sync or barrier at line {line} of a kernel"
+        )))
+    } else if is(ErrorCode::KernelRank) {
+        Some(refusal(format!(
+            "names PE {}, but there are {more}; use a rank in 0..{more}",
+            subject as i64
+        )))
+    } else if is(ErrorCode::KernelAtomic) {
+        Some(refusal(format!("has an atomic on PE {subject}, but {}", Atomics::Adds.shortfall())))
+    } else if is(ErrorCode::KernelAdd) {
+        let why = Atomics::None.shortfall();
+        Some(refusal(format!("has an atomic or a signal add on PE {subject}, but {why}")))
+    } else {
+        None
+    }
+}
+
+/// What a wait's kernel reports back if it times out.
+pub(crate) fn describe_wait(wait: &Wait) -> Details {
+    let (Cmp::Eq(value)
+    | Cmp::Ne(value)
+    | Cmp::Gt(value)
+    | Cmp::Ge(value)
+    | Cmp::Lt(value)
+    | Cmp::Le(value)) = wait.cmp
+    else {
+        return Details { words: [0; 4] };
+    };
+    let comparison =
+        COMPARISONS.iter().position(|make| make(value) == wait.cmp).unwrap_or(0) as u64;
+    let flags = comparison << 1 | u64::from(wait.any);
+    Details { words: [wait.offset as u64, wait.count as u64, value, flags] }
+}
+
+impl FirstFailure {
+    pub fn new(driver: &dyn Driver, n_pes: usize) -> Result<Self> {
+        let len = SIGNATURES + n_pes * SIGNATURE_WORDS;
+        let (host, address) = driver.alloc_mapped(8 * len)?;
+        // SAFETY: the memory is that long, aligned to a page, never freed, and the host only uses atomics on it.
+        let words = unsafe {
+            host.write_bytes(0, 8 * len);
+            NonNull::slice_from_raw_parts(host.cast(), len).as_ref()
+        };
+        Ok(Self { words, address, on_host: OwnFailure::default() })
+    }
+
+    pub fn abort(&self) {
+        self.words[ABORT].store(1, Release);
+    }
+
+    /// Notes that the program can wait for a stream without us: see `hold_stream` in `failure.cuh`.
+    pub fn hold_failed_streams(&self) {
+        self.words[HOLD].fetch_max(Hold::UntilReported as u64, Release);
+    }
+
+    /// Notes that the program has been told of the failure, or has no more use for its streams.
+    pub fn release_streams(&self) {
+        self.words[HOLD].store(Hold::Released as u64, Release);
+    }
+
+    /// Changes whenever a vendor collective begins, and when its handshake is over.
+    pub fn progress(&self) -> u64 {
+        self.words[PROGRESS].load(Relaxed)
+    }
+
+    /// The PE whose failure this PE has seen.
+    #[inline]
+    pub fn culprit(&self) -> Option<usize> {
+        (self.words[CULPRIT].load(Acquire) as usize).checked_sub(1)
+    }
+
+    pub fn note_culprit(&self, pe: usize) {
+        self.words[CULPRIT].store(pe as u64 + 1, Release);
+    }
+
+    #[inline]
+    pub fn has_happened(&self) -> bool {
+        self.on_host.get().is_some() || self.is_in_kernel() || self.culprit().is_some()
+    }
+
+    #[inline]
+    pub fn is_in_kernel(&self) -> bool {
+        self.words[CODE].load(Acquire) != ErrorCode::None as u64
+    }
+
+    /// The failure that a kernel of PE `pe` has reported. `members` gives those of the team in a slot.
+    pub fn in_kernel(
+        &self,
+        pe: usize,
+        after: Duration,
+        members: impl Fn(usize) -> Vec<usize>,
+    ) -> Error {
+        let word = |index: usize| self.words[index].load(Relaxed);
+        let (code, details) = (word(CODE), [0, 1, 2, 3].map(|index| word(DETAILS + index)));
+        if code == ErrorCode::WaitTimeout as u64 {
+            let [offset, count, value, flags] = details;
+            let cmp = COMPARISONS[(flags >> 1) as usize % COMPARISONS.len()](value);
+            let waiting_for = shmem_api::internal::describe_wait(
+                offset as usize,
+                count as usize,
+                cmp,
+                flags & 1 == 1,
+            );
+            return timeout(pe, waiting_for, after);
+        }
+
+        if let Some(error) = kernel_failure(pe, after, code, details) {
+            return error;
+        }
+
+        let members = members(details[0] as usize);
+        let member = |rank: u64| members.get(rank as usize).copied().unwrap_or(pe);
+        let header = |rank: usize| {
+            std::array::from_fn::<_, SIGNATURE_WORDS, _>(|i| {
+                word(SIGNATURES + rank * SIGNATURE_WORDS + i)
+            })
+        };
+        let signature =
+            |rank| bytemuck::cast::<_, Signature>(header(rank).map(|word| word << 16 >> 16));
+        if code == ErrorCode::Mismatch as u64 {
+            Signature::mismatch(members.iter().enumerate().map(|(rank, &pe)| (pe, signature(rank))))
+        } else if code == ErrorCode::Overlap as u64 {
+            let calls = format!(
+                "PE {pe} began a collective on the team of PEs {members:?} during another. The order of \
+                 graphs that the program replays itself is not known here; replay them on the stream of \
+                 the team's other collectives, order the streams with an event, or use separate teams"
+            );
+            Error::Mismatch { calls }
+        } else if code == ErrorCode::TeamTimeout as u64 {
+            let [_, epoch, awaited, _] = details;
+            let is_missing = |rank| {
+                rank as u64 == awaited
+                    || header(rank).iter().any(|word| word >> 48 != epoch & 0xffff)
+            };
+            let missing = (0..members.len())
+                .filter(|&rank| is_missing(rank))
+                .map(|rank| members[rank])
+                .collect();
+            let own = members.iter().position(|&member| member == pe).unwrap_or(0);
+            let waiting_for = signature(own).to_string();
+            Error::Timeout { pe, waiting_for, missing, last_calls: String::new(), after }
+        } else {
+            let operand =
+                if code == ErrorCode::SourceCounts as u64 { "source" } else { "destination" };
+            Error::Counts {
+                pe: member(details[1]),
+                operand,
+                total: details[2],
+                capacity: details[3],
+            }
+        }
+    }
+}

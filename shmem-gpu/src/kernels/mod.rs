@@ -1,0 +1,13 @@
+//! What all our kernels have in common, and how a source becomes kernels. The source is the same for CUDA
+//! and HIP, and includes no header.
+
+mod abi;
+mod builder;
+mod source;
+mod table;
+
+pub(crate) use abi::*;
+pub use builder::Builder;
+pub(crate) use source::prelude;
+pub use source::{vendor_definitions, vendor_shim};
+pub(crate) use table::{KernelTable, kernel_set};

@@ -1,0 +1,100 @@
+// The few things that CUDA and HIP spell differently, apart from those in ordering.cuh. No kernel includes
+// a header, because a run-time compiler may come without any, and none assumes a warp's width.
+
+typedef signed char i8;
+typedef unsigned char u8;
+typedef short i16;
+typedef unsigned short u16;
+typedef int i32;
+typedef unsigned int u32;
+typedef long long i64;
+typedef unsigned long long u64;
+typedef float f32;
+typedef double f64;
+struct f16 { u16 bits; };
+struct bf16 { u16 bits; };
+
+// Two words that move together, though only each of them is indivisible.
+struct alignas(16) Pair { u64 low, high; };
+
+#define INLINE __device__ inline __attribute__((always_inline))
+#define COLD static __device__ inline __attribute__((noinline))
+
+template <class To, class From> INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From), "sizes differ");
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// Two blocks of a KERNEL fit on a multiprocessor, so one waiting kernel never keeps another from starting.
+// `Widest` is the most that one instruction copies. A COLD function that calls another is a COLD_CALLER,
+// and a lambda that a compiler might find too large to inline is a LARGE_LAMBDA.
+#if defined(__HIPCC_RTC__) || defined(__HIP__)
+
+#define IS_HIP
+// HIP counts waves for each of a multiprocessor's four SIMDs, where CUDA counts blocks.
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 4)
+// Arrays of a struct, nested calls and captures that outlive inlining would all take scratch memory.
+typedef u32 Widest __attribute__((vector_size(16)));
+#define COLD_CALLER INLINE
+#define LARGE_LAMBDA __attribute__((always_inline))
+
+INLINE u64 now() { return wall_clock64(); }
+INLINE void pause() { __builtin_amdgcn_s_sleep(127); }
+INLINE void trap() { __builtin_trap(); }
+INLINE void end_thread() { __builtin_amdgcn_endpgm(); }
+INLINE u64 launch_id() { return (u64)__builtin_amdgcn_dispatch_ptr(); }
+INLINE f32 widen(f16 value) { return bit_cast<_Float16>(value); }
+INLINE void narrow(f16& to, f32 value) { to = bit_cast<f16>((_Float16)value); }
+
+#else
+
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 2)
+typedef Pair Widest;
+#define COLD_CALLER COLD
+#define LARGE_LAMBDA
+
+INLINE void pause() { asm volatile("nanosleep.u32 100000;"); }
+INLINE void trap() { asm volatile("trap;"); }
+// A barrier does not wait for threads that have ended.
+INLINE void end_thread() { asm volatile("exit;" ::: "memory"); }
+// Never zero, and unlike that of any other running kernel.
+INLINE u64 launch_id() {
+  u64 id;
+  asm volatile("mov.u64 %0, %%gridid;" : "=l"(id));
+  return ~id;
+}
+INLINE u64 now() {
+  u64 nanoseconds;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+  return nanoseconds;
+}
+INLINE f32 widen(f16 value) {
+  f32 wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+  return wide;
+}
+INLINE void narrow(f16& to, f32 value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to.bits) : "f"(value)); }
+
+#endif
+
+INLINE f32 widen(bf16 value) { return bit_cast<f32>((u32)value.bits << 16); }
+INLINE void narrow(bf16& to, f32 value) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(to.bits) : "f"(value));
+#else
+  u32 bits = bit_cast<u32>(value);
+  to.bits = (value != value ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
+}
+
+// Every other type accumulates as itself.
+template <class T> INLINE T widen(T value) { return value; }
+template <class T> INLINE void narrow(T& to, T value) { to = value; }
+
+template <class T> INLINE T least(T a, T b) { return a < b ? a : b; }
+INLINE u64 saturating_add(u64 a, u64 b) { return a + b < a ? ~0ull : a + b; }
+
+INLINE u64 grid_thread() { return (u64)blockIdx.x * blockDim.x + threadIdx.x; }
+INLINE u64 grid_threads() { return (u64)gridDim.x * blockDim.x; }
