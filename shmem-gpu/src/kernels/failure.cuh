@@ -1,7 +1,5 @@
 // How a spin ends when its peer never comes, and how the host and the other PEs hear of it.
 
-struct Details { u64 words[4]; };
-
 // Unrolled, it needs more registers than a linked kernel's launch bounds may leave.
 COLD void fail(Control* control, u64 code, Details details, const u64* signatures, u64 words) {
   if (atomicExch(&control->is_reported, 1ull)) return;
