@@ -3,8 +3,7 @@
 //! It finds and loads rocSHMEM, HIP and hiprtc at run time, so it builds without any of them.
 //! Programs reach it through the `anyshmem` crate; docs/rocshmem.md is its manual.
 //!
-//! Imports run one way: `setup` and `installation`, then `library` and `compiler`, then `hip` and `locate`,
-//! then `sys`.
+//! Imports run one way: `setup`, `installation`, `compiler`, `library`, `hip`, `locate`, `sys`.
 
 mod compiler;
 mod error;

@@ -5,8 +5,6 @@ use std::ops::Range;
 use shmem_api::backend::{Scope, Signature};
 use shmem_api::internal::SyncArea;
 
-/// Sixteen bytes that nobody reads.
-pub(crate) const SPARE: usize = 128;
 /// A failed peer's last words.
 pub(crate) const MESSAGE: usize = 256;
 /// The epoch of the barrier that kernels call, and a signal for each of up to 31 rounds.

@@ -11,7 +11,7 @@ use shmem_api::{Error, Operation, Result};
 use crate::device::Context;
 use crate::failure::Health;
 use crate::kernels::{Builder, KernelTable, ModuleContext};
-use crate::vendor::{Compiler, Loader, RawModule};
+use crate::vendor::{Compiler, RawModule};
 
 fn invalid(reason: String) -> Error {
     Error::Invalid { operation: Operation::Kernel, reason }
@@ -32,13 +32,6 @@ impl Modules {
         Self { context, health, compiler, cache, registered: Mutex::default() }
     }
 
-    pub fn loader(&self) -> Result<&dyn Loader> {
-        self.context
-            .driver
-            .loader()
-            .ok_or_else(|| self.context.unsupported(Operation::Kernel, "it loads no modules"))
-    }
-
     pub fn builder(&self) -> Result<Builder<'_>> {
         match &self.compiler {
             Ok(compiler) => Ok(Builder { compiler: &**compiler, cache: &self.cache }),
@@ -52,7 +45,7 @@ impl Modules {
         let module = unsafe { self.load_image(&self.builder()?.linked(source)?) }?;
         let kernel = |name: &&CStr| {
             // SAFETY: the module is never unloaded.
-            let found = unsafe { self.loader()?.kernel(module, name) }?;
+            let found = unsafe { self.context.driver.kernel(module, name) }?;
             let lost =
                 || self.context.unsupported(Operation::Kernel, format!("the link lost {name:?}"));
             found.map(|facts| facts.raw).ok_or_else(lost)
@@ -65,7 +58,7 @@ impl Modules {
     pub unsafe fn load_image(&self, image: &[u8]) -> Result<RawModule> {
         // SAFETY: the caller's promise is the same.
         unsafe {
-            let module = self.loader()?.load_module(image).map_err(|error| {
+            let module = self.context.driver.load_module(image).map_err(|error| {
                 invalid(format!("the driver refuses the module ({error}); build it for this GPU"))
             })?;
             self.register(module)
@@ -89,7 +82,9 @@ impl Modules {
         };
         // SAFETY: the module is live, and the variable has the context's size.
         unsafe {
-            if let Some((address, size)) = self.loader()?.variable(module, c"anyshmem_context")? {
+            if let Some((address, size)) =
+                self.context.driver.variable(module, c"anyshmem_context")?
+            {
                 if size != size_of::<ModuleContext>() {
                     return Err(invalid(
                         "the module is of another anyshmem; compile it again".into(),

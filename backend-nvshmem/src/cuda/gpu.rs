@@ -340,10 +340,6 @@ impl Driver for Gpu {
         within!(self, cuLaunchKernelEx(&config, kernel.0 as _, arguments.as_mut_ptr(), null_mut()))
     }
 
-    fn loader(&self) -> Option<&dyn Loader> {
-        Some(self)
-    }
-
     unsafe fn launch(
         &self,
         kernel: RawKernel,

@@ -293,13 +293,7 @@ impl Library for Started {
         Ok(())
     }
 
-    unsafe fn signal(
-        &self,
-        signal: (usize, SignalOp),
-        _spare: usize,
-        pe: usize,
-        on: RawStream,
-    ) -> Result<()> {
+    unsafe fn signal(&self, signal: (usize, SignalOp), pe: usize, on: RawStream) -> Result<()> {
         // SAFETY: by the caller's promise.
         unsafe {
             if let Some((target, source)) = self.signal_as_copy(signal, pe, on)? {

@@ -21,7 +21,7 @@ pub unsafe fn run_each_kernel(
     let (world, add) = (library.world(), (dst, SignalOp::Add(0)));
     // SAFETY: by the caller's promise. Nobody reads the results.
     unsafe {
-        library.signal(add, dst, library.rank(), on)?;
+        library.signal(add, library.rank(), on)?;
         if let Some(pe) = (0..library.n_pes()).find(|&pe| library.peer_address(dst, pe).is_none()) {
             library.put(dst, src, WORD, pe, on)?;
             library.put_signal(src, src, WORD, add, pe, on)?;

@@ -30,10 +30,7 @@ fn no_signal_add_reaches_the_library_unless_a_transport_runs() {
             assert_eq!(search::loaded(PLUGIN).is_some(), has_adds);
             // SAFETY: the stand-in touches no memory.
             let both = |op| unsafe {
-                [
-                    library.signal((HEAP, op), 0, 0, ON),
-                    library.put_signal(0, 0, 8, (HEAP, op), 0, ON),
-                ]
+                [library.signal((HEAP, op), 0, ON), library.put_signal(0, 0, 8, (HEAP, op), 0, ON)]
             };
             assert_eq!(both(SignalOp::Set(1)), [Ok(()), Ok(())]);
             assert_eq!(take_calls().len(), 2);

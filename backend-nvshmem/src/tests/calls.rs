@@ -142,10 +142,10 @@ fn an_old_driver_gets_a_lasting_source_for_a_captured_signal() {
             let (library, gpu) = start();
             // SAFETY: the stand-ins read only the copy's source.
             unsafe {
-                library.signal((HEAP, SignalOp::Set(42)), 0, 0, ON).unwrap();
+                library.signal((HEAP, SignalOp::Set(42)), 0, ON).unwrap();
                 gpu.begin_capture(ON).unwrap();
-                library.signal((HEAP, SignalOp::Set(42)), 0, 0, ON).unwrap();
-                library.signal((HEAP, SignalOp::Add(7)), 0, 0, ON).unwrap();
+                library.signal((HEAP, SignalOp::Set(42)), 0, ON).unwrap();
+                library.signal((HEAP, SignalOp::Add(7)), 0, ON).unwrap();
             }
             assert_eq!(
                 take_calls(),

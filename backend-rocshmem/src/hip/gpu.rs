@@ -243,10 +243,6 @@ impl Driver for Gpu {
         kernels.iter().map(find).collect()
     }
 
-    fn loader(&self) -> Option<&dyn Loader> {
-        Some(self)
-    }
-
     unsafe fn launch(
         &self,
         kernel: RawKernel,

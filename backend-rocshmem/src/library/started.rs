@@ -250,21 +250,15 @@ impl Library for Started {
         on: RawStream,
     ) -> Result<()> {
         // Over GDA, its own put-with-signal to a PE of this host copies only one thread's share.
-        // SAFETY: the caller's promise is the same, and the scratch holds two words.
+        // SAFETY: the caller's promise is the same.
         unsafe {
             self.put(dst, src, bytes, pe, on)?;
             self.quiet(on)?;
-            self.signal(signal, self.scratch, pe, on)
+            self.signal(signal, pe, on)
         }
     }
 
-    unsafe fn signal(
-        &self,
-        (word, op): (usize, SignalOp),
-        spare: usize,
-        pe: usize,
-        on: RawStream,
-    ) -> Result<()> {
+    unsafe fn signal(&self, (word, op): (usize, SignalOp), pe: usize, on: RawStream) -> Result<()> {
         let (value, op) = match op {
             SignalOp::Set(value) => (value, ROCSHMEM_SIGNAL_SET),
             SignalOp::Add(value) => (value, ROCSHMEM_SIGNAL_ADD),
@@ -273,7 +267,8 @@ impl Library for Started {
                 return Err(Error::Vendor { call: "signalling", message });
             }
         };
-        let (dst, src) = (spare, spare + WORD);
+        // It has no signal without a put.
+        let (dst, src) = (self.scratch, self.scratch + WORD);
         queue!(self.rocshmem_putmem_signal_on_stream(dst, src, WORD, word, value, op, pe, on.0))
     }
 
@@ -307,14 +302,8 @@ impl Library for Started {
         on: RawStream,
     ) -> Result<()> {
         in_pieces(bytes, |at, bytes| {
-            queue!(self.rocshmem_broadcastmem_on_stream(
-                team.0,
-                dst + at,
-                src + at,
-                bytes,
-                root,
-                on.0
-            ))
+            let (dst, src) = (dst + at, src + at);
+            queue!(self.rocshmem_broadcastmem_on_stream(team.0, dst, src, bytes, root, on.0))
         })?;
         // Some releases leave the root's own destination alone.
         if self.members(team)[root] == self.rank {

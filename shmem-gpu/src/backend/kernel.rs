@@ -72,7 +72,7 @@ pub(super) unsafe fn launch(
     let mut pointers: Vec<*mut c_void> =
         starts.into_iter().map(|start| first.wrapping_add(start).cast()).collect();
     // SAFETY: the caller vouches for the kernel and its arguments, which the driver copies.
-    unsafe { gpu.modules.loader()?.launch_grid(kernel.facts.raw, grid, &mut pointers, on) }
+    unsafe { gpu.context.driver.launch_grid(kernel.facts.raw, grid, &mut pointers, on) }
 }
 
 struct GpuModule {
@@ -86,7 +86,7 @@ impl Module for GpuModule {
             return Ok(None);
         };
         // SAFETY: the module stays loaded until the finish.
-        let facts = unsafe { self.gpu.modules.loader()?.kernel(self.raw, &name) }?;
+        let facts = unsafe { self.gpu.context.driver.kernel(self.raw, &name) }?;
         Ok(facts.map(|facts| {
             Arc::new(GpuKernel { gpu: self.gpu.clone(), facts, last_asked: Mutex::default() }) as _
         }))
@@ -113,7 +113,7 @@ impl Kernel for GpuKernel {
         if last.0 != (threads, shared_bytes) {
             // SAFETY: the module stays loaded until the finish, and the block is within its limits.
             let each = unsafe {
-                self.gpu.modules.loader()?.occupancy(self.facts.raw, threads, shared_bytes)
+                self.gpu.context.driver.occupancy(self.facts.raw, threads, shared_bytes)
             }?;
             *last = ((threads, shared_bytes), each);
         }

@@ -15,7 +15,6 @@ use shmem_api::{AtomicOp, Cmp, Operation, Result};
 use crate::device::{Context, CopyArgs};
 use crate::failure::describe_wait;
 use crate::kernels::{AtomicCode, Details, KernelTable, THREADS, kernel_set, shared_structs};
-use crate::layout::SPARE;
 use crate::vendor::{Atomics, RawStream};
 
 /// Up to here, one block copies a payload sooner than a second kernel would start.
@@ -196,14 +195,13 @@ impl OneSided {
 
     /// A GPU's atomics and a network's are not atomic with each other, so all PEs use the same kind.
     pub unsafe fn signal(&self, signal: &SignalUpdate, on: RawStream) -> Result<()> {
-        // SAFETY: the signal and the spare bytes are allocated.
+        // SAFETY: the signal is allocated.
         unsafe {
             if self.context.topology().has_atomics {
                 return self.atomic(&signal.as_atomic(), Fetch::Nothing, on);
             }
             self.context.library()?.signal(
                 (self.context.base + signal.offset, signal.op),
-                self.context.base + SPARE,
                 signal.pe,
                 on,
             )
