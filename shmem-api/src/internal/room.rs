@@ -7,7 +7,7 @@ use std::path::Path;
 /// It is huge if the system does not say.
 ///
 /// Linux grants more than it has and later kills the process, so a heap must stop growing by itself:
-/// see [`Transport::headroom`](super::Transport::headroom).
+/// see [`Transport::headroom`](crate::host::Transport::headroom).
 pub fn available_memory() -> usize {
     Room::in_memory().bytes
 }
