@@ -29,6 +29,21 @@ const LAYERS: &[(&str, &[&str])] = &[
             "dynamic",
         ],
     ),
+    (
+        "shmem-gpu",
+        &[
+            "vendor",
+            "layout",
+            "topology",
+            "kernels",
+            "device",
+            "failure",
+            "modules",
+            "one_sided",
+            "collectives",
+            "backend",
+        ],
+    ),
     ("backend-mock", &["runner", "support", "fast", "check"]),
     ("backend-nvshmem", &["sys error", "cuda", "library", "compiler"]),
     (
