@@ -92,6 +92,13 @@ fn eight_pes() {
 }
 
 #[test]
+fn each_forced_algorithm_is_right_at_every_size() {
+    for algorithm in ["one-shot-push", "one-shot-pull", "two-shot-pull"] {
+        passes(2, &[("SHMEM_ALGORITHM", algorithm)], MAPPED, "all_reduce_works_at");
+    }
+}
+
+#[test]
 fn three_unmapped_pes() {
     let cases = format!("{EVERY_SIZE} a_sync_holds halves_accumulate parts_arrive");
     passes(3, &[("ROCSHMEM_BACKEND", "gda")], UNMAPPED, &cases);

@@ -61,6 +61,21 @@ fn none_fences_on_one_gpu() {
     );
 }
 
+#[test]
+#[ignore = "needs g++"]
+fn one_gpu_fences_if_told_to_assume_separate_ones() {
+    on_pes(
+        2,
+        || {
+            let mut machine = traced("STAND_IN_GPUS", "1");
+            machine.set("SHMEM_ASSUME_SEPARATE_GPUS", "on");
+            machine
+        },
+        || anyshmem::run(replay_each_ordering_call).unwrap(),
+        |output| assert_eq!(fences(output), [2, 2, 0], "{output}"),
+    );
+}
+
 /// The library's quiet fences by itself, which leaves the signal, the sync and the barrier. Its barrier
 /// acquires by itself, which leaves the stream's wait and the host's.
 #[test]
