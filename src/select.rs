@@ -23,21 +23,25 @@ pub(crate) const OURS: &[&str] = &["nvshmem", "rocshmem", "mock", "openshmem"];
 
 /// Every backend in this program, the most preferred first.
 pub(crate) fn candidates() -> Vec<Candidate> {
-    fn wrap<P: Provider<Backend: Into<Backend>> + ?Sized>(provider: &'static P) -> Candidate {
-        Box::new(Wrapped { provider, wrap: AnyShmem::new })
+    fn wrap<P: Provider + ?Sized>(
+        provider: &'static P,
+        wrap: fn(P::Backend) -> AnyShmem,
+    ) -> Candidate {
+        Box::new(Wrapped { provider, wrap })
     }
     // The built-ins are listed, not registered, so that the linker cannot drop them.
     let built_in: [Candidate; _] = [
         #[cfg(feature = "mock")]
-        wrap(&shmem_backend_mock::Mock),
+        wrap(&shmem_backend_mock::Mock, |it| AnyShmem(Backend::Mock(it))),
         #[cfg(feature = "mock")]
-        wrap(&shmem_backend_mock::Check),
+        wrap(&shmem_backend_mock::Check, |it| AnyShmem(Backend::Check(it))),
         #[cfg(feature = "nvshmem")]
-        wrap(&shmem_backend_nvshmem::Nvshmem),
+        wrap(&shmem_backend_nvshmem::Nvshmem, |it| AnyShmem(Backend::Gpu(it))),
         #[cfg(feature = "rocshmem")]
-        wrap(&shmem_backend_rocshmem::Rocshmem),
+        wrap(&shmem_backend_rocshmem::Rocshmem, |it| AnyShmem(Backend::Gpu(it))),
     ];
-    let mut all: Vec<_> = built_in.into_iter().chain(registered().map(wrap)).collect();
+    let outside = registered().map(|provider| wrap(provider, |it| AnyShmem(Backend::External(it))));
+    let mut all: Vec<_> = built_in.into_iter().chain(outside).collect();
     all.sort_by_key(|candidate| (Reverse(candidate.priority()), candidate.name()));
     all
 }

@@ -16,7 +16,7 @@ use std::{io, process, ptr, thread};
 
 use parking_lot::Mutex;
 use shmem_api::backend::Join;
-use shmem_api::{Error, Result, Settings};
+use shmem_api::{Error, Result, Settings, internal};
 
 use crate::heap::{Heap, Plan};
 use crate::library::Library;
@@ -102,7 +102,7 @@ impl Session {
                  all hosts share, absent PEs are named)",
                 join.n_pes
             );
-            timed_out(join.rank, waiting_for, timeout)
+            internal::timeout(join.rank, waiting_for, timeout)
         })?
     }
 
@@ -192,7 +192,7 @@ impl Session {
     pub fn finish(&self) -> Result<()> {
         match self.ask(Request::Finish, self.timeout) {
             Err(RecvTimeoutError::Timeout) => {
-                Err(timed_out(self.rank, "shmem_finalize".into(), self.timeout))
+                Err(internal::timeout(self.rank, "shmem_finalize".into(), self.timeout))
             }
             done => done.map(drop).map_err(|_| Error::Finished),
         }
@@ -257,12 +257,8 @@ impl Session {
             pe => format!("PE {pe}"),
         };
         let waiting_for = format!("{peer} to answer, inside the OpenSHMEM library");
-        die(timed_out(self.rank, waiting_for, self.timeout))
+        die(internal::timeout(self.rank, waiting_for, self.timeout))
     }
-}
-
-fn timed_out(pe: usize, waiting_for: String, after: Duration) -> Error {
-    Error::Timeout { pe, waiting_for, missing: Vec::new(), last_calls: String::new(), after }
 }
 
 /// Stops the keeper before the library's own handler runs. That one would wait for all PEs for ever,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use shmem_api::backend::{Atomic, Transfer};
-use shmem_api::internal::{atomic_on, contiguous};
+use shmem_api::internal::{atomic_on, comparison};
 use shmem_api::{AtomicOp, Cmp};
 
 use super::Heaps;
@@ -91,7 +91,7 @@ impl Heaps {
     fn transfer(&self, call: &Call) -> Result<Transfer, String> {
         let (pe, bytes) = (self.pe(call)?, call.bytes);
         if bytes == 0 {
-            return Ok(contiguous(pe, 0, 0, 0));
+            return Ok(Transfer::contiguous(pe, 0, 0, 0));
         }
         let dst = self.offset("destination", call.dst, bytes)?;
         let src = self.offset("source", call.src, bytes)?;
@@ -100,7 +100,7 @@ impl Heaps {
                 "the source and the destination, of {bytes} bytes on this PE, overlap; use separate ranges"
             ));
         }
-        Ok(contiguous(pe, dst, src, bytes))
+        Ok(Transfer::contiguous(pe, dst, src, bytes))
     }
 
     /// Gives `None` for a call that does nothing.
@@ -120,8 +120,10 @@ impl Heaps {
                 _ => AtomicOp::Xor(value),
             })
         };
-        let single =
-            || on_word(AtomicOp::Fetch).map(|it| contiguous(it.pe, it.offset, it.offset, width));
+        let single = || {
+            on_word(AtomicOp::Fetch)
+                .map(|it| Transfer::contiguous(it.pe, it.offset, it.offset, width))
+        };
         Ok(Some(match call.kind {
             Kind::Put | Kind::Get | Kind::GetNbi if call.bytes == 0 => {
                 return self.pe(call).map(|_| None);
@@ -150,8 +152,7 @@ impl Heaps {
     }
 
     pub(super) fn wait(&self, call: &Call) -> Result<WordWait, String> {
-        let comparisons = [Cmp::Eq, Cmp::Ne, Cmp::Gt, Cmp::Ge, Cmp::Lt, Cmp::Le];
-        let cmp = comparisons[(call.op as usize).min(comparisons.len() - 1)](call.value);
+        let cmp = comparison(call.op as u64, call.value);
         let (offset, Call { width, line, .. }) = (self.word(call)?, call);
         Ok(WordWait { offset, width: *width, cmp, line: *line, found: None })
     }

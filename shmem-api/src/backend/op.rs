@@ -117,8 +117,9 @@ pub struct Transfer {
 }
 
 impl Transfer {
+    /// A transfer of one run.
     #[inline]
-    pub(crate) fn contiguous(pe: usize, dst: usize, src: usize, bytes: usize) -> Self {
+    pub fn contiguous(pe: usize, dst: usize, src: usize, bytes: usize) -> Self {
         Self { pe, dst, src, bytes, rows: 1, dst_stride: bytes, src_stride: bytes }
     }
 

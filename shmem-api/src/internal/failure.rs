@@ -2,6 +2,7 @@
 //! Only the way in which they travel is a backend's own.
 
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use crate::Error;
 
@@ -58,4 +59,9 @@ pub fn peer_failed(pe: usize, last_words: &[u8]) -> Error {
 /// that a loop which retries other errors ends.
 pub fn as_fatal(pe: usize, error: &Error) -> Error {
     if error.is_fatal() { error.clone() } else { peer_failed(pe, &last_words(error)) }
+}
+
+/// A timeout that blames nobody.
+pub fn timeout(pe: usize, waiting_for: String, after: Duration) -> Error {
+    Error::Timeout { pe, waiting_for, missing: Vec::new(), last_calls: String::new(), after }
 }

@@ -1,4 +1,4 @@
-//! The last call in which each PE met or waited for others, which a timeout shows.
+//! The last call in which each PE synchronized with others, which a timeout shows.
 
 use std::fmt;
 
@@ -17,6 +17,25 @@ const WAIT: u32 = 3;
 
 const COMPARISONS: [fn(u64) -> Cmp; 6] = [Cmp::Eq, Cmp::Ne, Cmp::Gt, Cmp::Ge, Cmp::Lt, Cmp::Le];
 
+/// The comparison that has this number in `anyshmem.cuh`.
+pub fn comparison(number: u64, value: u64) -> Cmp {
+    COMPARISONS[number as usize % COMPARISONS.len()](value)
+}
+
+/// A wait as words, to leave where the error for its timeout is made.
+pub fn pack_wait(&Wait { offset, count, cmp, any }: &Wait) -> [u64; 4] {
+    use Cmp::*;
+    let (Eq(value) | Ne(value) | Gt(value) | Ge(value) | Lt(value) | Le(value)) = cmp;
+    let number = COMPARISONS.iter().position(|make| make(value) == cmp).unwrap_or(0);
+    [offset as u64, count as u64, value, (number as u64) << 1 | u64::from(any)]
+}
+
+/// Undoes [`pack_wait`]. Any words give some wait.
+pub fn unpack_wait([offset, count, value, flags]: [u64; 4]) -> Wait {
+    let (cmp, any) = (comparison(flags >> 1, value), flags & 1 == 1);
+    Wait { offset: offset as usize, count: count as usize, cmp, any }
+}
+
 /// One cache line that a PE keeps in its own heap. Zeros mean no call. Reads race with its owner's
 /// writes, so any bits print as something.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
@@ -24,7 +43,7 @@ const COMPARISONS: [fn(u64) -> Cmp; 6] = [Cmp::Eq, Cmp::Ne, Cmp::Gt, Cmp::Ge, Cm
 pub struct LastCall {
     kind: u32,
     team_size: u32,
-    /// How often the team has met on that host or stream, or zero if that is unknown.
+    /// How many barriers the team has passed on that host or stream, or zero if that is unknown.
     epoch: u64,
     arguments: [u64; 6],
 }
@@ -38,16 +57,9 @@ impl LastCall {
     }
 
     /// A wait for signals.
-    pub fn wait(&Wait { offset, count, cmp, any }: &Wait) -> Self {
-        let (Cmp::Eq(value)
-        | Cmp::Ne(value)
-        | Cmp::Gt(value)
-        | Cmp::Ge(value)
-        | Cmp::Lt(value)
-        | Cmp::Le(value)) = cmp;
-        let comparison = COMPARISONS.iter().position(|make| make(value) == cmp).unwrap_or(0);
-        let arguments = [offset as u64, count as u64, any.into(), comparison as u64, value, 0];
-        Self { kind: WAIT, arguments, ..Self::zeroed() }
+    pub fn wait(wait: &Wait) -> Self {
+        let [offset, count, value, flags] = pack_wait(wait);
+        Self { kind: WAIT, arguments: [offset, count, value, flags, 0, 0], ..Self::zeroed() }
     }
 
     /// The same call, equal to its own repetitions.
@@ -70,10 +82,8 @@ impl fmt::Display for LastCall {
             ON_HOST => "the host",
             ON_STREAM => "a stream",
             WAIT => {
-                let [offset, count, any, comparison, value, _] = self.arguments;
-                let cmp = COMPARISONS[comparison as usize % COMPARISONS.len()](value);
-                let (offset, count, any) = (offset as usize, count as usize, any != 0);
-                return write!(f, "waited for {}", Wait { offset, count, cmp, any });
+                let [words @ .., _, _] = self.arguments;
+                return write!(f, "waited for {}", unpack_wait(words));
             }
             _ => return write!(f, "made no call"),
         };

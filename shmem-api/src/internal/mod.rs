@@ -15,10 +15,10 @@ mod wire;
 use std::hash::{Hash, Hasher};
 
 pub use cache::{Cache, includes_other_files};
-pub use failure::{LAST_WORDS, OwnFailure, as_fatal, last_words, peer_failed};
+pub use failure::{LAST_WORDS, OwnFailure, as_fatal, last_words, peer_failed, timeout};
 pub use inventory;
 pub use kernels::{Kernels, Prepared};
-pub use last_call::{LastCall, last_calls};
+pub use last_call::{LastCall, comparison, last_calls, pack_wait, unpack_wait};
 pub use neighbours::Neighbours;
 pub use poll::Poller;
 pub use private::alloc_on_host;
@@ -26,10 +26,10 @@ pub use sync_area::SyncArea;
 pub use wire::Wire;
 
 pub use crate::backend::provider::{Registration, Wrapped};
-use crate::backend::{Atomic, Scope, Site, Transfer, Wait};
+use crate::backend::{Atomic, Scope, Site, Wait};
 pub use crate::reduce::Reducer;
 pub use crate::settings::{bytes as parse_bytes, number as parse_number, variables};
-use crate::{AtomicOp, Cmp, Error, Operation, Result};
+use crate::{AtomicOp, Error, Operation, Result};
 pub use room::{Room, available_memory};
 
 /// The name and text of the header that kernels include.
@@ -103,17 +103,6 @@ pub fn scan_signals(
         }
     }
     Ok(None)
-}
-
-/// What a wait with these fields is waiting for.
-pub fn describe_wait(offset: usize, count: usize, cmp: Cmp, any: bool) -> String {
-    Wait { offset, count, cmp, any }.to_string()
-}
-
-/// A put or get of one run.
-#[inline]
-pub fn contiguous(pe: usize, dst: usize, src: usize, bytes: usize) -> Transfer {
-    Transfer::contiguous(pe, dst, src, bytes)
 }
 
 /// An atomic with these fields.

@@ -13,11 +13,11 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use shmem_api::backend::Place;
 use shmem_api::internal::Poller;
+use shmem_api::internal::timeout;
 use shmem_api::{Error, Operation, Result};
 
 use super::Context;
 use crate::vendor::RawStream;
-use crate::vendor::deadline::timeout;
 
 const BOUNCE: usize = 4 << 20;
 

@@ -6,5 +6,5 @@ mod page;
 mod watchdog;
 
 pub(crate) use health::Health;
-pub(crate) use page::{FirstFailure, describe_wait};
+pub(crate) use page::FirstFailure;
 pub(crate) use watchdog::await_device;

@@ -6,12 +6,11 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
-use shmem_api::backend::{Signature, Wait};
-use shmem_api::internal::OwnFailure;
-use shmem_api::{Cmp, Error, Result};
+use shmem_api::backend::Signature;
+use shmem_api::internal::{OwnFailure, comparison, timeout, unpack_wait};
+use shmem_api::{Error, Result};
 
-use crate::kernels::{Details, ErrorCode, ErrorPage, Hold, SIGNATURE_WORDS};
-use crate::vendor::deadline::timeout;
+use crate::kernels::{ErrorCode, ErrorPage, Hold, SIGNATURE_WORDS};
 use crate::vendor::{Atomics, Driver};
 
 const ABORT: usize = offset_of!(ErrorPage, abort) / 8;
@@ -21,8 +20,6 @@ const CODE: usize = offset_of!(ErrorPage, code) / 8;
 const DETAILS: usize = offset_of!(ErrorPage, details) / 8;
 const HOLD: usize = offset_of!(ErrorPage, hold) / 8;
 const SIGNATURES: usize = size_of::<ErrorPage>() / 8;
-
-const COMPARISONS: [fn(u64) -> Cmp; 6] = [Cmp::Eq, Cmp::Ne, Cmp::Gt, Cmp::Ge, Cmp::Lt, Cmp::Le];
 
 /// What is known without asking the device.
 pub(crate) struct FirstFailure {
@@ -39,7 +36,7 @@ fn kernel_failure(pe: usize, after: Duration, code: u64, details: [u64; 4]) -> O
     let timeout = |waiting_for| timeout(pe, waiting_for, after);
     let refusal = |why| Error::Vendor { call: "a kernel", message: format!("line {line} {why}") };
     if is(ErrorCode::KernelWait) {
-        let cmp = COMPARISONS[more as usize % COMPARISONS.len()](value);
+        let cmp = comparison(more, value);
         Some(timeout(format!(
             "the word at heap offset {subject:#x} becoming {cmp}, at line {line} of a kernel"
         )))
@@ -60,23 +57,6 @@ fn kernel_failure(pe: usize, after: Duration, code: u64, details: [u64; 4]) -> O
     } else {
         None
     }
-}
-
-/// What a wait's kernel reports back if it times out.
-pub(crate) fn describe_wait(wait: &Wait) -> Details {
-    let (Cmp::Eq(value)
-    | Cmp::Ne(value)
-    | Cmp::Gt(value)
-    | Cmp::Ge(value)
-    | Cmp::Lt(value)
-    | Cmp::Le(value)) = wait.cmp
-    else {
-        return Details { words: [0; 4] };
-    };
-    let comparison =
-        COMPARISONS.iter().position(|make| make(value) == wait.cmp).unwrap_or(0) as u64;
-    let flags = comparison << 1 | u64::from(wait.any);
-    Details { words: [wait.offset as u64, wait.count as u64, value, flags] }
 }
 
 impl FirstFailure {
@@ -140,15 +120,7 @@ impl FirstFailure {
         let word = |index: usize| self.words[index].load(Relaxed);
         let (code, details) = (word(CODE), [0, 1, 2, 3].map(|index| word(DETAILS + index)));
         if code == ErrorCode::WaitTimeout as u64 {
-            let [offset, count, value, flags] = details;
-            let cmp = COMPARISONS[(flags >> 1) as usize % COMPARISONS.len()](value);
-            let waiting_for = shmem_api::internal::describe_wait(
-                offset as usize,
-                count as usize,
-                cmp,
-                flags & 1 == 1,
-            );
-            return timeout(pe, waiting_for, after);
+            return timeout(pe, unpack_wait(details).to_string(), after);
         }
 
         if let Some(error) = kernel_failure(pe, after, code, details) {

@@ -13,7 +13,6 @@ use shmem_api::backend::{Atomic, Op, SignalUpdate, Transfer, Wait};
 use shmem_api::{AtomicOp, Cmp, Operation, Result};
 
 use crate::device::{Context, CopyArgs};
-use crate::failure::describe_wait;
 use crate::kernels::{AtomicCode, Details, KernelTable, THREADS, kernel_set, shared_structs};
 use crate::vendor::{Atomics, RawStream};
 
@@ -287,7 +286,7 @@ impl OneSided {
             inside: inside.into(),
             any: wait.any.into(),
             index,
-            details: describe_wait(wait),
+            details: Details { words: shmem_api::internal::pack_wait(wait) },
         };
         // SAFETY: the signals and the index are allocated.
         unsafe { self.context.launch(self.kernels.wait, wait.count.min(THREADS), &args, on) }

@@ -6,7 +6,7 @@ mod kernels;
 mod race;
 mod standstill;
 
-use std::fmt::{self, Write};
+use std::fmt;
 use std::ops::Range;
 use std::path::Path;
 use std::{env, fs};
@@ -266,16 +266,12 @@ fn source_line(site: Site) -> Option<(String, usize, usize)> {
 fn name_pes(pes: &[usize]) -> String {
     let mut pes = pes.to_vec();
     pes.sort_unstable();
-    let mut text = String::from(if pes.len() == 1 { "PE " } else { "PEs " });
-    for (index, run) in pes.chunk_by(|a, b| a + 1 == *b).enumerate() {
-        let comma = if index == 0 { "" } else { ", " };
-        let _ = match run {
-            [first, _, .., last] => write!(text, "{comma}{first}-{last}"),
-            [first, second] => write!(text, "{comma}{first}, {second}"),
-            _ => write!(text, "{comma}{}", run[0]),
-        };
-    }
-    text
+    let runs = pes.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+        [first, _, .., last] => format!("{first}-{last}"),
+        [first, second] => format!("{first}, {second}"),
+        _ => run[0].to_string(),
+    });
+    format!("PE{} {}", if pes.len() == 1 { "" } else { "s" }, Vec::from_iter(runs).join(", "))
 }
 
 /// Pieces of text that several reports use.
