@@ -59,7 +59,7 @@ fn join(launch: &Launch, settings: &Settings) -> Result<AnyShmem> {
     let software = format!("anyshmem {} on {library}", env!("CARGO_PKG_VERSION"));
     // A backend that needs no id still gains from the rendezvous, which names absent PEs.
     let id = match provider.needs_unique_id() || launch.can_rendezvous() {
-        true => launch.rendezvous_as(&software, settings.timeout, make_id)?,
+        true => launch.rendezvous(&software, settings.timeout, make_id)?,
         false => Vec::new(),
     };
     let mut place = Join::new(id, launch.rank(), launch.n_pes())?;

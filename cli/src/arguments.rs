@@ -13,6 +13,21 @@ use crate::launcher::MAX_PES;
 pub const PES_ALIASES: [&str; 6] =
     ["n", "np", "ntasks", "nproc", "nproc-per-node", "nproc_per_node"];
 
+// For a command that can also be one rank of a launcher's job.
+#[derive(Debug, clap::Args)]
+pub struct JobSize {
+    /// How many PEs to start [default: 2, or all of the launcher's job that this is a rank of]
+    #[arg(
+        short = 'n',
+        long = "pes",
+        aliases = PES_ALIASES,
+        value_name = "N",
+        allow_negative_numbers = true,
+        value_parser = pes()
+    )]
+    pub n_pes: Option<usize>,
+}
+
 pub fn pes() -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=MAX_PES as u64)
 }

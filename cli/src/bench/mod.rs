@@ -24,15 +24,8 @@ const SHOW_PROGRESS: &str = "ANYSHMEM_BENCH_PROGRESS";
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// How many PEs to start [default: 2, or all of the launcher's job that this is a rank of]
-    #[arg(
-        short = 'n',
-        long = "pes",
-        aliases = arguments::PES_ALIASES,
-        value_name = "N",
-        value_parser = arguments::pes()
-    )]
-    n_pes: Option<usize>,
+    #[command(flatten)]
+    size: arguments::JobSize,
 
     #[command(flatten)]
     options: Options,
@@ -81,8 +74,8 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
         !settings.backend.as_deref().is_some_and(is_checker),
         "the checker simulates time, so there is nothing to measure; use --backend mock"
     );
-    if let Some(launch) = job_to_join(args.n_pes)? {
-        check_size(&launch, args.n_pes.unwrap_or(launch.n_pes()))?;
+    if let Some(launch) = job_to_join(args.size.n_pes)? {
+        check_size(&launch, args.size.n_pes.unwrap_or(launch.n_pes()))?;
         anyshmem::run_with(&settings, |pe| sweep(pe, &args))?;
         return Ok(ExitCode::SUCCESS);
     }
@@ -102,7 +95,7 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
             .then(|| (SHOW_PROGRESS.into(), "on".into()))
             .into_iter()
             .collect(),
-        n_pes: args.n_pes.unwrap_or(2),
+        n_pes: args.size.n_pes.unwrap_or(2),
     };
     Ok(ExitCode::from(Launcher::new(args.options)?.run(&job)?.exit_code()))
 }

@@ -25,16 +25,8 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// How many PEs to test with [default: 2, or all of the launcher's job that this is a rank of]
-    #[arg(
-        short = 'n',
-        long = "pes",
-        aliases = arguments::PES_ALIASES,
-        value_name = "N",
-        allow_negative_numbers = true,
-        value_parser = arguments::pes()
-    )]
-    n_pes: Option<usize>,
+    #[command(flatten)]
+    size: arguments::JobSize,
 
     /// Also run the long and large cases; with --backend check, under 100 schedules
     #[arg(long)]
@@ -60,7 +52,7 @@ fn seed(text: &str) -> Result<u64, &'static str> {
     shmem_api::internal::parse_number(text).ok_or("expected a whole number")
 }
 
-pub fn main(Args { n_pes, full, seed, list, options, filters }: Args) -> Result<ExitCode> {
+pub fn main(Args { size, full, seed, list, options, filters }: Args) -> Result<ExitCode> {
     let mut wanted = shmem_conformance::Options::default();
     (wanted.full, wanted.seed) = (full, seed);
     wanted.short_timeout = short_timeout(settings()?.timeout);
@@ -75,8 +67,8 @@ pub fn main(Args { n_pes, full, seed, list, options, filters }: Args) -> Result<
         return Ok(ExitCode::SUCCESS);
     }
 
-    let launch = job_to_join(n_pes)?;
-    let n_pes = n_pes.or(launch.as_ref().map(|launch| launch.n_pes())).unwrap_or(2);
+    let launch = job_to_join(size.n_pes)?;
+    let n_pes = size.n_pes.or(launch.as_ref().map(|launch| launch.n_pes())).unwrap_or(2);
     let report = if checked::is_wanted(options.backend.as_deref())? {
         checked::run(&suite, n_pes, full)?
     } else if let Some(launch) = launch {

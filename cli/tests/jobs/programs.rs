@@ -72,8 +72,8 @@ fn sum(pe: &Pe) -> Result<()> {
 fn meet() -> Result<()> {
     let launch = Launch::detect()?.unwrap();
     for round in 0..3 {
-        let id =
-            launch.rendezvous(Duration::from_secs(60), || Ok(vec![round, launch.rank() as u8]))?;
+        let id = launch
+            .rendezvous("", Duration::from_secs(60), || Ok(vec![round, launch.rank() as u8]))?;
         assert_eq!(id, [round, 0]);
     }
     let line = format!("met {} PEs, {} here\n", launch.n_pes(), launch.local().unwrap().1);

@@ -28,7 +28,7 @@ fn refusal(change: impl Fn(&mut Settings)) -> Error {
 fn join_after(prepare: impl Fn(usize)) -> anyshmem::Result<Pe> {
     let (settings, launch) = (Settings::from_env()?, Launch::detect()?.unwrap());
     let make_id = || Ok(anyshmem::unique_id(&settings)?.to_bytes());
-    let id = anyshmem::UniqueId::from_bytes(&launch.rendezvous(settings.timeout, make_id)?)?;
+    let id = anyshmem::UniqueId::from_bytes(&launch.rendezvous("", settings.timeout, make_id)?)?;
     prepare(launch.rank());
     anyshmem::join(&id, launch.rank(), launch.n_pes(), &settings)
 }

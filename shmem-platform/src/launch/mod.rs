@@ -219,20 +219,9 @@ impl Launch {
     /// - [`Error::Timeout`] names the ranks that did not arrive.
     /// - If `make_id` fails, rank 0 gets its error and the others get its message in
     ///   [`Error::PeerFailed`]. So do all when `anyshmem run` sees a PE exit without joining.
-    /// - [`Error::Launch`] if there is no usable place, or the ranks contradict each other.
+    /// - [`Error::Launch`] if there is no usable place, or the ranks contradict each other or differ in
+    ///   their `software`.
     pub fn rendezvous(
-        &self,
-        timeout: Duration,
-        make_id: impl FnOnce() -> Result<Vec<u8>>,
-    ) -> Result<Vec<u8>> {
-        self.rendezvous_as("", timeout, make_id)
-    }
-
-    /// A [`rendezvous`](Self::rendezvous) of ranks that must all run the same `software`.
-    ///
-    /// # Errors
-    /// Also [`Error::Launch`], on all ranks, if they do not.
-    pub fn rendezvous_as(
         &self,
         software: &str,
         timeout: Duration,

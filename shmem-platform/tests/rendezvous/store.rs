@@ -83,7 +83,7 @@ fn jobs_at_once_and_rendezvous_in_a_row_never_mix_and_do_not_pile_up() {
         assert!(launch.can_rendezvous());
         for round in 0..20 {
             let id = |rank| Ok(vec![job as u8, round, rank as u8, b'\n', 255]);
-            assert_eq!(launch.rendezvous(LONG, || id(launch.rank())), id(0));
+            assert_eq!(launch.rendezvous("", LONG, || id(launch.rank())), id(0));
         }
     });
     let lines = |index: &Vec<u8>| index.iter().filter(|&&byte| byte == b'\n').count();
@@ -100,7 +100,7 @@ fn workers_that_were_killed_before_a_restart_do_not_stand_in_for_the_new_ones() 
         keys.insert(format!("{index}/{mailbox}").into(), format!("{state} 0\nid:stale").into());
         keys.entry(index.into()).or_default().extend(format!("{mailbox}\n").bytes());
     }
-    let bootstrap = |rank, timeout| worker(&port, rank, 3, &[]).rendezvous(timeout, id);
+    let bootstrap = |rank, timeout| worker(&port, rank, 3, &[]).rendezvous("", timeout, id);
     for result in on_ranks(0..2, |rank| bootstrap(rank, Duration::from_secs(1))) {
         let Err(Error::Timeout { missing, .. }) = result else { panic!("{result:?}") };
         assert_eq!(missing, [2]);
@@ -114,9 +114,9 @@ fn a_failure_to_make_the_id_and_a_difference_in_software_reach_everyone() {
     let (port, _) = fake_store();
     on_ranks(0..3, |rank| {
         let launch = worker(&port, rank, 3, &[]);
-        let error = launch.rendezvous(LONG, || Err(Error::other("no network"))).unwrap_err();
+        let error = launch.rendezvous("", LONG, || Err(Error::other("no network"))).unwrap_err();
         assert!(error.to_string().ends_with("no network"), "{error}");
-        let error = launch.rendezvous_as(["old", "old", "new"][rank], LONG, id).unwrap_err();
+        let error = launch.rendezvous(["old", "old", "new"][rank], LONG, id).unwrap_err();
         assert!(error.to_string().contains("PE 0 runs old, but PE 2 runs new"), "{error}");
     });
 }
@@ -134,7 +134,7 @@ fn a_server_that_is_no_store_is_named() {
         (replying(b""), "did not reply"),
     ] {
         let error =
-            worker(&port, 0, 2, &[]).rendezvous(Duration::ZERO, id).unwrap_err().to_string();
+            worker(&port, 0, 2, &[]).rendezvous("", Duration::ZERO, id).unwrap_err().to_string();
         for part in [&format!("store at 127.0.0.1:{port}"), why, "SHMEM_RENDEZVOUS"] {
             assert!(error.contains(part), "{error}");
         }
@@ -146,7 +146,7 @@ fn a_shared_folder_serves_only_where_the_store_does_not() {
     let shared = tempdir().unwrap();
     let folder = ("SHMEM_RENDEZVOUS", shared.path().to_str().unwrap());
     let bootstrap = |port: &str, more: &[_], timeout| {
-        on_ranks(0..2, |rank| worker(port, rank, 2, more).rendezvous(timeout, id))
+        on_ranks(0..2, |rank| worker(port, rank, 2, more).rendezvous("", timeout, id))
     };
     assert_eq!(bootstrap(&fake_store().0, &[folder], LONG), [id(), id()]);
 
