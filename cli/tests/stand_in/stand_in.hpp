@@ -1,7 +1,6 @@
 // What the stand-ins share. They take their behaviour from the environment.
 #pragma once
 
-#include <sched.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -17,10 +16,10 @@ inline long setting(const char* name, long otherwise) { return getenv(name) ? at
   abort();
 }
 
-// Call after each failed poll. There are far more pollers than cores.
+// Call after each failed poll. There are far more pollers than cores, and one that only yielded
+// would wait out a busy neighbour's whole time slice.
 inline void relax(unsigned polls) {
-  if (polls < 64) sched_yield();
-  else usleep(100);
+  if (polls >= 4) usleep(polls < 64 ? 1 : 100);
 }
 
 inline size_t device_memory() { return setting("STAND_IN_MEMORY", 16l << 30); }

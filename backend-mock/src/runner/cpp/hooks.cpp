@@ -8,7 +8,7 @@
   void __tsan_##kind##write##bytes(void* at) { note(at, bytes, STORE, FROM); }
 
 // The kernel's own calls come here under the first prefix, and some compilers emit the second.
-#define BULK(prefix)                                                                                           \
+#define RANGES(prefix)                                                                                         \
   void* prefix##memmove(void* dst, const void* src, size_t bytes) {                                            \
     return note(src, bytes, LOAD, FROM), note(dst, bytes, STORE, FROM), memmove(dst, src, bytes);              \
   }                                                                                                            \
@@ -18,7 +18,7 @@
 extern "C" {
 SIZED(, 1) SIZED(, 2) SIZED(, 4) SIZED(, 8) SIZED(, 16)
 SIZED(unaligned_, 2) SIZED(unaligned_, 4) SIZED(unaligned_, 8) SIZED(unaligned_, 16)
-BULK(anyshmem_) BULK(__tsan_)
+RANGES(anyshmem_) RANGES(__tsan_)
 
 void __tsan_read_range(void* at, size_t bytes) { note(at, bytes, LOAD, FROM); }
 void __tsan_write_range(void* at, size_t bytes) { note(at, bytes, STORE, FROM); }
