@@ -23,7 +23,7 @@
 //!     let (sum, float) = (CollectiveKind::AllReduce(ReduceOp::Sum), ElementType::Number(DType::F32));
 //!
 //!     // From ordinary memory into symmetric memory.
-//!     let (mine, total) = (pe.alloc_private::<u8>(8)?, dynamic::alloc(pe, &[2], "float32", 4)?);
+//!     let (mine, total) = (pe.alloc_local::<u8>(8)?, dynamic::alloc(pe, &[2], "float32", 4)?);
 //!     pe.write(&mine, bytemuck::bytes_of(&[1.5_f32, 2.0]))?;
 //!     let (dst, src) = (Memory::Symmetric(&total), Memory::Local(&mine));
 //!     dynamic::collective(&stream, pe.world(), sum, float, dst, src)?;
