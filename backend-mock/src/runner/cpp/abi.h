@@ -65,9 +65,8 @@ u64 perform(const Call& call);
 // By all the threads of a block. The last to come performs it, and `shared_result` then has its result.
 void perform_together(const Call& call);
 u64 shared_result();
-// Gives how many threads voted yes, and how many took part.
-struct Votes { unsigned yes, all; };
-Votes barrier(bool vote);
+// Gives how many threads voted yes.
+unsigned barrier(bool vote);
 // Lets the other threads run now and then, in case this one is spinning.
 void poll();
 [[noreturn]] void end_thread();

@@ -68,7 +68,7 @@ ANYSHMEM_CALL void* memset(void* dst, int byte, size_t bytes) { return __builtin
 #endif
 
 ANYSHMEM_CALL void __syncthreads() { anyshmem::cpu::barrier(false); }
-ANYSHMEM_CALL int __syncthreads_count(int vote) { return anyshmem::cpu::barrier(vote).yes; }
+ANYSHMEM_CALL int __syncthreads_count(int vote) { return anyshmem::cpu::barrier(vote); }
 ANYSHMEM_CALL int __syncthreads_or(int vote) { return __syncthreads_count(vote) != 0; }
 ANYSHMEM_CALL int __syncthreads_and(int vote) { return __syncthreads_count(!vote) == 0; }
 ANYSHMEM_CALL void __threadfence_block() { anyshmem::cpu::poll(); }
@@ -86,6 +86,21 @@ template <class To, class From> ANYSHMEM_CALL To bits_as(From from) {
   To to{};
   __builtin_memcpy(&to, &from, sizeof to < sizeof from ? sizeof to : sizeof from);
   return to;
+}
+
+ANYSHMEM_CALL float f16_to_float(unsigned short bits) {
+  unsigned rest = (bits & 0x7fff) << 13;
+  // The product moves the exponent to a float's bias, and normalizes a subnormal.
+  float size = rest >= 0x7c00 << 13 ? bits_as<float>(rest | 0x7f800000) : bits_as<float>(rest) * 0x1p112f;
+  return bits >> 15 ? -size : size;
+}
+
+ANYSHMEM_CALL unsigned short float_to_f16(float value) {
+  unsigned sign = bits_as<unsigned>(value) >> 16 & 0x8000, rest = bits_as<unsigned>(value) & 0x7fffffff;
+  if (value != value) return sign | 0x7e00;
+  if (__builtin_fabsf(value) >= 65520) return sign | 0x7c00;
+  if (__builtin_fabsf(value) < 0x1p-14f) return sign | (unsigned)__builtin_rintf(__builtin_fabsf(value) * 0x1p24f);
+  return sign | (rest - (112 << 23) + 0xfff + (rest >> 13 & 1)) >> 13;
 }
 
 // How a kernel is called with arguments that arrive as bytes.
@@ -198,22 +213,3 @@ ANYSHMEM_CALL float __int_as_float(int x) { return anyshmem::cpu::bits_as<float>
 ANYSHMEM_CALL float __uint_as_float(unsigned x) { return anyshmem::cpu::bits_as<float>(x); }
 ANYSHMEM_CALL long long __double_as_longlong(double x) { return anyshmem::cpu::bits_as<long long>(x); }
 ANYSHMEM_CALL double __longlong_as_double(long long x) { return anyshmem::cpu::bits_as<double>(x); }
-
-namespace anyshmem::cpu {
-
-ANYSHMEM_CALL float f16_to_float(unsigned short bits) {
-  unsigned rest = (bits & 0x7fff) << 13;
-  // The product moves the exponent to a float's bias, and normalizes a subnormal.
-  float size = rest >= 0x7c00 << 13 ? __uint_as_float(rest | 0x7f800000) : __uint_as_float(rest) * 0x1p112f;
-  return bits >> 15 ? -size : size;
-}
-
-ANYSHMEM_CALL unsigned short float_to_f16(float value) {
-  unsigned sign = __float_as_uint(value) >> 16 & 0x8000, rest = __float_as_uint(value) & 0x7fffffff;
-  if (value != value) return sign | 0x7e00;
-  if (fabsf(value) >= 65520) return sign | 0x7c00;
-  if (fabsf(value) < 0x1p-14f) return sign | (unsigned)rintf(fabsf(value) * 0x1p24f);
-  return sign | (rest - (112 << 23) + 0xfff + (rest >> 13 & 1)) >> 13;
-}
-
-}  // namespace anyshmem::cpu

@@ -38,8 +38,7 @@ struct Fiber {
 struct Block {
   Fiber* fibers;
   Waiter* waiters;
-  unsigned threads, current, live, at_barrier, waiting, yes, polls;
-  Votes votes;
+  unsigned threads, current, live, at_barrier, waiting, yes, votes, polls;
   bool has_yielded, is_stopped;
   // The `_block` call that `joined` threads have made so far.
   Call together;
@@ -109,7 +108,7 @@ NOINLINE void run_round(Block& b) {
 // As on a GPU, a barrier does not wait for threads that have ended.
 void open_barrier(Block& b) {
   if (b.joined) return tell(b, DIVERGED, b.together.line);
-  b.votes = {b.yes, b.live};
+  b.votes = b.yes;
   b.at_barrier = b.yes = 0;
   for (unsigned i = 0; i < b.threads; i++) {
     if (b.fibers[i].state == AT_BARRIER) b.fibers[i].state = READY;
@@ -190,7 +189,7 @@ void perform_together(const Call& call) {
 
 u64 shared_result() { return block->result; }
 
-Votes barrier(bool vote) {
+unsigned barrier(bool vote) {
   Block& b = *block;
   b.at_barrier++, b.yes += vote;
   park(b, AT_BARRIER);
