@@ -109,8 +109,8 @@ fn load_kernels(
             compiler.compile(name, source)
         })
     };
-    // SAFETY: the image is our own source, compiled.
     let load = |source: &str, image: &[u8]| {
+        // SAFETY: the image is our own source, compiled.
         KernelTable::new(source, |names| unsafe { driver.load(image, names) })
     };
     let (basic, direct) = (&source::basic(), &source::direct());

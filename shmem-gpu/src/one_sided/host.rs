@@ -31,9 +31,8 @@ pub(crate) unsafe fn signal_now(
     update: &SignalUpdate,
 ) -> Result<()> {
     // SAFETY: the signal is allocated.
-    health
-        .host
-        .run(|stream| unsafe { queue.signal(update, stream).and_then(|()| queue.quiet(stream)) })?;
+    let send = |stream| unsafe { queue.signal(update, stream).and_then(|()| queue.quiet(stream)) };
+    health.host.run(send)?;
     health.status()
 }
 

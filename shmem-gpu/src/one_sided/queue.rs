@@ -305,12 +305,11 @@ impl OneSided {
 
     /// Completes the vendor's work, which includes a system fence where one is needed.
     pub unsafe fn quiet(&self, on: RawStream) -> Result<()> {
-        // SAFETY: the stream is live.
         if self.context.topology().has_atomics {
-            Ok(())
-        } else {
-            unsafe { self.context.library()?.quiet(on) }
+            return Ok(());
         }
+        // SAFETY: the stream is live.
+        unsafe { self.context.library()?.quiet(on) }
     }
 
     /// After a wait: makes later work see what the network wrote before the awaited word.
