@@ -1,13 +1,32 @@
-//! One backend type for all backends. A built-in backend's calls are inlined, and the rest go through `dyn`.
+//! One backend type for all backends.
+//!
+//! enum_dispatch cannot see a trait of another crate, so [`Hot`] mirrors the methods that are called for
+//! every operation. A built-in backend's are then inlined, and the rest go through `dyn`.
 
 use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use enum_dispatch::enum_dispatch;
 use shmem_api::backend::{Atomic, Code, Module, Place, Scope, SignalUpdate, Site, Wait};
 use shmem_api::{Device, Error, Operation, Result, Shmem, Stream, Support, SymmetricAlloc, Team};
 
+#[enum_dispatch]
+trait Hot {
+    fn cold(&self) -> &dyn Shmem;
+    fn hot_status(&self) -> Result<()>;
+    unsafe fn hot_write(&self, dst: Place, src: &[u8], site: Site) -> Result<()>;
+    unsafe fn hot_read(&self, dst: &mut [u8], src: Place, site: Site) -> Result<()>;
+    unsafe fn hot_atomic(&self, atomic: &Atomic, site: Site) -> Result<u64>;
+    unsafe fn hot_signal(&self, update: &SignalUpdate, site: Site) -> Result<()>;
+    unsafe fn hot_wait(&self, wait: &Wait, deadline: Duration, site: Site) -> Result<Woken>;
+}
+
+/// The index and value of the signal that ended a wait, if one did.
+type Woken = Option<(usize, u64)>;
+
+#[enum_dispatch(Hot)]
 #[allow(
     clippy::large_enum_variant,
     reason = "there is one per PE, and a box would cost each call a load"
@@ -22,8 +41,68 @@ pub(crate) enum Backend {
     External(Box<dyn Shmem>),
 }
 
+/// Implements [`Hot`] for a type, given how to reach its [`Shmem`].
+macro_rules! mirror {
+    ($ty:ty, |$this:ident| $shmem:expr) => {
+        impl Hot for $ty {
+            fn cold(&$this) -> &dyn Shmem {
+                $shmem
+            }
+
+            #[inline]
+            fn hot_status(&$this) -> Result<()> {
+                $shmem.status()
+            }
+
+            #[inline]
+            unsafe fn hot_write(&$this, dst: Place, src: &[u8], site: Site) -> Result<()> {
+                // SAFETY: the caller's promise is the same.
+                unsafe { $shmem.write(dst, src, site) }
+            }
+
+            #[inline]
+            unsafe fn hot_read(&$this, dst: &mut [u8], src: Place, site: Site) -> Result<()> {
+                // SAFETY: the caller's promise is the same.
+                unsafe { $shmem.read(dst, src, site) }
+            }
+
+            #[inline]
+            unsafe fn hot_atomic(&$this, atomic: &Atomic, site: Site) -> Result<u64> {
+                // SAFETY: the caller's promise is the same.
+                unsafe { $shmem.atomic(atomic, site) }
+            }
+
+            #[inline]
+            unsafe fn hot_signal(&$this, update: &SignalUpdate, site: Site) -> Result<()> {
+                // SAFETY: the caller's promise is the same.
+                unsafe { $shmem.signal(update, site) }
+            }
+
+            #[inline]
+            unsafe fn hot_wait(&$this, wait: &Wait, deadline: Duration, site: Site) -> Result<Woken> {
+                // SAFETY: the caller's promise is the same.
+                unsafe { $shmem.wait(wait, deadline, site) }
+            }
+        }
+    };
+}
+
+#[cfg(feature = "mock")]
+mirror!(shmem_backend_mock::MockShmem, |self| self);
+#[cfg(feature = "mock")]
+mirror!(shmem_backend_mock::CheckShmem, |self| self);
+#[cfg(any(feature = "nvshmem", feature = "rocshmem"))]
+mirror!(shmem_gpu::GpuShmem, |self| self);
+mirror!(Box<dyn Shmem>, |self| &**self);
+
 /// Whichever backend was selected at run time.
-pub struct AnyShmem(pub(crate) Backend);
+pub struct AnyShmem(Backend);
+
+impl AnyShmem {
+    pub(crate) fn new(backend: impl Into<Backend>) -> Self {
+        Self(backend.into())
+    }
+}
 
 impl fmt::Debug for AnyShmem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -31,59 +110,100 @@ impl fmt::Debug for AnyShmem {
     }
 }
 
-/// Implements each method by that of the selected backend.
-macro_rules! forward {
-    ($(unsafe fn $name:ident($($argument:ident: $ty:ty),*) -> $result:ty;)*) => {$(
-        #[inline]
-        unsafe fn $name(&self, $($argument: $ty),*) -> $result {
-            // SAFETY: the caller's promise is the same.
-            unsafe { forward!(self.$name($($argument),*)) }
-        }
-    )*};
-    ($($(#[$inline:meta])? fn $name:ident($($argument:ident: $ty:ty),*) -> $result:ty;)*) => {$(
-        $(#[$inline])?
-        fn $name(&self, $($argument: $ty),*) -> $result {
-            forward!(self.$name($($argument),*))
-        }
-    )*};
-    ($any:ident.$name:ident $arguments:tt) => {
-        match &$any.0 {
-            #[cfg(feature = "mock")]
-            Backend::Mock(backend) => backend.$name $arguments,
-            #[cfg(feature = "mock")]
-            Backend::Check(backend) => backend.$name $arguments,
-            #[cfg(any(feature = "nvshmem", feature = "rocshmem"))]
-            Backend::Gpu(backend) => backend.$name $arguments,
-            Backend::External(backend) => backend.$name $arguments,
-        }
-    };
-}
-
 #[deny(clippy::missing_trait_methods)]
 // SAFETY: every method only forwards to a backend that makes the same promises.
 unsafe impl Shmem for AnyShmem {
-    forward! {
-        fn name() -> &'static str;
-        fn rank() -> usize;
-        fn n_pes() -> usize;
-        fn device() -> Device;
-        fn supports(operation: Operation) -> Support;
-        fn heap() -> &dyn SymmetricAlloc;
-        fn team(scope: Scope) -> Result<Arc<dyn Team>>;
-        fn stream() -> Result<Arc<dyn Stream>>;
-        #[inline(always)] fn status() -> Result<()>;
-        fn fail(error: &Error) -> ();
-        fn note_reported() -> ();
-        fn abandon(error: &Error) -> ();
+    fn name(&self) -> &'static str {
+        self.0.cold().name()
     }
-    forward! {
-        unsafe fn adopt_stream(raw: *mut c_void) -> Result<Arc<dyn Stream>>;
-        unsafe fn load(code: &Code, site: Site) -> Result<Arc<dyn Module>>;
-        unsafe fn write(dst: Place, src: &[u8], site: Site) -> Result<()>;
-        unsafe fn read(dst: &mut [u8], src: Place, site: Site) -> Result<()>;
-        unsafe fn atomic(atomic: &Atomic, site: Site) -> Result<u64>;
-        unsafe fn signal(update: &SignalUpdate, site: Site) -> Result<()>;
-        unsafe fn wait(wait: &Wait, deadline: Duration, site: Site) -> Result<Option<(usize, u64)>>;
-        unsafe fn finish() -> Result<()>;
+
+    fn rank(&self) -> usize {
+        self.0.cold().rank()
+    }
+
+    fn n_pes(&self) -> usize {
+        self.0.cold().n_pes()
+    }
+
+    fn device(&self) -> Device {
+        self.0.cold().device()
+    }
+
+    fn supports(&self, operation: Operation) -> Support {
+        self.0.cold().supports(operation)
+    }
+
+    fn heap(&self) -> &dyn SymmetricAlloc {
+        self.0.cold().heap()
+    }
+
+    fn team(&self, scope: Scope) -> Result<Arc<dyn Team>> {
+        self.0.cold().team(scope)
+    }
+
+    fn stream(&self) -> Result<Arc<dyn Stream>> {
+        self.0.cold().stream()
+    }
+
+    unsafe fn adopt_stream(&self, raw: *mut c_void) -> Result<Arc<dyn Stream>> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.0.cold().adopt_stream(raw) }
+    }
+
+    unsafe fn load(&self, code: &Code, site: Site) -> Result<Arc<dyn Module>> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.0.cold().load(code, site) }
+    }
+
+    #[inline]
+    unsafe fn write(&self, dst: Place, src: &[u8], site: Site) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.0.hot_write(dst, src, site) }
+    }
+
+    #[inline]
+    unsafe fn read(&self, dst: &mut [u8], src: Place, site: Site) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.0.hot_read(dst, src, site) }
+    }
+
+    #[inline]
+    unsafe fn atomic(&self, atomic: &Atomic, site: Site) -> Result<u64> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.0.hot_atomic(atomic, site) }
+    }
+
+    #[inline]
+    unsafe fn signal(&self, update: &SignalUpdate, site: Site) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.0.hot_signal(update, site) }
+    }
+
+    #[inline]
+    unsafe fn wait(&self, wait: &Wait, deadline: Duration, site: Site) -> Result<Woken> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.0.hot_wait(wait, deadline, site) }
+    }
+
+    #[inline(always)]
+    fn status(&self) -> Result<()> {
+        self.0.hot_status()
+    }
+
+    fn fail(&self, error: &Error) {
+        self.0.cold().fail(error);
+    }
+
+    fn note_reported(&self) {
+        self.0.cold().note_reported();
+    }
+
+    fn abandon(&self, error: &Error) {
+        self.0.cold().abandon(error);
+    }
+
+    unsafe fn finish(&self) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.0.cold().finish() }
     }
 }

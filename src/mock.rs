@@ -40,6 +40,6 @@ pub fn run<T: Send>(n_pes: usize, program: impl Fn(&Pe) -> Result<T> + Sync) -> 
 
 impl From<CheckShmem> for AnyShmem {
     fn from(backend: CheckShmem) -> Self {
-        Self(crate::dispatch::Backend::Check(backend))
+        Self::new(backend)
     }
 }

@@ -23,25 +23,21 @@ pub(crate) const OURS: &[&str] = &["nvshmem", "rocshmem", "mock", "openshmem"];
 
 /// Every backend in this program, the most preferred first.
 pub(crate) fn candidates() -> Vec<Candidate> {
-    fn wrap<P: Provider + ?Sized>(
-        provider: &'static P,
-        wrap: fn(P::Backend) -> AnyShmem,
-    ) -> Candidate {
-        Box::new(Wrapped { provider, wrap })
+    fn wrap<P: Provider<Backend: Into<Backend>> + ?Sized>(provider: &'static P) -> Candidate {
+        Box::new(Wrapped { provider, wrap: AnyShmem::new })
     }
     // The built-ins are listed, not registered, so that the linker cannot drop them.
     let built_in: [Candidate; _] = [
         #[cfg(feature = "mock")]
-        wrap(&shmem_backend_mock::Mock, |it| AnyShmem(Backend::Mock(it))),
+        wrap(&shmem_backend_mock::Mock),
         #[cfg(feature = "mock")]
-        wrap(&shmem_backend_mock::Check, |it| AnyShmem(Backend::Check(it))),
+        wrap(&shmem_backend_mock::Check),
         #[cfg(feature = "nvshmem")]
-        wrap(&shmem_backend_nvshmem::Nvshmem, |it| AnyShmem(Backend::Gpu(it))),
+        wrap(&shmem_backend_nvshmem::Nvshmem),
         #[cfg(feature = "rocshmem")]
-        wrap(&shmem_backend_rocshmem::Rocshmem, |it| AnyShmem(Backend::Gpu(it))),
+        wrap(&shmem_backend_rocshmem::Rocshmem),
     ];
-    let outside = registered().map(|provider| wrap(provider, |it| AnyShmem(Backend::External(it))));
-    let mut all: Vec<_> = built_in.into_iter().chain(outside).collect();
+    let mut all: Vec<_> = built_in.into_iter().chain(registered().map(wrap)).collect();
     all.sort_by_key(|candidate| (Reverse(candidate.priority()), candidate.name()));
     all
 }
