@@ -29,7 +29,8 @@ static HANDLER: Mutex<Option<Handler>> = Mutex::new(None);
 /// Gives this process's later warnings to `handler`. It runs inside the call that warns, on any thread,
 /// so it must make no SHMEM call.
 pub fn set_handler(handler: impl Fn(&str) + Send + Sync + 'static) {
-    HANDLER.lock().replace(Arc::new(handler));
+    // The old one is dropped outside the lock, because what it owns may warn as it goes.
+    let _old = HANDLER.lock().replace(Arc::new(handler));
 }
 
 /// Warns the program. The text should name the cause and the fix.
