@@ -2,43 +2,60 @@
 
 use std::fmt;
 
-/// How a reduction combines elements.
-///
-/// Integers wrap. `f16` and `bf16` accumulate in `f32` and round once. `Min` and `Max` give NaN if
-/// any input is NaN, and order -0.0 below 0.0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum ReduceOp {
-    /// The sum.
-    Sum,
-    /// The product.
-    Product,
-    /// The least value.
-    Min,
-    /// The greatest value.
-    Max,
-    /// Bitwise and, for integers.
-    And,
-    /// Bitwise or, for integers.
-    Or,
-    /// Bitwise exclusive or, for integers.
-    Xor,
+/// Declares an enum whose variants each stand beside the name that they display as.
+macro_rules! named_enum {
+    ($(#[$meta:meta])* pub enum $ty:ident { $($(#[$doc:meta])* $variant:ident = $name:literal,)* }) => {
+        $(#[$meta])*
+        pub enum $ty {
+            $($(#[$doc])* $variant),*
+        }
+
+        impl $ty {
+            #[allow(dead_code, reason = "only some enums are ever listed")]
+            pub(crate) const VARIANTS: &[Self] = &[$(Self::$variant),*];
+        }
+
+        impl std::fmt::Display for $ty {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(match self { $(Self::$variant => $name),* })
+            }
+        }
+    };
+}
+pub(crate) use named_enum;
+
+named_enum! {
+    /// How a reduction combines elements.
+    ///
+    /// Integers wrap. `f16` and `bf16` accumulate in `f32` and round once. `Min` and `Max` give NaN if
+    /// any input is NaN, and order -0.0 below 0.0.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+    #[non_exhaustive]
+    pub enum ReduceOp {
+        /// The sum.
+        Sum = "sum",
+        /// The product.
+        Product = "product",
+        /// The least value.
+        Min = "min",
+        /// The greatest value.
+        Max = "max",
+        /// Bitwise and, for integers.
+        And = "and",
+        /// Bitwise or, for integers.
+        Or = "or",
+        /// Bitwise exclusive or, for integers.
+        Xor = "xor",
+    }
 }
 
 impl ReduceOp {
     /// Every operator.
-    pub const ALL: &[ReduceOp] =
-        &[Self::Sum, Self::Product, Self::Min, Self::Max, Self::And, Self::Or, Self::Xor];
+    pub const ALL: &[ReduceOp] = Self::VARIANTS;
 
     /// Whether only integers have this operator.
     pub const fn is_bitwise(self) -> bool {
         matches!(self, Self::And | Self::Or | Self::Xor)
-    }
-}
-
-impl fmt::Display for ReduceOp {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
     }
 }
 
@@ -167,21 +184,17 @@ impl AtomicOp<u64> {
     }
 }
 
-/// How a backend provides an [`Operation`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Support {
-    /// By the hardware or library, or by code tuned for it.
-    Native,
-    /// Out of simpler operations: the same meaning, but slower.
-    Emulated,
-    /// Not at all: the call returns [`Error::Unsupported`](crate::Error::Unsupported).
-    Missing,
-}
-
-impl fmt::Display for Support {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
+named_enum! {
+    /// How a backend provides an [`Operation`].
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+    #[non_exhaustive]
+    pub enum Support {
+        /// By the hardware or library, or by code tuned for it.
+        Native = "native",
+        /// Out of simpler operations: the same meaning, but slower.
+        Emulated = "emulated",
+        /// Not at all: the call returns [`Error::Unsupported`](crate::Error::Unsupported).
+        Missing = "missing",
     }
 }
 

@@ -114,16 +114,7 @@ impl<T: Transport> Engine<T> {
 
     #[cold]
     pub fn timed_out(&self, wait: &Wait) -> Error {
-        if let Err(error) = self.await_turn_to_explain(self.transport.n_pes()) {
-            return error;
-        }
-        Error::Timeout {
-            pe: self.rank,
-            waiting_for: wait.to_string(),
-            missing: Vec::new(),
-            last_calls: self.last_calls(&[], &Vec::from_iter(0..self.transport.n_pes())),
-            after: self.timeout,
-        }
+        self.explain_timeout(self.transport.n_pes(), wait.to_string(), Vec::new())
     }
 
     #[inline]

@@ -12,7 +12,7 @@ mod room;
 mod sync_area;
 mod wire;
 
-use std::hash::{Hash, Hasher};
+use std::hash::{BuildHasher, Hash};
 
 pub use cache::{Cache, includes_other_files};
 pub use failure::{LAST_WORDS, OwnFailure, as_fatal, last_words, peer_failed, timeout};
@@ -52,20 +52,7 @@ pub fn is_bookkeeping(operation: Operation) -> bool {
 
 /// A hash that is the same in every process, which `DefaultHasher` does not promise.
 pub fn digest(value: impl Hash) -> u64 {
-    struct Fnv(u64);
-    impl Hasher for Fnv {
-        fn write(&mut self, bytes: &[u8]) {
-            self.0 = bytes
-                .iter()
-                .fold(self.0, |hash, &byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
-        }
-        fn finish(&self) -> u64 {
-            self.0
-        }
-    }
-    let mut hasher = Fnv(0xcbf2_9ce4_8422_2325);
-    value.hash(&mut hasher);
-    hasher.finish()
+    fnv::FnvBuildHasher::default().hash_one(value)
 }
 
 /// Checks a split's slot against the backend's number of `slots`, which may have come from other

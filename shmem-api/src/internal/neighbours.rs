@@ -1,6 +1,6 @@
 //! Where the PEs are.
 
-use bytemuck::bytes_of;
+use bytemuck::{bytes_of, cast_slice_mut};
 
 use super::{SyncArea, Wire, digest};
 use crate::backend::Signature;
@@ -31,13 +31,8 @@ impl Neighbours {
             world.iter().filter(|&&pe| pe == wire.rank() || is_mapped(pe)).collect();
         let mut places = vec![[0; 2]; world.len()];
         let call = Signature::new(Operation::Start);
-        sync.exchange(
-            wire,
-            world,
-            &call,
-            bytes_of(&[host, digest(mapped)]),
-            bytemuck::cast_slice_mut(&mut places),
-        )?;
+        let mine = [host, digest(mapped)];
+        sync.exchange(wire, world, &call, bytes_of(&mine), cast_slice_mut(&mut places))?;
         Ok(Self { places })
     }
 

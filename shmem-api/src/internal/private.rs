@@ -3,8 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::Room;
-use super::available_memory;
+use super::{Room, available_memory};
 use crate::backend::PrivateMemory;
 use crate::{Error, Operation, Result};
 

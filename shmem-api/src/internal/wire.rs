@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{LastCall, Poller, SyncArea};
-use crate::Result;
+use crate::{Error, Result};
 
 const TIME_TO_EXPLAIN: Duration = Duration::from_millis(2);
 
@@ -44,5 +44,21 @@ pub trait Wire {
         let turn = if SyncArea::is_large(size) { self.rank() % size } else { 0 };
         let never = || Ok(None::<()>);
         self.polling().0.until(TIME_TO_EXPLAIN * turn as u32, || self.health(), never).map(drop)
+    }
+
+    /// The error of a wait that any of the world's `n_pes` could have ended.
+    #[cold]
+    fn explain_timeout(&self, n_pes: usize, waiting_for: String, missing: Vec<usize>) -> Error {
+        if let Err(error) = self.await_turn_to_explain(n_pes) {
+            return error;
+        }
+        let last_calls = self.last_calls(&missing, &Vec::from_iter(0..n_pes));
+        Error::Timeout {
+            pe: self.rank(),
+            waiting_for,
+            missing,
+            last_calls,
+            after: self.polling().1,
+        }
     }
 }

@@ -4,45 +4,42 @@ use std::cmp::Ordering;
 use std::fmt;
 use std::str::FromStr;
 
-/// Who made a GPU.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
-#[cfg_attr(feature = "serde", serde(rename_all = "snake_case"))]
-#[non_exhaustive]
-pub enum Vendor {
-    /// NVIDIA.
-    Nvidia,
-    /// AMD.
-    Amd,
-}
+use crate::vocabulary::named_enum;
 
-impl fmt::Display for Vendor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Nvidia => "NVIDIA",
-            Self::Amd => "AMD",
-        })
+named_enum! {
+    /// Who made a GPU.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+    #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+    #[cfg_attr(feature = "serde", serde(rename_all = "snake_case"))]
+    #[non_exhaustive]
+    pub enum Vendor {
+        /// NVIDIA.
+        Nvidia = "NVIDIA",
+        /// AMD.
+        Amd = "AMD",
     }
 }
 
-/// A named family of architectures.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Generation {
-    /// NVIDIA 8.0 to 8.8, such as the A100.
-    Ampere,
-    /// NVIDIA 8.9, such as the L40.
-    AdaLovelace,
-    /// NVIDIA 9.x, such as the H100.
-    Hopper,
-    /// NVIDIA 10.x to 12.x, such as the B200.
-    Blackwell,
-    /// gfx90a, such as the MI250X.
-    Cdna2,
-    /// gfx940 to gfx942, such as the MI300X.
-    Cdna3,
-    /// gfx950, such as the MI355X.
-    Cdna4,
+named_enum! {
+    /// A named family of architectures.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+    #[non_exhaustive]
+    pub enum Generation {
+        /// NVIDIA 8.0 to 8.8, such as the A100.
+        Ampere = "Ampere",
+        /// NVIDIA 8.9, such as the L40.
+        AdaLovelace = "Ada Lovelace",
+        /// NVIDIA 9.x, such as the H100.
+        Hopper = "Hopper",
+        /// NVIDIA 10.x to 12.x, such as the B200.
+        Blackwell = "Blackwell",
+        /// gfx90a, such as the MI250X.
+        Cdna2 = "CDNA2",
+        /// gfx940 to gfx942, such as the MI300X.
+        Cdna3 = "CDNA3",
+        /// gfx950, such as the MI355X.
+        Cdna4 = "CDNA4",
+    }
 }
 
 impl Generation {
@@ -57,20 +54,6 @@ impl Generation {
             Self::Cdna3 => Arch::amd(9, 4, 0),
             Self::Cdna4 => Arch::amd(9, 5, 0),
         }
-    }
-}
-
-impl fmt::Display for Generation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Ampere => "Ampere",
-            Self::AdaLovelace => "Ada Lovelace",
-            Self::Hopper => "Hopper",
-            Self::Blackwell => "Blackwell",
-            Self::Cdna2 => "CDNA2",
-            Self::Cdna3 => "CDNA3",
-            Self::Cdna4 => "CDNA4",
-        })
     }
 }
 

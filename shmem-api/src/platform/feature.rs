@@ -1,72 +1,55 @@
 //! What a GPU can do.
 
-use std::fmt;
-
 use super::{Arch, Generation, Vendor};
+use crate::vocabulary::named_enum;
 
-macro_rules! features {
-    ($($(#[$doc:meta])* $variant:ident $name:literal),* $(,)?) => {
-        /// Something that a platform can have. The architecture decides some, and the rest are
-        /// found at run time.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
-        #[cfg_attr(feature = "serde", serde(rename_all = "snake_case"))]
-        #[non_exhaustive]
-        pub enum Feature {
-            $($(#[$doc])* $variant),*
-        }
-
-        impl Feature {
-            pub(super) const ALL: &[Self] = &[$(Self::$variant),*];
-        }
-
-        impl fmt::Display for Feature {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.pad(match self {
-                    $(Self::$variant => $name),*
-                })
-            }
-        }
-    };
+named_enum! {
+    /// Something that a platform can have. The architecture decides some, and the rest are
+    /// found at run time.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+    #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+    #[cfg_attr(feature = "serde", serde(rename_all = "snake_case"))]
+    #[non_exhaustive]
+    pub enum Feature {
+        /// NVIDIA from 7.0; CDNA3 and CDNA4.
+        F16TensorCores = "f16 tensor cores",
+        /// NVIDIA from 8.0.
+        Int8TensorCores = "int8 tensor cores",
+        /// NVIDIA from 8.9; CDNA3 and CDNA4.
+        F8TensorCores = "f8 tensor cores",
+        /// NVIDIA from 10.0; CDNA4.
+        F4TensorCores = "f4 tensor cores",
+        /// Asynchronous copies into shared memory. NVIDIA from 8.0; CDNA4.
+        AsyncCopy = "async copy",
+        /// The tensor memory accelerator. NVIDIA from 9.0.
+        Tma = "TMA",
+        /// Thread-block clusters. NVIDIA from 9.0.
+        Clusters = "clusters",
+        /// Streams can be captured and replayed. Found at run time.
+        Graphs = "graphs",
+        /// Processes can map each other's GPU memory. Found at run time.
+        SymmetricMemory = "symmetric memory",
+        /// NVLink joins some of the visible GPUs. Found at run time.
+        #[cfg_attr(feature = "serde", serde(rename = "nvlink"))]
+        NvLink = "NVLink",
+        /// NVLink joins every pair of visible GPUs. Found at run time.
+        #[cfg_attr(feature = "serde", serde(rename = "full_nvlink"))]
+        FullNvLink = "full NVLink",
+    }
 }
 
-features! {
-    /// NVIDIA from 7.0; CDNA3 and CDNA4.
-    F16TensorCores "f16 tensor cores",
-    /// NVIDIA from 8.0.
-    Int8TensorCores "int8 tensor cores",
-    /// NVIDIA from 8.9; CDNA3 and CDNA4.
-    F8TensorCores "f8 tensor cores",
-    /// NVIDIA from 10.0; CDNA4.
-    F4TensorCores "f4 tensor cores",
-    /// Asynchronous copies into shared memory. NVIDIA from 8.0; CDNA4.
-    AsyncCopy "async copy",
-    /// The tensor memory accelerator. NVIDIA from 9.0.
-    Tma "TMA",
-    /// Thread-block clusters. NVIDIA from 9.0.
-    Clusters "clusters",
-    /// Streams can be captured and replayed. Found at run time.
-    Graphs "graphs",
-    /// Processes can map each other's GPU memory. Found at run time.
-    SymmetricMemory "symmetric memory",
-    /// NVLink joins some of the visible GPUs. Found at run time.
-    #[cfg_attr(feature = "serde", serde(rename = "nvlink"))]
-    NvLink "NVLink",
-    /// NVLink joins every pair of visible GPUs. Found at run time.
-    #[cfg_attr(feature = "serde", serde(rename = "full_nvlink"))]
-    FullNvLink "full NVLink",
-}
-
-/// Which 8-bit E4M3 format a GPU computes in. The same bits mean different numbers in each.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
-#[cfg_attr(feature = "serde", serde(rename_all = "snake_case"))]
-#[non_exhaustive]
-pub enum Fp8Flavour {
-    /// `e4m3fn`.
-    Fn,
-    /// `e4m3fnuz`, which has no negative zero and an exponent bias that is higher by one.
-    Fnuz,
+named_enum! {
+    /// Which 8-bit E4M3 format a GPU computes in. The same bits mean different numbers in each.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+    #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+    #[cfg_attr(feature = "serde", serde(rename_all = "snake_case"))]
+    #[non_exhaustive]
+    pub enum Fp8Flavour {
+        /// `e4m3fn`.
+        Fn = "e4m3fn",
+        /// `e4m3fnuz`, which has no negative zero and an exponent bias that is higher by one.
+        Fnuz = "e4m3fnuz",
+    }
 }
 
 impl Fp8Flavour {
@@ -77,15 +60,6 @@ impl Fp8Flavour {
             Self::Fn => 448.0,
             Self::Fnuz => 224.0,
         }
-    }
-}
-
-impl fmt::Display for Fp8Flavour {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Fn => "e4m3fn",
-            Self::Fnuz => "e4m3fnuz",
-        })
     }
 }
 

@@ -1,9 +1,9 @@
 //! One host's GPUs and the links between them.
 
 use std::collections::BTreeSet;
-use std::fmt;
 
 use super::{Arch, Feature, Fp8Flavour, Generation, Vendor};
+use crate::vocabulary::named_enum;
 
 /// One GPU. What could not be found out is `None` or empty.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -51,49 +51,35 @@ impl Gpu {
     }
 }
 
-/// How the visible GPUs of one host are joined.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
-#[cfg_attr(feature = "serde", serde(rename_all = "snake_case"))]
-#[non_exhaustive]
-pub enum Interconnect {
-    /// There is no GPU.
-    #[default]
-    NoGpu,
-    /// There is one GPU.
-    SingleGpu,
-    /// By PCIe alone.
-    Pcie,
-    /// Some pairs by NVLink, and the rest by PCIe.
-    #[cfg_attr(feature = "serde", serde(rename = "nvlink_pairs"))]
-    NvLinkPairs,
-    /// Every pair by a direct NVLink.
-    #[cfg_attr(feature = "serde", serde(rename = "nvlink_full"))]
-    NvLinkFull,
-    /// Every pair by NVLink, through switches.
-    #[cfg_attr(feature = "serde", serde(rename = "nvswitch"))]
-    NvSwitch,
-    /// Some pairs by xGMI, and the rest by PCIe.
-    XgmiPairs,
-    /// Every pair by xGMI.
-    XgmiFull,
-    /// There are several GPUs, and their links could not be read.
-    Unknown,
-}
-
-impl fmt::Display for Interconnect {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::NoGpu => "no GPU",
-            Self::SingleGpu => "single GPU",
-            Self::Pcie => "PCIe",
-            Self::NvLinkPairs => "NVLink pairs",
-            Self::NvLinkFull => "full NVLink",
-            Self::NvSwitch => "NVSwitch",
-            Self::XgmiPairs => "xGMI pairs",
-            Self::XgmiFull => "full xGMI",
-            Self::Unknown => "unknown",
-        })
+named_enum! {
+    /// How the visible GPUs of one host are joined.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+    #[cfg_attr(feature = "serde", serde(rename_all = "snake_case"))]
+    #[non_exhaustive]
+    pub enum Interconnect {
+        /// There is no GPU.
+        #[default]
+        NoGpu = "no GPU",
+        /// There is one GPU.
+        SingleGpu = "single GPU",
+        /// By PCIe alone.
+        Pcie = "PCIe",
+        /// Some pairs by NVLink, and the rest by PCIe.
+        #[cfg_attr(feature = "serde", serde(rename = "nvlink_pairs"))]
+        NvLinkPairs = "NVLink pairs",
+        /// Every pair by a direct NVLink.
+        #[cfg_attr(feature = "serde", serde(rename = "nvlink_full"))]
+        NvLinkFull = "full NVLink",
+        /// Every pair by NVLink, through switches.
+        #[cfg_attr(feature = "serde", serde(rename = "nvswitch"))]
+        NvSwitch = "NVSwitch",
+        /// Some pairs by xGMI, and the rest by PCIe.
+        XgmiPairs = "xGMI pairs",
+        /// Every pair by xGMI.
+        XgmiFull = "full xGMI",
+        /// There are several GPUs, and their links could not be read.
+        Unknown = "unknown",
     }
 }
 
@@ -152,7 +138,7 @@ impl Platform {
 
     /// Every feature that it [`has`](Self::has).
     pub fn features(&self) -> Vec<Feature> {
-        Feature::ALL.iter().copied().filter(|&feature| self.has(feature)).collect()
+        Feature::VARIANTS.iter().copied().filter(|&feature| self.has(feature)).collect()
     }
 
     /// The E4M3 format of [`arch`](Self::arch), or `Fn` with no GPU.

@@ -1,9 +1,8 @@
 //! A barrier that also compares the members' calls, built from reads of each other's memory. Its area of
 //! the heap is what OpenSHMEM once called a `pSync` array.
 
+mod collectives;
 mod diagnosis;
-mod gather;
-mod reduce;
 
 use std::cell::Cell;
 

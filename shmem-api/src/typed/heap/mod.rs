@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 use bytemuck::{Pod, Zeroable};
 
 use crate::backend::Place;
-use crate::internal::digest;
+use crate::internal::{Room, digest};
+use crate::typed::world::Round;
 use crate::typed::world::lease::Lease;
-use crate::typed::world::{Round, disagreement};
 use crate::{Error, Operation, Result};
 use free_list::FreeList;
 use reclaim::{Reclaimer, Wait};
@@ -87,26 +87,17 @@ impl Bid {
 }
 
 /// How far the backend can grow the heap of every PE.
-#[derive(Clone, Copy)]
-struct Headroom {
-    bytes: usize,
-    /// What caps it, unless free memory does.
-    limit: Option<&'static str>,
-}
-
-impl Headroom {
-    fn agree(round: Round) -> Result<Self> {
-        let heap = round.world.backend.heap();
-        let (bytes, limit) = (heap.headroom() as u64, heap.headroom_limit());
-        let mine = [bytes, limit.map_or(0, |name| digest(name) | 1)];
-        let [bytes, cause] = round.gather(&[mine])?.into_iter().fold(mine, Ord::min);
-        let limit = match cause {
-            0 => None,
-            _ if cause == mine[1] => limit,
-            _ => Some("a limit on another PE"),
-        };
-        Ok(Self { bytes: bytes as usize / GRAIN * GRAIN, limit })
-    }
+fn agree_on_headroom(round: Round) -> Result<Room> {
+    let heap = round.world.backend.heap();
+    let (bytes, limit) = (heap.headroom() as u64, heap.headroom_limit());
+    let mine = [bytes, limit.map_or(0, |name| digest(name) | 1)];
+    let [bytes, cause] = round.gather(&[mine])?.into_iter().fold(mine, Ord::min);
+    let limit = match cause {
+        0 => None,
+        _ if cause == mine[1] => limit,
+        _ => Some("a limit on another PE"),
+    };
+    Ok(Room { bytes: bytes as usize / GRAIN * GRAIN, limit })
 }
 
 pub(crate) struct Allocator {
@@ -156,13 +147,11 @@ impl Allocator {
         }
         let bids = round.gather(&[mine])?;
         let request = request?;
-        if bids
-            .iter()
-            .any(|bid| bid.kind != mine.kind || bid.count != mine.count && !request.largest)
-        {
+        let differs = |bid: &Bid| bid.count != mine.count && !request.largest;
+        if bids.iter().any(|bid| bid.kind != mine.kind || differs(bid)) {
             let in_alignment = bids.iter().any(|bid| bid.kind != 0 && bid.align != mine.align);
             let calls = bids.iter().map(|bid| bid.describe(in_alignment));
-            return Err(disagreement(Operation::Alloc, round.team, calls));
+            return Err(round.disagreement(calls));
         }
         self.reclaim(round, bids.iter().map(|bid| bid.news as usize))?;
 
@@ -190,10 +179,7 @@ impl Allocator {
                 format!("alignment {align} is not a power of two up to {}", self.max_align);
             return Err(Error::invalid(Operation::Alloc, reason));
         }
-        match count.checked_mul(width) {
-            Some(bytes) if bytes <= isize::MAX as usize => Ok(request),
-            _ => Err(Error::Overflow { count, size: width }),
-        }
+        byte_len(count, width).map(|_| request)
     }
 
     /// A stream may be waiting for what the host does after this call, so it is waited for only when
@@ -203,13 +189,13 @@ impl Allocator {
         if let Some(block) = self.take(bytes, align) {
             return Ok(block);
         }
-        let mut headroom = Headroom { bytes: 0, limit: None };
+        let mut headroom = Room { bytes: 0, limit: None };
         let growth = bytes.max(round.world.backend.heap().granularity());
         for wait in [Wait::Briefly { since: Instant::now(), growth }, Wait::Streams, Wait::Device] {
             if let Some(block) = self.reuse(round, wait, bytes, align)? {
                 return Ok(block);
             }
-            headroom = Headroom::agree(round)?;
+            headroom = agree_on_headroom(round)?;
             headroom.bytes = self.grow(round, bytes + (align - GRAIN), headroom.bytes)?;
             if let Some(block) = self.take(bytes, align) {
                 return Ok(block);
@@ -248,7 +234,7 @@ impl Allocator {
     }
 
     /// The most that the heap can hold, and the setting that says so.
-    fn limit(&self, headroom: Headroom) -> (usize, Option<&'static str>) {
+    fn limit(&self, headroom: Room) -> (usize, Option<&'static str>) {
         let by_backend = self.usage.reserved.saturating_add(headroom.bytes);
         match self.usage.capacity {
             Some(capacity) if capacity <= by_backend => (capacity, Some("SHMEM_SYMMETRIC_SIZE")),
@@ -334,4 +320,10 @@ impl Allocator {
         }
         self.free.give(block);
     }
+}
+
+/// The bytes in `count` elements of `size`, if one allocation can have that many.
+pub(crate) fn byte_len(count: usize, size: usize) -> Result<usize> {
+    let bytes = count.checked_mul(size).filter(|&bytes| bytes <= isize::MAX as usize);
+    bytes.ok_or(Error::Overflow { count, size })
 }

@@ -11,7 +11,7 @@ use crate::Result;
 use crate::backend::Event;
 use crate::internal::Poller;
 use crate::typed::world::Round;
-use crate::typed::world::dropped::{IfBusy, retire};
+use crate::typed::world::dropped::IfBusy;
 use crate::typed::world::lease::Resource;
 
 /// How long the device gets to let go of exported blocks before the heap grows instead, for each time
@@ -66,7 +66,7 @@ impl Reclaimer {
     pub fn search(&mut self, round: Round, wait: Wait) -> Result<bool> {
         self.follow_device(round, matches!(wait, Wait::Device))?;
         let if_busy = if matches!(wait, Wait::Streams) { IfBusy::Wait } else { IfBusy::Skip };
-        self.note_retired(retire(&round.world.dropped_blocks, |_| true, if_busy, round.site)?);
+        self.note_retired(round.world.dropped_blocks.retire(|_| true, if_busy, round.site)?);
         let Wait::Briefly { since, growth } = wait else { return Ok(false) };
         let graces = self.bytes_behind_device as f64 / growth as f64;
         Ok(since.elapsed() < GRACE.mul_f64(graces.min(MOST_GRACES)))
@@ -90,7 +90,7 @@ impl Reclaimer {
     /// Marks the device for the exported blocks that have been dropped, as soon as the last mark is done.
     fn follow_device(&mut self, round: Round, may_block: bool) -> Result<()> {
         // They are taken first, because one that is dropped after a mark may be used after it too.
-        let dropped = round.world.take_dropped_exports();
+        let dropped = take(&mut round.world.exports.lock().dropped);
         self.bytes_behind_device += dropped.iter().map(Range::len).sum::<usize>();
         self.unmarked.extend(dropped);
         loop {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use crate::backend::{Argument, Place};
-use crate::typed::memory::operand::{Addressable, Operand, Region, Symmetric};
+use crate::backend::Argument;
+use crate::typed::memory::operand::{Addressable, Region};
 use crate::typed::memory::{Buffer, Signal, Signals, Tensor, TensorView, View};
 use crate::typed::world::lease::Lease;
 
@@ -29,54 +29,29 @@ pub struct Passed<'a> {
     pub(crate) lease: Option<&'a Arc<Lease>>,
 }
 
-impl<'a> Passed<'a> {
-    fn region(Region { lease, place, .. }: Region<'a>) -> Self {
-        Self { argument: Argument::Pointer(place), lease: Some(lease) }
-    }
-
-    fn symmetric(Operand { lease, offset, len, .. }: Operand<'a>) -> Self {
-        Self::region(Region { lease, place: Place::Heap { pe: lease.world.rank, offset }, len })
-    }
-}
-
 impl<T: Pod> KernelArg for T {
     fn passed(&self) -> Passed<'_> {
         Passed { argument: Argument::Value(bytemuck::bytes_of(self)), lease: None }
     }
 }
 
-impl<T: Pod> KernelArg for Buffer<T> {
-    fn passed(&self) -> Passed<'_> {
-        Passed::region(self.region())
-    }
+/// Makes each handle an argument that points to its memory.
+macro_rules! pointers {
+    ($($handle:ident $(<$element:ident>)?: |$this:ident| $region:expr;)*) => {$(
+        impl$(<$element: Pod>)? KernelArg for $handle$(<$element>)? {
+            fn passed(&$this) -> Passed<'_> {
+                let Region { lease, place, .. } = $region;
+                Passed { argument: Argument::Pointer(place), lease: Some(lease) }
+            }
+        }
+    )*};
 }
 
-impl<T: Pod> KernelArg for View<T> {
-    fn passed(&self) -> Passed<'_> {
-        Passed::region(self.region())
-    }
-}
-
-impl KernelArg for Tensor {
-    fn passed(&self) -> Passed<'_> {
-        Passed::symmetric(self.operand())
-    }
-}
-
-impl KernelArg for TensorView {
-    fn passed(&self) -> Passed<'_> {
-        Passed::region(self.region())
-    }
-}
-
-impl KernelArg for Signal {
-    fn passed(&self) -> Passed<'_> {
-        self.as_buffer().passed()
-    }
-}
-
-impl KernelArg for Signals {
-    fn passed(&self) -> Passed<'_> {
-        self.as_buffer().passed()
-    }
+pointers! {
+    Buffer<T>: |self| self.region();
+    View<T>: |self| self.region();
+    Tensor: |self| self.region();
+    TensorView: |self| self.region();
+    Signal: |self| self.as_buffer().region();
+    Signals: |self| self.as_buffer().region();
 }

@@ -10,8 +10,7 @@ use dlpack_ffi::{
     DLManagedTensorVersioned, DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION, DLPackVersion, DLTensor,
 };
 
-use super::{Symmetric, Tensor, TensorView};
-use crate::backend::Place;
+use super::{Tensor, TensorView};
 use crate::typed::world::export::Export;
 use crate::{DType, Device, Error, Operation, Result};
 
@@ -56,10 +55,8 @@ impl DlPack {
         width: usize,
     ) -> Result<Self> {
         let too_large = || {
-            Error::invalid(
-                Operation::PeerAccess,
-                format!("shape {shape:?} is too large for DLPack"),
-            )
+            let reason = format!("shape {shape:?} is too large for DLPack");
+            Error::invalid(Operation::PeerAccess, reason)
         };
         let (mut lens, mut strides, mut stride) = (Vec::new(), Vec::new(), 1_i64);
         for &len in shape.iter().rev() {
@@ -128,9 +125,7 @@ impl Tensor {
     /// # Errors
     /// [`Error::Finished`], or [`Error::Invalid`] on a backend that does not map its own heap.
     pub fn to_dlpack(&self) -> Result<DlPack> {
-        let operand = self.operand();
-        self.view_at(Place::Heap { pe: operand.lease.world.rank, offset: operand.offset })
-            .to_dlpack()
+        self.view_at(self.region().place).to_dlpack()
     }
 }
 

@@ -99,12 +99,8 @@ impl Signals {
             let reason = "a wait for any of 0 signals could never end; pass at least one";
             return Err(Error::invalid(Operation::Wait, reason));
         }
-        Ok((!self.is_empty()).then_some(Wait {
-            offset: self.0.offset,
-            count: self.len(),
-            cmp,
-            any,
-        }))
+        let wait = Wait { offset: self.0.offset, count: self.len(), cmp, any };
+        Ok((!self.is_empty()).then_some(wait))
     }
 }
 

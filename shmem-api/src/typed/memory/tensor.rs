@@ -41,10 +41,8 @@ pub struct Tensor {
 /// The number of a tensor's elements.
 pub(crate) fn volume(shape: &[usize], dtype: DType) -> Result<usize> {
     if shape.is_empty() {
-        return Err(Error::invalid(
-            Operation::Alloc,
-            "a tensor needs a dimension; use shape [1] for a scalar",
-        ));
+        let reason = "a tensor needs a dimension; use shape [1] for a scalar";
+        return Err(Error::invalid(Operation::Alloc, reason));
     }
     count_of(shape, dtype.size())
 }
@@ -109,6 +107,11 @@ impl Tensor {
     pub(crate) fn view_at(&self, place: Place) -> TensorView {
         TensorView { tensor: self.clone(), place }
     }
+
+    pub(crate) fn region(&self) -> Region<'_> {
+        let place = Place::Heap { pe: self.lease.world.rank, offset: self.offset };
+        Region { lease: &self.lease, place, len: self.shape.iter().product() }
+    }
 }
 
 impl Symmetric for Tensor {
@@ -160,7 +163,6 @@ impl TensorView {
     }
 
     pub(crate) fn region(&self) -> Region<'_> {
-        let Operand { lease, len, .. } = self.tensor.operand();
-        Region { lease, place: self.place, len }
+        Region { place: self.place, ..self.tensor.region() }
     }
 }

@@ -10,8 +10,7 @@ use bytemuck::Pod;
 
 use super::Pe;
 use crate::backend::Place;
-use crate::typed::heap::HeapUsage;
-use crate::typed::heap::{Grant, Request};
+use crate::typed::heap::{Grant, HeapUsage, Request, byte_len};
 use crate::typed::memory::operand::Region;
 use crate::typed::memory::{Buffer, Signal, Signals, Symmetric, Tensor, TensorView, View};
 use crate::typed::world::lease::{Lease, Resource};
@@ -223,7 +222,7 @@ impl<B: Shmem> Pe<B> {
         self.world.check_not_capturing(Operation::Alloc)?;
         self.world.collect_private(Location::caller())?;
         // A backend aligns only to 8.
-        let bytes = byte_len::<T>(len)? + align_of::<T>().saturating_sub(8);
+        let bytes = byte_len(len, size_of::<T>())? + align_of::<T>().saturating_sub(8);
         let memory = self.world.escalate(self.backend.heap().alloc_private(bytes))?;
         Ok(self.private_view(memory.address().next_multiple_of(align_of::<T>()), len, memory))
     }
@@ -297,7 +296,7 @@ impl<B: Shmem> Pe<B> {
             return Err(Error::invalid(Operation::Alloc, reason));
         }
         let start = ptr.expose_provenance();
-        let end = start.checked_add(byte_len::<T>(len)?);
+        let end = start.checked_add(byte_len(len, size_of::<T>())?);
         Ok(start..end.ok_or(Error::Overflow { count: len, size: size_of::<T>() })?)
     }
 
@@ -403,12 +402,4 @@ fn request_for<T: Pod>(count: usize, align: usize, largest: bool) -> Request<'st
     let label = DType::of::<T>().map_or(type_name::<T>(), DType::name);
     let align = if align.is_power_of_two() { align.max(align_of::<T>()) } else { align };
     Request { count, width: size_of::<T>(), align, label, largest }
-}
-
-fn byte_len<T>(count: usize) -> Result<usize> {
-    let size = size_of::<T>();
-    count
-        .checked_mul(size)
-        .filter(|&bytes| bytes <= isize::MAX as usize)
-        .ok_or(Error::Overflow { count, size })
 }

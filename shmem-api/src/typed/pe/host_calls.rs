@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use super::Pe;
 use crate::backend::{Place, Signature, Site, Wait};
 use crate::element::from_bits;
-use crate::internal::Room;
+use crate::internal::{Room, timeout};
 use crate::typed::memory::operand::{Region, check_len};
 use crate::typed::memory::{Addressable, Buffer, Signal, Signals};
 use crate::typed::stream::collectives::check_reduction;
@@ -17,8 +17,8 @@ use crate::typed::stream::transfers::atomic_on;
 use crate::typed::team::PeTeam;
 use crate::typed::world::lease::{Lease, Resource};
 use crate::{
-    AtomicElement, AtomicOp, Cmp, Element, Error, Operation, ReduceOp, Result, Shmem, SignalOp,
-    Team,
+    AtomicElement, AtomicOp, Cmp, DType, Element, Error, Operation, ReduceOp, Result, Shmem,
+    SignalOp, Team,
 };
 
 /// A transfer that timed out on a GPU may still run, so its private memory must never go back.
@@ -141,11 +141,7 @@ impl<B: Shmem> Pe<B> {
     #[inline]
     fn on<'a, T: Pod>(&self, buffer: &'a Buffer<T>, pe: usize) -> Result<Region<'a>> {
         self.world.check_pe(pe)?;
-        Ok(Region {
-            lease: &buffer.lease,
-            place: Place::Heap { pe, offset: buffer.offset },
-            len: buffer.len,
-        })
+        Ok(Region { place: Place::Heap { pe, offset: buffer.offset }, ..buffer.region() })
     }
 
     #[inline]
@@ -342,8 +338,7 @@ impl<B: Shmem> Pe<B> {
             if deadline < self.timeout {
                 Error::Deadline { waiting_for, after }
             } else {
-                let (missing, last_calls) = Default::default();
-                Error::Timeout { pe: self.rank(), waiting_for, missing, last_calls, after }
+                timeout(self.rank(), waiting_for, after)
             }
         });
         self.world.escalate(woken)
@@ -424,11 +419,7 @@ impl<B: Shmem> Pe<B> {
         let _span = self.world.span(Operation::AllGather, site);
         self.check()?;
         let team = team.in_world(&self.world)?;
-        let call = Signature::new(Operation::AllGather).elements(
-            values.len(),
-            size_of::<T>(),
-            crate::DType::of::<T>(),
-        );
+        let call = signature_of(Operation::AllGather, values);
         let len = values.len().saturating_mul(team.members().len());
         let Ok(mut all) = bytemuck::try_zeroed_vec(len) else {
             self.handshake(team, &call.refused(), site)?;
@@ -468,11 +459,7 @@ impl<B: Shmem> Pe<B> {
         let _span = self.world.span(Operation::AllReduce, site);
         self.check()?;
         let team = team.in_world(&self.world)?;
-        let call = Signature::new(Operation::AllReduce).reduction(op).elements(
-            values.len(),
-            size_of::<T>(),
-            Some(T::DTYPE),
-        );
+        let call = signature_of(Operation::AllReduce, values).reduction(op);
         let admitted = check_reduction(op, T::DTYPE);
         if admitted.is_err() || values.is_empty() {
             return admitted.and(self.handshake(team, &call, site));
@@ -481,4 +468,9 @@ impl<B: Shmem> Pe<B> {
         // SAFETY: the signature is the program's own call, which was just checked.
         self.world.escalate(unsafe { team.all_reduce(&call, values, T::DTYPE, op, site) })
     }
+}
+
+#[inline]
+fn signature_of<T: Pod>(operation: Operation, values: &[T]) -> Signature {
+    Signature::new(operation).elements(values.len(), size_of::<T>(), DType::of::<T>())
 }

@@ -18,7 +18,7 @@ use crate::typed::heap::{Allocator, GRAIN};
 use crate::typed::stream::PeStream;
 use crate::typed::team::PeTeam;
 use crate::typed::world::liveness::{Liveness, own_process};
-use crate::typed::world::{Round, World, disagreement};
+use crate::typed::world::{Round, World};
 use crate::{Device, Error, Operation, Result, Settings, Shmem, Stream, Support};
 use split::Slots;
 
@@ -81,7 +81,7 @@ impl<B: Shmem> Pe<B> {
         {
             let (name, _, show) = mine[index];
             let calls = all.iter().map(|theirs| format!("had {name} as {}", show(theirs[index])));
-            return Err(disagreement(Operation::Start, round.team, calls));
+            return Err(round.disagreement(calls));
         }
         let (base, [host, process]) = (backend.heap().base(world.rank).unwrap_or(0), own_process());
         let all = round.gather(&[[base as u64, host, process]])?;
@@ -126,7 +126,7 @@ impl<B: Shmem> Pe<B> {
 
     /// Waits for this PE's work, and says whether an export still lives.
     fn await_idle(&self, site: Site) -> Result<bool> {
-        let timelines = self.world.timelines.lock().clone();
+        let timelines = self.world.timelines.lock().all.clone();
         for timeline in timelines {
             timeline.wait(timeline.submitted(), site)?;
         }

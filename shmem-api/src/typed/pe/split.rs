@@ -7,8 +7,7 @@ use super::Pe;
 use crate::backend::{Scope, Site};
 use crate::typed::team::{PeTeam, TeamRank};
 use crate::typed::world::Round;
-use crate::typed::world::disagreement;
-use crate::typed::world::dropped::{IfBusy, retire};
+use crate::typed::world::dropped::IfBusy;
 use crate::typed::world::lease::{Lease, Resource};
 use crate::{Error, Operation, Result, Shmem, Team};
 
@@ -22,26 +21,27 @@ enum Slot {
 /// The slots that split teams can occupy.
 pub(crate) struct Slots(Vec<Slot>);
 
-/// The members of a new team, as ranks of its parent.
-#[derive(Clone, Copy)]
-struct Group {
-    start: usize,
-    stride: usize,
-    size: usize,
-}
+/// The members of a new team, as ranks of its parent: their start, stride and size.
+type Group = (usize, usize, usize);
 
 impl Slots {
     pub fn new(count: usize) -> Self {
         Self((0..count).map(|_| Slot::Free).collect())
     }
 
+    /// The team in a slot, unless it is a built-in one or has been retired.
+    fn live(&self, slot: usize) -> Option<Arc<dyn Team>> {
+        let Slot::Live(team) = &self.0[slot.checked_sub(Scope::SLOTS)?] else { return None };
+        Some(team.clone())
+    }
+
     fn retire(&mut self, round: Round, only: Option<usize>, if_busy: IfBusy) -> Result<()> {
         let wanted = |resource: &Resource| matches!(resource, Resource::Team(slot) if only.is_none_or(|only| only == *slot));
-        for resource in retire(&round.world.dropped, wanted, if_busy, round.site)? {
+        for resource in round.world.dropped.retire(wanted, if_busy, round.site)? {
             if let Resource::Team(slot) = resource
-                && let Slot::Live(team) = &self.0[slot - Scope::SLOTS]
+                && let Some(team) = self.live(slot)
             {
-                self.0[slot - Scope::SLOTS] = Slot::Retired(team.clone());
+                self.0[slot - Scope::SLOTS] = Slot::Retired(team);
             }
         }
         Ok(())
@@ -122,7 +122,7 @@ impl<B: Shmem> Pe<B> {
         });
         let round = self.agree_on_split(parent, [0, start, stride, size], refusal, site)?;
         let [slot] = self.slots.borrow_mut().agree(round)?;
-        self.split(round, slot, [Group { start, stride, size }].into_iter())
+        self.split(round, slot, [(start, stride, size)].into_iter())
     }
 
     /// Lays `parent` out in rows of `row_len` members, the last of which may be shorter, and gives
@@ -156,16 +156,8 @@ impl<B: Shmem> Pe<B> {
         let [row_slot, column_slot] = self.slots.borrow_mut().agree(round)?;
 
         let (all, row_len) = (parent.size(), row_len.min(parent.size()));
-        let rows = (0..all).step_by(row_len).map(|start| Group {
-            start,
-            stride: 1,
-            size: row_len.min(all - start),
-        });
-        let columns = (0..row_len).map(|start| Group {
-            start,
-            stride: row_len,
-            size: (all - start).div_ceil(row_len),
-        });
+        let rows = (0..all).step_by(row_len).map(|start| (start, 1, row_len.min(all - start)));
+        let columns = (0..row_len).map(|start| (start, row_len, (all - start).div_ceil(row_len)));
         let (row, column) =
             (self.split(round, row_slot, rows)?, self.split(round, column_slot, columns)?);
         self.world.escalate(row.zip(column).ok_or_else(|| Error::Vendor {
@@ -200,7 +192,7 @@ impl<B: Shmem> Pe<B> {
                 [1, _, row_len, _] => format!("asked for rows of {row_len}"),
                 _ => "made a request that was refused".into(),
             });
-            return Err(disagreement(Operation::Split, team, calls));
+            return Err(round.disagreement(calls));
         }
         Ok(round)
     }
@@ -213,17 +205,14 @@ impl<B: Shmem> Pe<B> {
         groups: impl Iterator<Item = Group>,
     ) -> Result<Option<PeTeam>> {
         let (mut mine, mut refusal) = (None, None);
-        for Group { start, stride, size } in groups {
+        for (start, stride, size) in groups {
             // SAFETY: the group lies within the parent, whose members agreed that the slot is free.
             match self.world.escalate(unsafe { round.team.split(start, stride, size, slot) }) {
                 Ok(None) => {}
                 Ok(Some(team)) => {
                     self.slots.borrow_mut().0[slot - Scope::SLOTS] = Slot::Live(team.clone());
-                    mine = Some(PeTeam::new(
-                        Lease::new(&self.world, Resource::Team(slot)),
-                        slot,
-                        team,
-                    )?);
+                    let lease = Lease::new(&self.world, Resource::Team(slot));
+                    mine = Some(PeTeam::new(lease, slot, team)?);
                 }
                 Err(error) if error.is_fatal() => return Err(error),
                 Err(error) => refusal = Some(error),
@@ -256,20 +245,9 @@ impl<B: Shmem> Pe<B> {
         team.in_world(&self.world)?;
         let (slot, lease) = (team.slot, team.lease.clone());
         drop(team);
-        let backend = match slot.checked_sub(Scope::SLOTS).map(|index| (index, self.slots.borrow()))
-        {
-            Some((index, slots)) => match &slots.0[index] {
-                Slot::Live(team) => Some(team.clone()),
-                _ => None,
-            },
-            None => None,
-        };
-        let backend = backend.ok_or_else(|| {
-            Error::invalid(
-                Operation::Destroy,
-                "the world, node and shared teams last until the finish",
-            )
-        })?;
+        let backend = self.slots.borrow().live(slot);
+        let reason = "the world, node and shared teams last until the finish";
+        let backend = backend.ok_or_else(|| Error::invalid(Operation::Destroy, reason))?;
         let round =
             Round { world: &self.world, team: &*backend, operation: Operation::Destroy, site };
         let held = Arc::into_inner(lease).is_none();

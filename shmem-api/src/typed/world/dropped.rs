@@ -132,22 +132,22 @@ impl DropList {
         }
         Ok(retired)
     }
-}
 
-/// Takes every resource whose uses have all landed, after waiting for the `awaited` ones if told to.
-pub(crate) fn retire(
-    list: &DropList,
-    awaited: impl Fn(&Resource) -> bool,
-    if_busy: IfBusy,
-    site: Site,
-) -> Result<Vec<Resource>> {
-    let mut retired = list.take_landed(usize::MAX, site)?;
-    if if_busy == IfBusy::Wait {
-        let waiting = list.waiting.lock();
-        let all = waiting.queues.values().flat_map(BTreeMap::values).flatten();
-        all.filter(|dropped| awaited(&dropped.resource)).try_for_each(|it| it.wait(site))?;
-        drop(waiting);
-        retired.extend(list.take_landed(usize::MAX, site)?);
+    /// Takes every resource whose uses have all landed, after waiting for the `awaited` ones if told to.
+    pub(crate) fn retire(
+        &self,
+        awaited: impl Fn(&Resource) -> bool,
+        if_busy: IfBusy,
+        site: Site,
+    ) -> Result<Vec<Resource>> {
+        let mut retired = self.take_landed(usize::MAX, site)?;
+        if if_busy == IfBusy::Wait {
+            let waiting = self.waiting.lock();
+            let all = waiting.queues.values().flat_map(BTreeMap::values).flatten();
+            all.filter(|dropped| awaited(&dropped.resource)).try_for_each(|it| it.wait(site))?;
+            drop(waiting);
+            retired.extend(self.take_landed(usize::MAX, site)?);
+        }
+        Ok(retired)
     }
-    Ok(retired)
 }

@@ -17,7 +17,7 @@ pub(crate) struct Exports {
     was_any_made: bool,
     is_finishing: bool,
     /// Blocks that were exported on a GPU, and have no handle left.
-    dropped: Vec<Range<usize>>,
+    pub dropped: Vec<Range<usize>>,
 }
 
 /// Keeps an address of the symmetric heap valid, even beyond the finish. On a GPU, the block is then
@@ -78,14 +78,6 @@ impl std::fmt::Debug for Export {
 }
 
 impl World {
-    pub(crate) fn note_dropped_export(&self, block: Range<usize>) {
-        self.exports.lock().dropped.push(block);
-    }
-
-    pub(crate) fn take_dropped_exports(&self) -> Vec<Range<usize>> {
-        take(&mut self.exports.lock().dropped)
-    }
-
     /// Refuses further exports, waits for the work of earlier ones, and says whether any still lives.
     #[track_caller]
     pub(crate) fn close_exports(&self) -> Result<bool> {

@@ -123,7 +123,7 @@ impl Lease {
             Resource::Nothing => {}
             // A wait for the whole device covers the uses that we saw too.
             Resource::Block(block) if self.has_unseen_uses.load(Relaxed) => {
-                world.note_dropped_export(block);
+                world.exports.lock().dropped.push(block);
             }
             Resource::Block(_) => world.dropped_blocks.push(dropped),
             Resource::Team(_) => world.dropped.push(dropped),

@@ -12,13 +12,11 @@ use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use bytemuck::Pod;
 use parking_lot::Mutex;
 use tracing::span::EnteredSpan;
 
-use crate::backend::{Signature, Site};
-use crate::error::who_did_what;
-use crate::{Error, Operation, Result, Shmem, Team};
+use crate::backend::Site;
+use crate::{Error, Operation, Result, Shmem};
 use dropped::DropList;
 use export::Exports;
 use liveness::{Liveness, cause_of};
@@ -116,21 +114,6 @@ impl World {
         error
     }
 
-    /// Gathers `mine` from each member's host, in rank order.
-    pub fn gather<T: Pod>(
-        &self,
-        team: &dyn Team,
-        operation: Operation,
-        mine: &[T],
-        site: Site,
-    ) -> Result<Vec<T>> {
-        let mut all = bytemuck::zeroed_vec(mine.len() * team.members().len());
-        let (mine, slots) = (bytemuck::cast_slice(mine), bytemuck::cast_slice_mut(&mut all));
-        // SAFETY: there is a slot for each member, and this is the typed layer's own round.
-        self.escalate(unsafe { team.exchange(&Signature::new(operation), mine, slots, site) })?;
-        Ok(all)
-    }
-
     /// A span around one call. With tracing off, this is one load and a branch.
     #[inline]
     pub fn span(&self, operation: Operation, site: Site) -> Span {
@@ -158,17 +141,5 @@ impl Drop for Span {
         if let Some(span) = self.0.take() {
             leave(span);
         }
-    }
-}
-
-/// The error for a host collective whose members made these calls, in rank order.
-pub(crate) fn disagreement(
-    operation: Operation,
-    team: &dyn Team,
-    calls: impl Iterator<Item = String>,
-) -> Error {
-    Error::Disagreement {
-        operation,
-        calls: who_did_what(team.members().iter().copied().zip(calls)),
     }
 }

@@ -2,8 +2,9 @@
 
 use bytemuck::Pod;
 
-use super::{World, disagreement};
-use crate::backend::Site;
+use super::World;
+use crate::backend::{Signature, Site};
+use crate::error::who_did_what;
 use crate::{Error, Operation, Result, Team};
 
 /// One host collective on the world, which is all that the protocol needs.
@@ -16,8 +17,20 @@ pub(crate) struct Round<'a> {
 }
 
 impl Round<'_> {
+    /// Gathers `mine` from each member's host, in rank order.
     pub fn gather<T: Pod>(&self, mine: &[T]) -> Result<Vec<T>> {
-        self.world.gather(self.team, self.operation, mine, self.site)
+        let Self { world, team, operation, site } = *self;
+        let mut all = bytemuck::zeroed_vec(mine.len() * team.members().len());
+        let (mine, slots) = (bytemuck::cast_slice(mine), bytemuck::cast_slice_mut(&mut all));
+        // SAFETY: there is a slot for each member, and this is the typed layer's own round.
+        world.escalate(unsafe { team.exchange(&Signature::new(operation), mine, slots, site) })?;
+        Ok(all)
+    }
+
+    /// The error for members that asked for different things. `calls` is in rank order.
+    pub fn disagreement(&self, calls: impl Iterator<Item = String>) -> Error {
+        let calls = who_did_what(self.team.members().iter().copied().zip(calls));
+        Error::Disagreement { operation: self.operation, calls }
     }
 
     pub fn least(&self, mine: usize) -> Result<usize> {
@@ -37,7 +50,7 @@ impl Round<'_> {
                 0 => format!("gave an empty or refused {what}"),
                 id => format!("gave the {what} at {:#x}", id - 1),
             });
-            return Err(disagreement(self.operation, self.team, calls));
+            return Err(self.disagreement(calls));
         }
         let holders = self.team.members().iter().zip(&all).filter(|(_, [_, held])| *held != 0);
         let pes: Vec<_> = holders.map(|(&pe, _)| pe).collect();

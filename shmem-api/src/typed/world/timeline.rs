@@ -20,6 +20,7 @@ pub(crate) struct Timeline {
     state: Mutex<State>,
 }
 
+#[derive(Default)]
 struct State {
     /// `None` once the handle is gone and everything has landed.
     stream: Option<Arc<dyn Stream>>,
@@ -40,19 +41,10 @@ impl State {
 
 impl Timeline {
     pub fn new(stream: Arc<dyn Stream>) -> Arc<Self> {
-        let state = Mutex::new(State {
-            stream: Some(stream),
-            marker: None,
-            capturing: false,
-            captures: None,
-            has_handle: true,
-        });
-        Arc::new(Self {
-            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
-            submitted: 0.into(),
-            landed: 0.into(),
-            state,
-        })
+        let state =
+            Mutex::new(State { stream: Some(stream), has_handle: true, ..State::default() });
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        Arc::new(Self { id, submitted: 0.into(), landed: 0.into(), state })
     }
 
     /// Unlike an address, it orders a PE's streams in the same way in every run.

@@ -29,9 +29,9 @@ pub(crate) fn retain_in_turn<T, E>(
 }
 
 /// Every stream that has a handle, or work that is not known to have landed.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub(crate) struct Timelines {
-    all: VecDeque<Arc<Timeline>>,
+    pub all: VecDeque<Arc<Timeline>>,
     /// Those that the program can capture through the vendor's handle, which only the driver knows of.
     with_raw_handle: Vec<Arc<Timeline>>,
     /// How many are under a capture of ours.
@@ -60,15 +60,6 @@ impl Timelines {
     pub fn is_any_capturing(&self) -> bool {
         self.captures.load(Relaxed) > 0
             || self.with_raw_handle.iter().any(|timeline| timeline.is_capturing())
-    }
-}
-
-impl IntoIterator for Timelines {
-    type Item = Arc<Timeline>;
-    type IntoIter = std::collections::vec_deque::IntoIter<Self::Item>;
-
-    fn into_iter(self) -> Self::IntoIter {
-        self.all.into_iter()
     }
 }
 
