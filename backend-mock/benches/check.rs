@@ -46,15 +46,10 @@ fn pipeline(pe: &Pe<CheckShmem>, operations: usize) -> Result<()> {
     let (inbox, outbox, used) =
         (pe.alloc::<u64>(operations)?, pe.alloc::<u64>(4)?, pe.alloc::<u64>(4)?);
     let (arrived, sender, receiver) = (pe.signal()?, pe.stream()?, pe.stream()?);
+    let right = (pe.rank() + 1) % pe.n_pes();
     for chunk in 0..operations / 4 {
         let slot = inbox.slice(4 * chunk..4 * chunk + 4)?;
-        sender.put_signal(
-            &slot,
-            &outbox,
-            &arrived,
-            SignalOp::Add(1),
-            (pe.rank() + 1) % pe.n_pes(),
-        )?;
+        sender.put_signal(&slot, &outbox, &arrived, SignalOp::Add(1), right)?;
         sender.fence()?;
         receiver.wait_until(&arrived, Cmp::Ge(chunk as u64 + 1))?;
         receiver.copy(&used, &slot)?;

@@ -253,13 +253,8 @@ impl CheckTeam {
     fn in_slot(engine: &Arc<Engine>, pe: usize, slot: usize) -> Arc<dyn Team> {
         let world = &engine.lock().world;
         let id = world.hosts[pe].teams[&slot];
-        Arc::new(Self {
-            engine: engine.clone(),
-            pe,
-            id,
-            slot,
-            members: world.teams[id].members.clone(),
-        })
+        let members = world.teams[id].members.clone();
+        Arc::new(Self { engine: engine.clone(), pe, id, slot, members })
     }
 
     fn host_collective(

@@ -150,8 +150,15 @@ impl<B: Shmem + From<CheckShmem>> Builder<B> {
     ) -> Result<Vec<T>, Report> {
         self.settings.validate().map_err(Report::of_option)?;
         let (mut first, mut settings) = (None, self.settings.clone());
-        settings.cache_dir = Settings::from_env().map_err(Report::of_setup)?.cache_dir;
-        for seed in self.chosen_seeds().map_err(Report::of_setup)? {
+        let environment = Settings::from_env().map_err(Report::of_setup)?;
+        settings.cache_dir = environment.cache_dir;
+        if let Some(&(rank, _)) = self.options.kills.iter().find(|(pe, _)| *pe >= settings.pes) {
+            return Err(Report::of_setup(Error::NoSuchPe { rank, size: settings.pes }));
+        }
+        let seeds = self.seeds.clone().unwrap_or(0..environment.seeds as u64);
+        // A seed that is being replayed takes the place of all the others.
+        let others = if environment.seed.is_some() { 0..0 } else { seeds.clone() };
+        for seed in environment.seed.into_iter().chain(others) {
             let engine =
                 Engine::start(&settings, self.options.clone(), seed).map_err(Report::of_setup)?;
             let backends = CheckShmem::all(&engine).into_iter().map(B::from).collect();
@@ -161,27 +168,8 @@ impl<B: Shmem + From<CheckShmem>> Builder<B> {
             }
             first.get_or_insert(results.map_err(Report::of_setup)?);
         }
-        let no_seeds = || {
-            Error::other(format!(
-                "the seeds {:?} are empty; give at least one",
-                self.seeds.clone().unwrap_or_default()
-            ))
-        };
+        let no_seeds = || Error::other(format!("the seeds {seeds:?} are empty; give at least one"));
         first.ok_or_else(|| Report::of_setup(no_seeds()))
-    }
-
-    fn chosen_seeds(&self) -> Result<impl Iterator<Item = u64>> {
-        let size = self.settings.pes;
-        if let Some(&(rank, _)) = self.options.kills.iter().find(|(pe, _)| *pe >= size) {
-            return Err(Error::NoSuchPe { rank, size });
-        }
-        let environment = Settings::from_env()?;
-        let range = self.seeds.clone().unwrap_or(0..environment.seeds as u64);
-        Ok(environment.seed.into_iter().chain(if environment.seed.is_some() {
-            0..0
-        } else {
-            range
-        }))
     }
 }
 

@@ -50,12 +50,6 @@ struct Failure {
     polls: u64,
 }
 
-struct Verdict {
-    report: Report,
-    /// What calls return from now on.
-    error: Error,
-}
-
 pub(super) struct Control {
     pub world: World,
     pub options: Options,
@@ -77,7 +71,8 @@ pub(super) struct Control {
     /// What everyone was waiting for when a deadline last passed.
     at_deadline: Option<Finding>,
     failure: Option<Failure>,
-    verdict: Option<Verdict>,
+    /// How the world ended: the report, and the error that each later call gives.
+    verdict: Option<(Report, Error)>,
 }
 
 impl Control {
@@ -102,7 +97,7 @@ impl Control {
     }
 
     pub fn report(&self) -> Option<&Report> {
-        self.verdict.as_ref().map(|verdict| &verdict.report)
+        self.verdict.as_ref().map(|(report, _)| report)
     }
 
     pub fn is_failing(&self) -> bool {
@@ -111,7 +106,7 @@ impl Control {
 
     pub fn status(&self, pe: usize) -> Result<()> {
         let host = &self.world.hosts[pe];
-        let error = host.failure.as_ref().or(self.verdict.as_ref().map(|verdict| &verdict.error));
+        let error = host.failure.as_ref().or(self.verdict.as_ref().map(|(_, error)| error));
         error.map_or(Ok(()), |error| Err(error.clone()))
     }
 
@@ -241,7 +236,7 @@ impl Control {
             // With no stream to print on there is nobody to tell.
             let _ = writeln!(stderr(), "{report}");
         }
-        self.publish(Verdict { report, error });
+        self.publish((report, error));
     }
 
     /// Ends the world with `finding`, unless a PE has failed first.
@@ -249,12 +244,11 @@ impl Control {
         if self.failure.is_some() {
             self.end_failure_with(Some(finding));
         } else if self.verdict.is_none() {
-            let (report, error) = finding.publish(self.seed);
-            self.publish(Verdict { report, error });
+            self.publish(finding.publish(self.seed));
         }
     }
 
-    fn publish(&mut self, verdict: Verdict) {
+    fn publish(&mut self, verdict: (Report, Error)) {
         self.verdict = Some(verdict);
         self.wake_all();
     }

@@ -63,9 +63,7 @@ pub(super) struct Memory {
 impl Memory {
     /// Shares most of the machine's memory among the PEs, and gives each `reserved` bytes more.
     pub fn new(n_pes: usize, reserved: usize) -> Result<Self> {
-        let system = rustix::system::sysinfo();
-        #[allow(clippy::useless_conversion, reason = "the type depends on the target")]
-        let ram = u64::from(system.totalram) * u64::from(system.mem_unit);
+        let ram = crate::fast::total_memory();
         let part_of = |resource| getrlimit(resource).current.map(|bytes| bytes / 8);
         let Room { bytes, limit } = Room { bytes: (ram / 4 * 3) as usize, limit: None }
             .within(part_of(Resource::As), Some("`ulimit -v`"))

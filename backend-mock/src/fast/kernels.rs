@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use shmem_api::backend::{Argument, Atomic, Code, Kernel, Module, Transfer};
 use shmem_api::host::Transport;
-use shmem_api::internal::{Kernels, Poller, Prepared, Wire};
+use shmem_api::internal::{Kernels, Poller, Prepared, Wire, atomic_on};
 use shmem_api::{AtomicOp, Error, Grid, Result, Support};
 
 use super::segment::Segment;
@@ -105,16 +105,8 @@ impl Worker<'_> {
 
     #[cold]
     fn timed_out(&self, what: String, line: u32, missing: Vec<usize>) -> Error {
-        if let Err(error) = self.world.await_turn_to_explain(self.segment.n_pes) {
-            return error;
-        }
-        Error::Timeout {
-            pe: self.world.rank(),
-            waiting_for: format!("{what}, in {}", self.launch.name_place(self.block, line)),
-            last_calls: self.world.last_calls(&missing, &Vec::from_iter(0..self.segment.n_pes)),
-            missing,
-            after: self.world.polling().1,
-        }
+        let waiting_for = format!("{what}, in {}", self.launch.name_place(self.block, line));
+        self.world.explain_timeout(self.segment.n_pes, waiting_for, missing)
     }
 
     /// Works on whole words, as every other access to the heap does.
@@ -196,8 +188,7 @@ impl Host for Worker<'_> {
             timeout.saturating_sub(self.stuck_since.map_or(Duration::ZERO, |it| it.elapsed()));
         let is_any_over = || {
             for wait in waits.iter_mut() {
-                let fetch =
-                    shmem_api::internal::atomic_on(me, wait.offset, wait.width, AtomicOp::Fetch);
+                let fetch = atomic_on(me, wait.offset, wait.width, AtomicOp::Fetch);
                 wait.found = Some(self.atomic(fetch)).filter(|&value| wait.cmp.holds(value));
             }
             waits.iter().any(|wait| wait.found.is_some())

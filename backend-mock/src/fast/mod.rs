@@ -14,6 +14,7 @@ use shmem_api::{Operation, Result, Settings, Support};
 
 use invitation::Invitation;
 use segment::Segment;
+pub(crate) use segment::total_memory;
 pub use transport::SharedMemory;
 
 const NAME: &str = "mock";

@@ -4,10 +4,11 @@ use std::fmt::Display;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, munmap};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 use rustix::process::{Resource, getrlimit};
 use shmem_api::{Error, Result};
 
@@ -42,7 +43,7 @@ fn too_small(bytes: u64, n_pes: usize, limit: u8) -> Error {
     system_error(format!("it needs at least {needed} bytes, and {limit} allows {bytes}"))
 }
 
-fn total_memory() -> u64 {
+pub(crate) fn total_memory() -> u64 {
     let info = rustix::system::sysinfo();
     #[allow(clippy::useless_conversion, reason = "the type depends on the target")]
     let units = u64::from(info.totalram);
@@ -110,31 +111,19 @@ impl Segment {
         // SAFETY: the first call takes fresh addresses, and the second replaces only some of those.
         let segment = unsafe {
             let reserved = MapFlags::PRIVATE | MapFlags::NORESERVE;
-            let start =
-                rustix::mm::mmap_anonymous(ptr::null_mut(), len, ProtFlags::empty(), reserved)
-                    .map_err(no_addresses)?;
+            let start = mmap_anonymous(ptr::null_mut(), len, ProtFlags::empty(), reserved)
+                .map_err(no_addresses)?;
             let start = NonNull::new_unchecked(start.cast::<u8>());
             let header = start.add(start.align_offset(ALIGN));
             let segment = Self { start, len, first_heap: header.add(ALIGN), stride, n_pes, limit };
-            mmap(
-                header.as_ptr().cast(),
-                file_len,
-                access,
-                MapFlags::SHARED | MapFlags::FIXED,
-                file,
-                0,
-            )
-            .map_err(system_error)?;
+            let shared = MapFlags::SHARED | MapFlags::FIXED;
+            mmap(header.as_ptr().cast(), file_len, access, shared, file, 0)
+                .map_err(system_error)?;
             // Only a hint: a core dump would otherwise walk through the whole sparse file.
             let _ = madvise(header.as_ptr().cast(), file_len, Advice::LinuxDontDump);
             segment
         };
-        match segment.line(SIZE_LINE).compare_exchange(
-            0,
-            n_pes as u64,
-            Ordering::AcqRel,
-            Ordering::Acquire,
-        ) {
+        match segment.line(SIZE_LINE).compare_exchange(0, n_pes as u64, AcqRel, Acquire) {
             Err(theirs) if theirs != n_pes as u64 => Err(Error::Launch {
                 reason: format!(
                     "this process joins as one of {n_pes} PEs, but another joined as one of {theirs}"

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU64, AtomicUsize, fence};
+use std::sync::atomic::{AtomicUsize, fence};
 use std::time::Duration;
 
 use shmem_api::host::Transport;
@@ -52,14 +52,6 @@ impl SharedMemory {
         Room { bytes: all.bytes / self.n_pes(), ..all }
             .within(Some(left as u64), self.segment.limit)
     }
-
-    /// # Safety
-    /// The PE exists, and the word is aligned and lies in its heap.
-    #[inline]
-    unsafe fn word(&self, pe: usize, offset: usize) -> &AtomicU64 {
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.segment.word(pe, offset) }
-    }
 }
 
 // SAFETY: heaps are touched only by atomics and by `racy`, and stay mapped for as long as this lives.
@@ -102,14 +94,9 @@ unsafe impl Transport for SharedMemory {
 
     #[inline]
     unsafe fn copy(&self, dst: (usize, usize), src: (usize, usize), bytes: usize) -> Result<()> {
+        let (dst, src) = (self.segment.address(dst.0, dst.1), self.segment.address(src.0, src.1));
         // SAFETY: both sides lie in heaps, and do not overlap.
-        unsafe {
-            racy::copy(
-                self.segment.address(dst.0, dst.1),
-                self.segment.address(src.0, src.1),
-                bytes,
-            )
-        };
+        unsafe { racy::copy(dst, src, bytes) };
         Ok(())
     }
 
@@ -159,15 +146,15 @@ unsafe impl Transport for SharedMemory {
         new: u64,
     ) -> Result<u64> {
         // SAFETY: the caller's promise is the same.
-        let (Ok(old) | Err(old)) =
-            unsafe { self.word(pe, offset) }.compare_exchange(expected, new, SeqCst, SeqCst);
+        let (Ok(old) | Err(old)) = unsafe { self.segment.word(pe, offset) }
+            .compare_exchange(expected, new, SeqCst, SeqCst);
         Ok(old)
     }
 
     #[inline]
     unsafe fn atomic(&self, pe: usize, offset: usize, op: AtomicOp<u64>) -> Result<u64> {
         // SAFETY: the caller's promise is the same.
-        let word = unsafe { self.word(pe, offset) };
+        let word = unsafe { self.segment.word(pe, offset) };
         Ok(match op {
             AtomicOp::Fetch => word.load(SeqCst),
             AtomicOp::Set(value) => word.swap(value, SeqCst),
@@ -181,13 +168,13 @@ unsafe impl Transport for SharedMemory {
     #[inline]
     unsafe fn load(&self, pe: usize, offset: usize) -> Result<u64> {
         // SAFETY: the caller's promise is the same.
-        Ok(unsafe { self.word(pe, offset) }.load(Acquire))
+        Ok(unsafe { self.segment.word(pe, offset) }.load(Acquire))
     }
 
     #[inline]
     unsafe fn store(&self, pe: usize, offset: usize, word: u64) -> Result<()> {
         // SAFETY: the caller's promise is the same.
-        unsafe { self.word(pe, offset) }.store(word, Release);
+        unsafe { self.segment.word(pe, offset) }.store(word, Release);
         Ok(())
     }
 

@@ -6,14 +6,12 @@
 mod abi;
 mod compiler;
 mod launch;
-mod lines;
 mod module;
 mod request;
 
 pub(crate) use compiler::support;
 pub(crate) use launch::{Heaps, Host, Launch};
-pub(crate) use lines::Line;
-pub(crate) use module::{Flavour, load};
+pub(crate) use module::{Flavour, Line, load};
 pub(crate) use request::{Access, AccessKind, Request, WordWait};
 
 /// The most blocks in a cooperative launch, each of which takes a thread of the system.

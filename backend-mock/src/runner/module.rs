@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::fd::AsRawFd;
+use std::process::Command;
 use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -13,7 +14,7 @@ use shmem_api::backend::{Code, Kernel, Module};
 use shmem_api::internal::Cache;
 use shmem_api::{Error, Operation, Result};
 
-use super::compiler::COMPILER;
+use super::compiler::{COMPILER, SOURCE_FILE, is_ours, output_of};
 use super::{RESIDENT_BLOCKS, SHARED_BYTES, abi};
 
 /// Which engine a source is built for.
@@ -110,5 +111,43 @@ impl Kernel for CpuKernel {
 
     fn resident_blocks(&self, _: usize, shared_bytes: usize) -> Result<usize> {
         Ok(if shared_bytes <= SHARED_BYTES { RESIDENT_BLOCKS } else { 0 })
+    }
+}
+
+/// A line of a kernel's source, or of a file that it includes.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Line {
+    pub file: String,
+    pub number: u32,
+    pub text: Option<String>,
+}
+
+impl CpuKernel {
+    pub fn line(&self, number: u32) -> Line {
+        let source = &self.module.source;
+        let index = (number as usize).checked_sub(1).filter(|_| !source.contains("#line"));
+        let text = index.and_then(|index| source.lines().nth(index)).map(|it| it.trim().into());
+        Line { file: self.module.name.clone(), number, text }
+    }
+
+    /// The line of the code at this offset in a checked module. It takes `addr2line`, which comes with
+    /// the compiler's linker, and so is only for reports.
+    pub fn line_of_code(&self, offset: u32) -> Option<Line> {
+        let mut image = tempfile::NamedTempFile::new().ok()?;
+        image.write_all(&self.module.image).ok()?;
+        let frames = ["addr2line", "llvm-addr2line"].iter().find_map(|tool| {
+            let mut command = Command::new(tool);
+            output_of(command.args(["-i", "-e"]).arg(image.path()).arg(format!("{offset:#x}"))).ok()
+        })?;
+        // Innermost first, and our own headers are always inlined.
+        frames.lines().find_map(|frame| {
+            let (file, rest) = frame.rsplit_once(':')?;
+            let number = rest.split(' ').next()?.parse().ok().filter(|&number| number > 0)?;
+            match file.rsplit('/').next()? {
+                SOURCE_FILE => Some(self.line(number)),
+                name if is_ours(name) => None,
+                _ => Some(Line { file: file.into(), number, text: None }),
+            }
+        })
     }
 }

@@ -20,6 +20,7 @@ const SLICE: u64 = 512;
 const FREE_POLLS: u64 = 4;
 
 /// One PE's host. All its threads share one clock: the engine cannot see how they order each other.
+#[derive(Default)]
 pub struct Host {
     pub actor: u32,
     /// Teams by slot.
@@ -46,23 +47,7 @@ pub struct Host {
 
 impl Host {
     pub(super) fn new(actor: u32, grown: usize) -> Self {
-        Self {
-            actor,
-            teams: BTreeMap::new(),
-            collectives: BTreeMap::new(),
-            streams_made: 0,
-            closed_streams: Vec::new(),
-            grown,
-            allocations: 0,
-            calls: 0,
-            last_call: None,
-            last_poll: None,
-            failure: None,
-            has_left: false,
-            draining: 0,
-            watched: None,
-            last_read: None,
-        }
+        Self { actor, grown, ..Self::default() }
     }
 
     pub fn count_collective(&mut self, team: usize, on_stream: bool) {

@@ -1,9 +1,11 @@
 //! Explaining collectives that do not fit together.
 
+use std::collections::BTreeMap;
 use std::mem::discriminant;
 
 use shmem_api::Operation;
 use shmem_api::backend::{Collective, CollectiveKind as Kind, Signature};
+use shmem_api::internal::is_bookkeeping;
 
 use super::{Finding, ReportKind, name_pes};
 use crate::check::model::teams::{Arrival, Entry, Pending, Team};
@@ -12,22 +14,15 @@ use crate::check::model::{Call, World};
 impl World {
     /// Every collective that some member has entered, with its team's id.
     pub(super) fn pending_collectives(&self) -> impl Iterator<Item = (usize, &Team, &Pending)> {
-        let all = self
-            .teams
-            .iter()
-            .enumerate()
-            .flat_map(|(id, team)| [(id, team, &team.hosts), (id, team, &team.streams)]);
+        let teams = self.teams.iter().enumerate();
+        let all = teams.flat_map(|(id, team)| [(id, team, &team.hosts), (id, team, &team.streams)]);
         all.filter(|(.., pending)| !pending.0.is_empty())
     }
 
     pub(super) fn name_team(&self, id: usize) -> String {
         let members = &self.teams[id].members;
-        let slot = self.hosts[members[0]]
-            .teams
-            .iter()
-            .find(|&(_, &team)| team == id)
-            .map(|(&slot, _)| slot);
-        match slot {
+        let mut slots = self.hosts[members[0]].teams.iter();
+        match slots.find_map(|(&slot, &team)| (team == id).then_some(slot)) {
             Some(0) => "the world".into(),
             Some(1) => "the node team".into(),
             Some(2) => "the shared team".into(),
@@ -49,11 +44,8 @@ impl World {
         let mut finding = Finding::new(ReportKind::Mismatch, title);
         for Arrival { call, signature, entry } in pending.0.values() {
             if call.operation == Operation::Finish {
-                finding.label(
-                    call.pe,
-                    format!(": reached the finish; {}", self.name_last_call(call.pe)),
-                    Some(call.site),
-                );
+                let text = format!(": reached the finish; {}", self.name_last_call(call.pe));
+                finding.label(call.pe, text, Some(call.site));
                 continue;
             }
             self.label_call(&mut finding, *call, format_args!("entered {signature}"));
@@ -85,13 +77,9 @@ impl World {
         };
         let block = |pe, offset| self.block_at(Some(pe), offset).map(|(start, _)| start);
         let blocks = |call: Call, it: &Collective| [block(call.pe, it.src), block(call.pe, it.dst)];
+        let is_same_kind = discriminant(&a.kind) == discriminant(&b.kind);
         match (a.kind, b.kind) {
-            _ if is_refused(a)
-                || is_refused(b)
-                || discriminant(&a.kind) != discriminant(&b.kind) =>
-            {
-                "arguments"
-            }
+            _ if is_refused(a) || is_refused(b) || !is_same_kind => "arguments",
             (Kind::Broadcast(a), Kind::Broadcast(b)) if a != b => "root",
             (Kind::AllReduce(a), Kind::AllReduce(b))
             | (Kind::ReduceScatter(a), Kind::ReduceScatter(b))
@@ -124,5 +112,35 @@ impl World {
                 id < other_id && awaits(team, pending, other) && awaits(other_team, other, pending)
             })
         })
+    }
+
+    pub(in crate::check) fn counted_mismatch(&self) -> Option<Finding> {
+        self.mismatch().map(|finding| self.with_counts(finding))
+    }
+
+    /// Adds the counts of each team that has a collective under way. A PE that skipped one in a loop
+    /// stops at the same line as the others, and only the counts tell them apart.
+    pub(super) fn with_counts(&self, mut finding: Finding) -> Finding {
+        let mut notes = Vec::new();
+        for (id, team, pending) in self.pending_collectives() {
+            let calls = || pending.0.values().map(|arrival| arrival.call);
+            let on_stream = calls().any(|call| call.stream.is_some());
+            let mut groups = BTreeMap::<u64, Vec<usize>>::new();
+            for &pe in team.members.iter() {
+                let count = self.hosts[pe].collectives.get(&(id, on_stream));
+                groups.entry(count.copied().unwrap_or(0)).or_default().push(pe);
+            }
+            if groups.len() == 1 && calls().all(|call| is_bookkeeping(call.operation)) {
+                continue;
+            }
+            let (place, verb) =
+                if on_stream { ("streams", "queued") } else { ("the host", "entered") };
+            let groups =
+                groups.iter().rev().map(|(count, pes)| format!("{} {verb} {count}", name_pes(pes)));
+            let (team, groups) = (self.name_team(id), groups.collect::<Vec<_>>().join("; "));
+            notes.push(("count", format!("of {team}'s collectives on {place}, {groups}")));
+        }
+        finding.notes.splice(..0, notes);
+        finding
     }
 }

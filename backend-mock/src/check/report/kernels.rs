@@ -89,9 +89,8 @@ impl World {
         let kernel = call.kernel.expect("only a block makes these");
         let line = self.line_of(kernel).map_or(0, |line| line.number);
         let error = self.launch_of(kernel).refusal(kernel.block, line, mistake);
-        let mut finding = Finding::new(ReportKind::Failed, format!("a kernel failed: {mistake}"));
-        self.label_call(&mut finding, call, "fails");
-        Finding { error: Some(error), ..finding }
+        let title = format!("a kernel failed: {mistake}");
+        Finding { error: Some(error), ..self.finding_at(call, ReportKind::Failed, &title, "fails") }
     }
 
     pub(in crate::check) fn out_of_bounds(&self, call: Call, bytes: Range<usize>) -> Finding {
@@ -109,28 +108,24 @@ impl World {
     }
 
     pub(in crate::check) fn unfinished_get(&self, call: Call) -> Finding {
-        let mut finding = Finding::new(ReportKind::InFlight, "a block ends with a get in flight");
-        self.label_call(&mut finding, call, "nothing waits for this `get_nbi_block`");
-        finding.note("help", "call `quiet_block` before the block ends");
-        finding
+        let text = "nothing waits for this `get_nbi_block`";
+        self.finding_at(call, ReportKind::InFlight, "a block ends with a get in flight", text)
+            .with_note("help", "call `quiet_block` before the block ends")
     }
 
     pub(in crate::check) fn unordered_syncs(&self, earlier: Call, now: Call) -> Finding {
         let title = format!("two blocks of PE {} can be in a sync or barrier at once", now.pe);
-        let mut finding = Finding::new(ReportKind::UnorderedCollectives, title);
-        self.label_call(&mut finding, earlier, "enters one");
+        let mut finding =
+            self.finding_at(earlier, ReportKind::UnorderedCollectives, &title, "enters one");
         self.label_call(&mut finding, now, "enters one, with no order between the two");
-        finding.note("help", "let one block of each PE make these calls");
-        finding
+        finding.with_note("help", "let one block of each PE make these calls")
     }
 
     pub(in crate::check) fn endless_block(&self, call: Call) -> Finding {
         let limit = call.kernel.map(|it| self.launch_of(it).wall_limit).unwrap_or_default();
         let title = format!("a block has computed for {limit:?}, and goes on");
-        let mut finding = Finding::new(ReportKind::Endless, title);
-        self.label_call(&mut finding, call, "was last seen here");
-        finding.note("help", "if it is only slow, raise `Checker::wall_limit`, or SHMEM_TIMEOUT under SHMEM_BACKEND=check");
-        finding
+        self.finding_at(call, ReportKind::Endless, &title, "was last seen here")
+            .with_note("help", "if it is only slow, raise `Checker::wall_limit`, or SHMEM_TIMEOUT under SHMEM_BACKEND=check")
     }
 }
 

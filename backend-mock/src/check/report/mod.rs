@@ -1,7 +1,6 @@
 //! What the checker tells the user, laid out like a compiler's diagnostics.
 
 mod collectives;
-mod counts;
 mod kernels;
 mod race;
 mod standstill;
@@ -50,14 +49,11 @@ pub enum ReportKind {
 
 /// A fault that a checked run found. It prints as a diagnostic that names the lines involved.
 #[derive(Clone, PartialEq)]
-pub struct Report(Box<Contents>);
-
-#[derive(Clone, PartialEq)]
-struct Contents {
+pub struct Report {
     kind: ReportKind,
     cause: Option<ReportKind>,
     seed: Option<u64>,
-    error: Option<Error>,
+    error: Option<Box<Error>>,
     text: String,
 }
 
@@ -69,52 +65,46 @@ impl Report {
         }
         text += &format!("{:6}= replay: SHMEM_SEED={seed}", "");
         let (kind, cause) = (finding.kind, finding.cause.map(|cause| cause.kind));
-        Self(Box::new(Contents { kind, cause, seed: Some(seed), error: finding.error, text }))
+        Self { kind, cause, seed: Some(seed), error: finding.error.map(Box::new), text }
     }
 
     pub(super) fn of_setup(error: Error) -> Self {
         let text = format!("error: the checked run cannot start: {error}");
-        Self(Box::new(Contents {
-            kind: ReportKind::Setup,
-            cause: None,
-            seed: None,
-            error: Some(error),
-            text,
-        }))
+        Self { kind: ReportKind::Setup, cause: None, seed: None, error: Some(error.into()), text }
     }
 
     /// Like [`of_setup`](Self::of_setup), for a value that the builder was given.
     pub(super) fn of_option(error: Error) -> Self {
         let help = option_behind(&error);
         let mut report = Self::of_setup(error);
-        report.0.text.extend(help.map(|help| format!("\n{:6}= help: {help}", "")));
+        report.text.extend(help.map(|help| format!("\n{:6}= help: {help}", "")));
         report
     }
 
     /// What kind of fault it is.
     pub fn kind(&self) -> ReportKind {
-        self.0.kind
+        self.kind
     }
 
     /// For a PE that failed, the kind of a fault that may be why: a race that gave it stale data, say.
     pub fn cause(&self) -> Option<ReportKind> {
-        self.0.cause
+        self.cause
     }
 
     /// The value of `SHMEM_SEED` that replays it, if the run started.
     pub fn seed(&self) -> Option<u64> {
-        self.0.seed
+        self.seed
     }
 
     /// The error of the PE that failed first, or the one that kept the run from starting.
     pub fn error(&self) -> Option<&Error> {
-        self.0.error.as_ref()
+        self.error.as_deref()
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.text)
+        f.write_str(&self.text)
     }
 }
 
@@ -204,6 +194,11 @@ impl Finding {
             self.notes.push(note);
         }
     }
+
+    fn with_note(mut self, heading: &'static str, text: impl Into<String>) -> Self {
+        self.note(heading, text);
+        self
+    }
 }
 
 impl fmt::Display for Finding {
@@ -233,10 +228,8 @@ impl fmt::Display for Finding {
         if self.hidden > 0 {
             writeln!(f, "{:6}| and {} more", "", self.hidden)?;
         }
-        self.notes
-            .iter()
-            .take(SHOWN)
-            .try_for_each(|(heading, text)| writeln!(f, "{:6}= {heading}: {text}", ""))
+        let mut notes = self.notes.iter().take(SHOWN);
+        notes.try_for_each(|(heading, text)| writeln!(f, "{:6}= {heading}: {text}", ""))
     }
 }
 
@@ -254,11 +247,8 @@ fn source_line(site: Site) -> Option<(String, usize, usize)> {
     let line = source.lines().nth((site.line() as usize).checked_sub(1)?)?;
     let indent = line.chars().take_while(|letter| letter.is_whitespace()).count();
     let column = (site.column() as usize).checked_sub(1 + indent)?;
-    let name = line
-        .trim()
-        .chars()
-        .skip(column)
-        .take_while(|&letter| letter.is_alphanumeric() || letter == '_');
+    let rest = line.trim().chars().skip(column);
+    let name = rest.take_while(|&letter| letter.is_alphanumeric() || letter == '_');
     Some((line.trim().into(), column, name.count().max(1)))
 }
 
@@ -291,6 +281,13 @@ impl World {
             return self.label_block(finding, call, kernel, text.to_string());
         }
         finding.label(call.pe, format!("{}: {text}", self.timeline(call)), Some(call.site));
+    }
+
+    /// A finding that points at one call, of which it says `text`.
+    fn finding_at(&self, call: Call, kind: ReportKind, title: &str, text: &str) -> Finding {
+        let mut finding = Finding::new(kind, title);
+        self.label_call(&mut finding, call, text);
+        finding
     }
 
     /// The elements that `bytes` cover, and their allocation.
@@ -334,8 +331,8 @@ impl World {
     }
 
     pub(super) fn refused_on_stream(&self, call: Call, error: Error) -> Finding {
-        let mut finding = Finding::new(ReportKind::Failed, error.to_string());
-        self.label_call(&mut finding, call, format_args!("{} fails", name_of(call)));
+        let text = format!("{} fails", name_of(call));
+        let finding = self.finding_at(call, ReportKind::Failed, &error.to_string(), &text);
         Finding { error: Some(error), ..finding }
     }
 
@@ -346,38 +343,23 @@ impl World {
             room.bytes >> 20,
             needed.div_ceil(1 << 20)
         );
-        let mut finding = Finding::new(ReportKind::OutOfMemory, title);
-        self.label_call(
-            &mut finding,
-            call,
-            format_args!("has come as far as this {}", name_of(call)),
-        );
+        let text = format!("has come as far as this {}", name_of(call));
         let calls: u64 = self.hosts.iter().map(|host| host.calls).sum();
         let queued: usize = self.streams.iter().map(|stream| stream.queue.len()).sum();
-        finding.note("note", format!("the PEs have made {calls} calls, and their streams have yet to run {queued} operations"));
-        finding.note("help", "check fewer steps or a smaller problem, or allow more memory");
-        finding
+        self.finding_at(call, ReportKind::OutOfMemory, &title, &text)
+.with_note("note", format!("the PEs have made {calls} calls, and their streams have yet to run {queued} operations"))
+.with_note("help", "check fewer steps or a smaller problem, or allow more memory")
     }
 
     pub(super) fn in_flight(&self, calls: &[Call]) -> Finding {
-        let count = if calls.len() == 1 {
-            "1 operation".into()
-        } else {
-            format!("{} operations", calls.len())
-        };
-        let mut finding = Finding::new(
-            ReportKind::InFlight,
-            format!("the program ends with {count} still in flight"),
-        );
+        let (count, plural) = (calls.len(), if calls.len() == 1 { "" } else { "s" });
+        let title = format!("the program ends with {count} operation{plural} still in flight");
+        let mut finding = Finding::new(ReportKind::InFlight, title);
         for &call in calls {
-            self.label_call(
-                &mut finding,
-                call,
-                format_args!("nothing waits for this {}", name_of(call)),
-            );
+            let text = format!("nothing waits for this {}", name_of(call));
+            self.label_call(&mut finding, call, text);
         }
-        finding.note("help", "call `synchronize` on the stream before the PE returns");
-        finding
+        finding.with_note("help", "call `synchronize` on the stream before the PE returns")
     }
 }
 

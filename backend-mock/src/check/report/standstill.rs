@@ -13,46 +13,35 @@ use crate::check::model::{Call, Waiting, World};
 impl World {
     pub(in crate::check) fn deadlock(&self) -> Finding {
         if !self.has_crossed_teams() {
-            return self.standstill(
-                ReportKind::Deadlock,
-                "deadlock: every PE waits, and nothing is in flight",
-            );
+            let title = "deadlock: every PE waits, and nothing is in flight";
+            return self.standstill(ReportKind::Deadlock, title);
         }
-        let mut finding =
-            self.standstill(ReportKind::Mismatch, "mismatched collectives: they differ in team");
-        finding.note("help", "PEs that share two teams must use them in the same order");
-        finding
+        self.standstill(ReportKind::Mismatch, "mismatched collectives: they differ in team")
+            .with_note("help", "PEs that share two teams must use them in the same order")
     }
 
     pub(in crate::check) fn endless_polling(&self, polls: u64) -> Finding {
         let title =
             format!("endless polling: {polls} polls showed nothing new, and nothing else can step");
-        let mut finding = self.standstill(ReportKind::Endless, &title);
-        finding.note("help", "if the loop does end by itself, raise `Checker::poll_limit`");
-        finding
+        self.standstill(ReportKind::Endless, &title)
+            .with_note("help", "if the loop does end by itself, raise `Checker::poll_limit`")
     }
 
     pub(in crate::check) fn too_many_calls(&self, call: Call) -> Finding {
         let title =
             format!("PE {} has made {} calls, and goes on", call.pe, self.hosts[call.pe].calls);
-        let mut finding = Finding::new(ReportKind::Endless, title);
-        self.label_call(
-            &mut finding,
-            Call { stream: None, ..call },
-            format_args!("calls {}", name_of(call)),
-        );
-        finding.note("help", "if the program does end by itself, raise `Checker::call_limit`");
-        finding
+        let text = format!("calls {}", name_of(call));
+        self.finding_at(Call { stream: None, ..call }, ReportKind::Endless, &title, &text)
+            .with_note("help", "if the program does end by itself, raise `Checker::call_limit`")
     }
 
     pub(in crate::check) fn blocked_outside(&self, limit: Duration) -> Finding {
         let title = format!(
             "a thread of the program has stayed outside SHMEM for {limit:?}, and no PE can go on"
         );
-        let mut finding = self.standstill(ReportKind::Blocked, &title);
-        finding.note("note", "one PE runs at a time, so a PE must not wait for another through a lock, a channel or a raw pointer");
-        finding.note("help", "if it is only slow, raise `Checker::wall_limit`, or SHMEM_TIMEOUT under SHMEM_BACKEND=check");
-        finding
+        self.standstill(ReportKind::Blocked, &title)
+            .with_note("note", "one PE runs at a time, so a PE must not wait for another through a lock, a channel or a raw pointer")
+            .with_note("help", "if it is only slow, raise `Checker::wall_limit`, or SHMEM_TIMEOUT under SHMEM_BACKEND=check")
     }
 
     pub(in crate::check) fn standstill(&self, kind: ReportKind, title: &str) -> Finding {
@@ -76,24 +65,17 @@ impl World {
         for (call, want) in self.callers.parked.iter().flatten() {
             let host = Call { stream: None, ..*call };
             let number = |id: usize| self.streams[id].number;
+            let mut label = |text: &str| self.label_call(&mut finding, host, text);
             match (want, call.stream) {
                 (Want::Signals(waiting, _), _) => self.label_wait(&mut finding, host, waiting),
-                (Want::Event(_), Some(id)) => self.label_call(
-                    &mut finding,
-                    host,
-                    format_args!("waits for stream {}", number(id)),
-                ),
-                (Want::Event(_), None) => self.label_call(&mut finding, host, "waits for an event"),
+                (Want::Event(_), Some(id)) => label(&format!("waits for stream {}", number(id))),
+                (Want::Event(_), None) => label("waits for an event"),
                 (&Want::Drained(id, _), _) => {
                     let returned = if is_internal(call.site) { "has returned, and " } else { "" };
-                    self.label_call(
-                        &mut finding,
-                        host,
-                        format_args!("{returned}waits for stream {} to drain", number(id)),
-                    );
+                    label(&format!("{returned}waits for stream {} to drain", number(id)));
                 }
                 (Want::Exchange, _) if call.operation == Operation::Finish => {
-                    self.label_call(&mut finding, host, "has reached the finish");
+                    label("has reached the finish");
                 }
                 (Want::Exchange, _) => self.label_collective(&mut finding, host, None),
                 (Want::Rest(_), _) if kind == ReportKind::Endless => {
@@ -104,11 +86,7 @@ impl World {
                 _ if call.operation == Operation::Start => {
                     finding.label(call.pe, ": is ready to start".into(), None)
                 }
-                _ => self.label_call(
-                    &mut finding,
-                    host,
-                    format_args!("is in {}, and could go on", name_of(host)),
-                ),
+                _ => label(&format!("is in {}, and could go on", name_of(host))),
             }
         }
         for (pe, host) in self.hosts.iter().enumerate() {
@@ -129,11 +107,8 @@ impl World {
         let text = if any {
             format!("waits for one of {elements} to become {}", wait.cmp)
         } else {
-            format!(
-                "waits for {elements} to become {}; it is {}",
-                wait.cmp,
-                self.memory.load(signal)
-            )
+            let value = self.memory.load(signal);
+            format!("waits for {elements} to become {}; it is {value}", wait.cmp)
         };
         self.label_call(finding, call, text);
         finding.note("buffer", format!("the wait at {} is on {buffer}", call.site));
@@ -151,12 +126,8 @@ impl World {
         let absent =
             team.members.iter().enumerate().filter(|(rank, _)| !pending.0.contains_key(rank));
         let missing: Vec<_> = absent.map(|(_, &pe)| pe).collect();
-        let text = format!(
-            "waits in {} on {} for {}",
-            name_of(call),
-            self.name_team(id),
-            name_pes(&missing)
-        );
+        let (name, team) = (name_of(call), self.name_team(id));
+        let text = format!("waits in {name} on {team} for {}", name_pes(&missing));
         self.label_call(finding, call, text);
         for &pe in missing.iter().take(4) {
             finding.note("note", format!("PE {pe} has not arrived; {}", self.name_last_call(pe)));
