@@ -166,12 +166,7 @@ unsafe impl<'a, 'b: 'a, T> PushKernelArg<&'b mut CudarcSlice<T>> for LaunchArgs<
 
 impl<T> fmt::Debug for CudarcSlice<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "CudarcSlice({} x {} at {:#x})",
-            self.len,
-            std::any::type_name::<T>(),
-            self.address
-        )
+        let element = std::any::type_name::<T>();
+        write!(f, "CudarcSlice({} x {element} at {:#x})", self.len, self.address)
     }
 }

@@ -41,6 +41,28 @@ pub(crate) enum Backend {
     External(Box<dyn Shmem>),
 }
 
+/// Defines methods that call their namesakes through `dyn`.
+macro_rules! forward {
+    ($(fn $name:ident($($argument:ident: $ty:ty),*) $(-> $output:ty)?;)*) => {$(
+        fn $name(&self, $($argument: $ty),*) $(-> $output)? {
+            self.0.cold().$name($($argument),*)
+        }
+    )*};
+}
+
+/// Defines unsafe methods, each of which calls the one after its `=` on `$target`.
+macro_rules! forward_unsafe {
+    (|$this:ident| $target:expr;
+        $(fn $name:ident($($argument:ident: $ty:ty),*) -> $output:ty = $callee:ident;)*
+    ) => {$(
+        #[inline]
+        unsafe fn $name(&$this, $($argument: $ty),*) -> $output {
+            // SAFETY: the caller's promise is the same.
+            unsafe { $target.$callee($($argument),*) }
+        }
+    )*};
+}
+
 /// Implements [`Hot`] for a type, given how to reach its [`Shmem`].
 macro_rules! mirror {
     ($ty:ty, |$this:ident| $shmem:expr) => {
@@ -54,34 +76,13 @@ macro_rules! mirror {
                 $shmem.status()
             }
 
-            #[inline]
-            unsafe fn hot_write(&$this, dst: Place, src: &[u8], site: Site) -> Result<()> {
-                // SAFETY: the caller's promise is the same.
-                unsafe { $shmem.write(dst, src, site) }
-            }
-
-            #[inline]
-            unsafe fn hot_read(&$this, dst: &mut [u8], src: Place, site: Site) -> Result<()> {
-                // SAFETY: the caller's promise is the same.
-                unsafe { $shmem.read(dst, src, site) }
-            }
-
-            #[inline]
-            unsafe fn hot_atomic(&$this, atomic: &Atomic, site: Site) -> Result<u64> {
-                // SAFETY: the caller's promise is the same.
-                unsafe { $shmem.atomic(atomic, site) }
-            }
-
-            #[inline]
-            unsafe fn hot_signal(&$this, update: &SignalUpdate, site: Site) -> Result<()> {
-                // SAFETY: the caller's promise is the same.
-                unsafe { $shmem.signal(update, site) }
-            }
-
-            #[inline]
-            unsafe fn hot_wait(&$this, wait: &Wait, deadline: Duration, site: Site) -> Result<Woken> {
-                // SAFETY: the caller's promise is the same.
-                unsafe { $shmem.wait(wait, deadline, site) }
+            forward_unsafe! {
+                |$this| $shmem;
+                fn hot_write(dst: Place, src: &[u8], site: Site) -> Result<()> = write;
+                fn hot_read(dst: &mut [u8], src: Place, site: Site) -> Result<()> = read;
+                fn hot_atomic(atomic: &Atomic, site: Site) -> Result<u64> = atomic;
+                fn hot_signal(update: &SignalUpdate, site: Site) -> Result<()> = signal;
+                fn hot_wait(wait: &Wait, deadline: Duration, site: Site) -> Result<Woken> = wait;
             }
         }
     };
@@ -113,97 +114,38 @@ impl fmt::Debug for AnyShmem {
 #[deny(clippy::missing_trait_methods)]
 // SAFETY: every method only forwards to a backend that makes the same promises.
 unsafe impl Shmem for AnyShmem {
-    fn name(&self) -> &'static str {
-        self.0.cold().name()
+    forward! {
+        fn name() -> &'static str;
+        fn rank() -> usize;
+        fn n_pes() -> usize;
+        fn device() -> Device;
+        fn supports(operation: Operation) -> Support;
+        fn heap() -> &dyn SymmetricAlloc;
+        fn team(scope: Scope) -> Result<Arc<dyn Team>>;
+        fn stream() -> Result<Arc<dyn Stream>>;
+        fn fail(error: &Error);
+        fn note_reported();
+        fn abandon(error: &Error);
     }
 
-    fn rank(&self) -> usize {
-        self.0.cold().rank()
+    forward_unsafe! {
+        |self| self.0.cold();
+        fn adopt_stream(raw: *mut c_void) -> Result<Arc<dyn Stream>> = adopt_stream;
+        fn load(code: &Code, site: Site) -> Result<Arc<dyn Module>> = load;
+        fn finish() -> Result<()> = finish;
     }
 
-    fn n_pes(&self) -> usize {
-        self.0.cold().n_pes()
-    }
-
-    fn device(&self) -> Device {
-        self.0.cold().device()
-    }
-
-    fn supports(&self, operation: Operation) -> Support {
-        self.0.cold().supports(operation)
-    }
-
-    fn heap(&self) -> &dyn SymmetricAlloc {
-        self.0.cold().heap()
-    }
-
-    fn team(&self, scope: Scope) -> Result<Arc<dyn Team>> {
-        self.0.cold().team(scope)
-    }
-
-    fn stream(&self) -> Result<Arc<dyn Stream>> {
-        self.0.cold().stream()
-    }
-
-    unsafe fn adopt_stream(&self, raw: *mut c_void) -> Result<Arc<dyn Stream>> {
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.0.cold().adopt_stream(raw) }
-    }
-
-    unsafe fn load(&self, code: &Code, site: Site) -> Result<Arc<dyn Module>> {
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.0.cold().load(code, site) }
-    }
-
-    #[inline]
-    unsafe fn write(&self, dst: Place, src: &[u8], site: Site) -> Result<()> {
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.0.hot_write(dst, src, site) }
-    }
-
-    #[inline]
-    unsafe fn read(&self, dst: &mut [u8], src: Place, site: Site) -> Result<()> {
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.0.hot_read(dst, src, site) }
-    }
-
-    #[inline]
-    unsafe fn atomic(&self, atomic: &Atomic, site: Site) -> Result<u64> {
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.0.hot_atomic(atomic, site) }
-    }
-
-    #[inline]
-    unsafe fn signal(&self, update: &SignalUpdate, site: Site) -> Result<()> {
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.0.hot_signal(update, site) }
-    }
-
-    #[inline]
-    unsafe fn wait(&self, wait: &Wait, deadline: Duration, site: Site) -> Result<Woken> {
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.0.hot_wait(wait, deadline, site) }
+    forward_unsafe! {
+        |self| self.0;
+        fn write(dst: Place, src: &[u8], site: Site) -> Result<()> = hot_write;
+        fn read(dst: &mut [u8], src: Place, site: Site) -> Result<()> = hot_read;
+        fn atomic(atomic: &Atomic, site: Site) -> Result<u64> = hot_atomic;
+        fn signal(update: &SignalUpdate, site: Site) -> Result<()> = hot_signal;
+        fn wait(wait: &Wait, deadline: Duration, site: Site) -> Result<Woken> = hot_wait;
     }
 
     #[inline(always)]
     fn status(&self) -> Result<()> {
         self.0.hot_status()
-    }
-
-    fn fail(&self, error: &Error) {
-        self.0.cold().fail(error);
-    }
-
-    fn note_reported(&self) {
-        self.0.cold().note_reported();
-    }
-
-    fn abandon(&self, error: &Error) {
-        self.0.cold().abandon(error);
-    }
-
-    unsafe fn finish(&self) -> Result<()> {
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.0.cold().finish() }
     }
 }

@@ -36,12 +36,10 @@
 #[cfg(feature = "cudarc")]
 mod cuda_stream;
 mod dispatch;
-mod launched;
 #[cfg(any(doc, test))]
 pub mod manual;
 #[cfg(feature = "mock")]
 pub mod mock;
-mod requirement;
 mod select;
 mod start;
 mod survey;
@@ -71,7 +69,7 @@ pub mod dynamic {
     #[doc(inline)]
     pub use shmem_platform::{Membership, Watchdog};
 
-    pub use crate::launched::join_launched;
+    pub use crate::start::join_launched;
 }
 
 /// This machine's GPUs and launcher, and what a program can require of them.

@@ -5,12 +5,12 @@ use std::fmt;
 
 use shmem_api::backend::{Provider, registered};
 use shmem_api::internal::Wrapped;
+use shmem_api::platform::Requirement;
 use shmem_api::{Error, Result, Settings};
-use shmem_platform::{Launch, gpus_present};
+use shmem_platform::{Launch, detect_vendor, gpus_present};
 
 use crate::AnyShmem;
 use crate::dispatch::Backend;
-use crate::requirement::examine;
 
 // It registers itself, as an outside backend does.
 #[cfg(feature = "openshmem")]
@@ -170,6 +170,36 @@ fn detect(
     let tried: String =
         tried.iter().map(|(provider, reason)| format!("\n{}: {reason}", provider.name())).collect();
     Err(Error::Launch { reason: format!("no backend is usable{fix}{tried}") })
+}
+
+/// Probes a backend, and checks both requirements.
+pub(crate) fn examine(provider: &Candidate, settings: &Settings) -> Result<String> {
+    let found = provider.probe(settings)?;
+    check_requirements(provider, settings).map(|()| found)
+}
+
+/// Holds the GPUs that a backend would use against its requirement and the program's.
+pub(crate) fn check_requirements(provider: &Candidate, settings: &Settings) -> Result<()> {
+    let own = provider.requirement();
+    let mut platforms = own.vendors().iter().map(|&vendor| detect_vendor(vendor));
+    let platform = platforms.find(|platform| !platform.gpus.is_empty()).unwrap_or_default();
+    let shortfalls = |requirement: &Requirement| {
+        let missing: Vec<_> =
+            requirement.missing(&platform).iter().map(|s| s.to_string()).collect();
+        (!missing.is_empty()).then(|| missing.join("; "))
+    };
+    // A sandbox can hide from detection a GPU that the driver has, so absence is the probe's to judge.
+    let reason = match shortfalls(&own).filter(|_| !platform.gpus.is_empty()) {
+        Some(missing) => missing,
+        None => match shortfalls(&settings.requirement) {
+            None => return Ok(()),
+            Some(missing) if own.vendors().is_empty() => {
+                format!("it uses no GPU, so the program's requirement is not met: {missing}")
+            }
+            Some(missing) => format!("the program's requirement is not met: {missing}"),
+        },
+    };
+    Err(Error::Unavailable { backend: provider.name(), reason })
 }
 
 #[cfg(test)]

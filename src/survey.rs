@@ -4,8 +4,7 @@ use std::fmt;
 
 use shmem_api::{Error, Operation, Result, Settings, Support};
 
-use crate::requirement::examine;
-use crate::select::{Candidate, OURS, by_name, candidates};
+use crate::select::{Candidate, OURS, by_name, candidates, examine};
 
 /// One backend, from [`backends`].
 pub struct BackendInfo {

@@ -3,33 +3,28 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use clap::Parser;
 use clap::builder::{PathBufValueParser, RangedU64ValueParser, TypedValueParser};
+use clap::{Arg, Parser};
 use shmem_api::internal::variables::expanded;
 
 use crate::launcher::MAX_PES;
 
 /// What mpirun, srun and torchrun call `--pes`.
-pub const PES_ALIASES: [&str; 6] =
-    ["n", "np", "ntasks", "nproc", "nproc-per-node", "nproc_per_node"];
+const PES_ALIASES: [&str; 6] = ["n", "np", "ntasks", "nproc", "nproc-per-node", "nproc_per_node"];
 
 // For a command that can also be one rank of a launcher's job.
 #[derive(Debug, clap::Args)]
+#[command(mut_arg("n_pes", pes))]
 pub struct JobSize {
     /// How many PEs to start [default: 2, or all of the launcher's job that this is a rank of]
-    #[arg(
-        short = 'n',
-        long = "pes",
-        aliases = PES_ALIASES,
-        value_name = "N",
-        allow_negative_numbers = true,
-        value_parser = pes()
-    )]
     pub n_pes: Option<usize>,
 }
 
-pub fn pes() -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..=MAX_PES as u64)
+/// Makes an argument the `-n` of a command.
+pub fn pes(argument: Arg) -> Arg {
+    let range = RangedU64ValueParser::<usize>::new().range(1..=MAX_PES as u64);
+    let named = argument.short('n').long("pes").aliases(PES_ALIASES).value_name("N");
+    named.allow_negative_numbers(true).value_parser(range)
 }
 
 /// A shell leaves the `~` in `--flag=~/file`.

@@ -1,7 +1,6 @@
 //! `anyshmem info`.
 
 use std::fmt::{self, Write as _};
-use std::io::{ErrorKind, Write as _};
 use std::process::ExitCode;
 
 use anyshmem::platform::{self, Gpu, Launch, Platform};
@@ -32,10 +31,8 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
         launch: Launch::detect(),
     };
     let text = if args.json { format!("{:#}\n", report.to_json()) } else { report.to_string() };
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(if report.selection.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }),
-    }
+    crate::show(&text)?;
+    Ok(if report.selection.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 /// The error without the words that the report has already said.
@@ -49,10 +46,8 @@ fn reason(error: &Error) -> String {
 /// Each operation's support where all PEs are mapped, and where they are not.
 fn supports(backend: &BackendInfo) -> impl Iterator<Item = (Operation, (Support, Support))> {
     Operation::ALL.iter().filter_map(|&operation| {
-        Some((
-            operation,
-            backend.supports(operation, true).zip(backend.supports(operation, false))?,
-        ))
+        let both = (backend.supports(operation, true)?, backend.supports(operation, false)?);
+        Some((operation, both))
     })
 }
 

@@ -9,7 +9,7 @@ mod selftest;
 mod setup;
 
 use std::fmt::Display;
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -32,10 +32,10 @@ enum Command {
     Setup(setup::Backend),
     /// Be one PE of a selftest
     #[command(hide = true)]
-    SelftestPe(selftest::WorkerArgs),
+    SelftestPe { pipe: PathBuf, job: shmem_conformance::Job },
     /// Gather the verdicts of a selftest under another launcher
     #[command(hide = true)]
-    SelftestGather(selftest::GatherArgs),
+    SelftestGather { output: PathBuf },
     /// Clean up after a launcher that was killed
     #[command(hide = true)]
     Guard { folder: PathBuf },
@@ -47,9 +47,9 @@ fn main() -> ExitCode {
         Command::Info(args) => info::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Selftest(args) => selftest::main(args),
-        Command::SelftestPe(args) => selftest::work(args),
+        Command::SelftestPe { pipe, job } => selftest::work(&pipe, &job),
         Command::Setup(backend) => setup::main(backend),
-        Command::SelftestGather(args) => selftest::gather(args),
+        Command::SelftestGather { output } => selftest::gather(&output),
         Command::Guard { folder } => launcher::guard(&folder),
     };
     result.unwrap_or_else(|error| {
@@ -61,4 +61,12 @@ fn main() -> ExitCode {
 /// Writes one line to stderr, in one piece. Unlike `eprintln!`, it survives a closed stderr.
 fn say(message: impl Display) {
     let _ = std::io::stderr().write_all(format!("anyshmem: {message}\n").as_bytes());
+}
+
+/// Writes to stdout. A reader that has gone, as `head` does, is no error.
+fn show(text: &str) -> std::io::Result<()> {
+    match std::io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        written => written,
+    }
 }

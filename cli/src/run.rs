@@ -7,16 +7,9 @@ use crate::arguments;
 use crate::launcher::{Job, Launcher, Options};
 
 #[derive(Debug, clap::Args)]
+#[command(mut_arg("n_pes", arguments::pes))]
 pub struct Args {
     /// How many PEs to start
-    #[arg(
-        short = 'n',
-        long = "pes",
-        aliases = arguments::PES_ALIASES,
-        value_name = "N",
-        allow_negative_numbers = true,
-        value_parser = arguments::pes()
-    )]
     n_pes: usize,
 
     #[command(flatten)]

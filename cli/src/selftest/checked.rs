@@ -1,6 +1,5 @@
 //! Runs the suite under the checking engine, whose PEs are threads of this process.
 
-use std::panic::resume_unwind;
 use std::thread;
 
 use anyhow::Result;
@@ -8,6 +7,7 @@ use anyshmem::{AnyShmem, Settings};
 use shmem_conformance::{Outcome, Report, Suite};
 
 use super::print;
+use super::processes::joined;
 
 const NAME: &str = "check";
 
@@ -52,9 +52,7 @@ pub(super) fn run(suite: &Suite<AnyShmem>, n_pes: usize, full: bool) -> Result<R
         let reports: Vec<_> = thread::scope(|scope| {
             let runs: Vec<_> =
                 batch.iter().map(|&seed| scope.spawn(move || run_seed(seed))).collect();
-            runs.into_iter()
-                .map(|run| run.join().unwrap_or_else(|panic| resume_unwind(panic)))
-                .collect()
+            runs.into_iter().map(joined).collect()
         });
         for (seed, report) in batch.iter().zip(reports) {
             let (passed, failed) = (report.passed(), report.failed());

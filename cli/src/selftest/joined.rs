@@ -11,7 +11,7 @@ use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Child, Command, ExitCode, Stdio};
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -94,11 +94,8 @@ impl Rank<'_> {
         let (mut stdin, mut output) = (scratch()?, scratch()?);
         stdin.write_all(input.as_bytes()).and_then(|()| stdin.rewind())?;
         let mut command = Command::new(std::env::current_exe()?);
-        command.arg(subcommand).arg(format!(
-            "/proc/{}/fd/{}",
-            std::process::id(),
-            output.as_raw_fd()
-        ));
+        let path = format!("/proc/{}/fd/{}", std::process::id(), output.as_raw_fd());
+        command.arg(subcommand).arg(path);
         command.args(arguments).stdin(Stdio::from(stdin));
         command.envs(self.backend.map(|name| ("SHMEM_BACKEND", name)));
         // SAFETY: between fork and exec the closure only makes a system call.
@@ -140,23 +137,18 @@ fn first_error(lines: &str) -> Option<String> {
     lines.lines().find_map(|line| line.strip_prefix(ERROR)).map(|text| text.replace('\t', "\n"))
 }
 
-#[derive(Debug, clap::Args)]
-pub struct GatherArgs {
-    output: PathBuf,
-}
-
 /// Writes what all ranks have on their stdin, in rank order.
-pub fn gather(GatherArgs { output }: GatherArgs) -> Result<ExitCode> {
+pub fn gather(output: &Path) -> Result<ExitCode> {
     let mine = io::read_to_string(io::stdin())?.into_bytes();
     let mut settings = super::settings()?;
     // A rank that crashed is here long before one that waits for it.
     settings.timeout *= TIMEOUTS_PER_CASE + 1;
     match anyshmem::run_with(&settings, |pe| concatenate(pe, &mine)) {
-        Ok(all) => append(&output, &all.concat()).map(|()| ExitCode::SUCCESS),
+        Ok(all) => append(output, &all.concat()).map(|()| ExitCode::SUCCESS),
         Err(error) => {
             let why = error.to_string().replace('\n', "\t");
             let line = format!("{ERROR}cannot gather the PEs' verdicts: {why}\n");
-            append(&output, line.as_bytes()).map(|()| ExitCode::FAILURE)
+            append(output, line.as_bytes()).map(|()| ExitCode::FAILURE)
         }
     }
 }

@@ -6,19 +6,18 @@ mod processes;
 mod worker;
 
 use std::fmt::Display;
-use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use anyshmem::{AnyShmem, Settings};
 use shmem_api::internal::variables::is_chosen;
 use shmem_conformance::Suite;
 
 use crate::arguments;
 use crate::launcher::{Options, check_size, job_to_join};
-pub use joined::{GatherArgs, gather};
-pub use worker::{WorkerArgs, work};
+pub use joined::gather;
+pub use worker::work;
 
 /// Nothing in the suite waits long for a peer, so a hang need not last the usual ten minutes.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(20);
@@ -82,12 +81,7 @@ pub fn main(Args { size, full, seed, list, options, filters }: Args) -> Result<E
     } else {
         processes::run(&suite, n_pes, options)?
     };
-    match std::io::stdout().write_all(format!("\n{report}\n").as_bytes()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            bail!("cannot write the report: {error}")
-        }
-        _ => {}
-    }
+    crate::show(&format!("\n{report}\n")).context("cannot write the report")?;
     ensure!(!report.outcomes.is_empty(), "no case ran, because those that match need --full");
     Ok(if report.failed() == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
@@ -109,7 +103,7 @@ fn short_timeout(timeout: Duration) -> Duration {
 
 /// Writes one line to stdout, in one piece. Unlike `println!`, it survives a closed pipe.
 fn print(line: impl Display) {
-    let _ = std::io::stdout().write_all(format!("{line}\n").as_bytes());
+    let _ = crate::show(&format!("{line}\n"));
 }
 
 #[cfg(test)]

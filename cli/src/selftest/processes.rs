@@ -72,7 +72,7 @@ impl Supervisor {
     }
 }
 
-fn joined<T>(thread: thread::ScopedJoinHandle<T>) -> T {
+pub(super) fn joined<T>(thread: thread::ScopedJoinHandle<T>) -> T {
     thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 

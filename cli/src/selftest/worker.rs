@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -33,20 +33,14 @@ pub(super) fn stuck(silence: Duration) -> String {
     format!("stuck for {silence:?}; if the machine is only slow, raise SHMEM_TIMEOUT")
 }
 
-#[derive(Debug, clap::Args)]
-pub struct WorkerArgs {
-    pipe: PathBuf,
-    job: Job,
-}
-
-pub fn work(WorkerArgs { pipe, job }: WorkerArgs) -> Result<ExitCode> {
-    let opened = File::options().write(true).open(&pipe);
+pub fn work(pipe: &Path, job: &Job) -> Result<ExitCode> {
+    let opened = File::options().write(true).open(pipe);
     let pipe = opened.with_context(|| format!("cannot open {}", pipe.display()))?;
     let ended = job.run(
         &super::settings()?,
         |settings, main| {
             let main = |pe: &Pe| {
-                send(&pipe, &format!("{HEADING}{}", describe(pe, &job)));
+                send(&pipe, &format!("{HEADING}{}", describe(pe, job)));
                 main(pe)
             };
             anyshmem::run_with(settings, main).map(drop)
