@@ -28,15 +28,13 @@ const NO_DAEMON: (&str, &str) = ("OMPI_MCA_ess_singleton_isolated", "1");
 pub(crate) fn prepare(library: &Library, join: &Join, heap_bytes: usize) -> Result<()> {
     let mut defaults = Vec::new();
     if library.is_open_mpi() {
-        let pmix_rank = env::var("PMIX_RANK").ok();
-        if join.n_pes > 1 && pmix_rank != Some(join.rank.to_string()) {
-            return Err(Error::Launch {
-                reason: format!(
-                    "this process was started as rank {} of {}, but not by a launcher that Open \
-                     MPI knows, so the library would make it PE 0 of 1; start it with `oshrun -np {1}`",
-                    join.rank, join.n_pes
-                ),
-            });
+        let (pmix_rank, Join { rank, n_pes, .. }) = (env::var("PMIX_RANK").ok(), join);
+        if *n_pes > 1 && pmix_rank != Some(rank.to_string()) {
+            let reason = format!(
+                "this process was started as rank {rank} of {n_pes}, but not by a launcher that Open \
+                 MPI knows, so the library would make it PE 0 of 1; start it with `oshrun -np {n_pes}`"
+            );
+            return Err(Error::Launch { reason });
         }
         defaults.push(NO_PATCHER);
         defaults.extend(pmix_rank.is_none().then_some(NO_DAEMON));
@@ -62,11 +60,10 @@ pub(crate) fn prepare(library: &Library, join: &Join, heap_bytes: usize) -> Resu
         return Ok(());
     }
     let settings: Vec<_> = defaults.iter().map(|(name, value)| format!("{name}={value}")).collect();
-    Err(Error::Launch {
-        reason: format!(
-            "this process already has threads, so it cannot set Open MPI's variables; call \
-             `anyshmem::run` before starting any, or launch with {}",
-            settings.join(" ")
-        ),
-    })
+    let reason = format!(
+        "this process already has threads, so it cannot set Open MPI's variables; call \
+         `anyshmem::run` before starting any, or launch with {}",
+        settings.join(" ")
+    );
+    Err(Error::Launch { reason })
 }

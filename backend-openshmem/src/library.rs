@@ -68,12 +68,11 @@ impl Library {
         let progress = unsafe { handle.get("opal_progress") }.ok().map(|symbol| *symbol);
         // SAFETY: the names have the standard's prototypes.
         let api = unsafe { Api::from_library(handle) };
+        let (file, oldest) = (path.display(), format!("{}.{}", OLDEST.0, OLDEST.1));
         let api = api.map_err(|error| {
-            let (major, minor) = OLDEST;
+            let why = search::root_cause(&error);
             unavailable(format!(
-                "{} is no OpenSHMEM {major}.{minor} library ({}); set {VARIABLE} to one",
-                path.display(),
-                search::root_cause(&error)
+                "{file} is no OpenSHMEM {oldest} library ({why}); set {VARIABLE} to one"
             ))
         })?;
 
@@ -84,14 +83,10 @@ impl Library {
             (api.shmem_info_get_name)(name.as_mut_ptr().cast());
         }
         if version < OLDEST {
+            let (major, minor) = version;
             return Err(unavailable(format!(
-                "{} implements OpenSHMEM {}.{}, but {}.{} or later is needed; set {VARIABLE} to \
-                 a newer library",
-                path.display(),
-                version.0,
-                version.1,
-                OLDEST.0,
-                OLDEST.1
+                "{file} implements OpenSHMEM {major}.{minor}, but {oldest} or later is needed; set \
+                 {VARIABLE} to a newer library"
             )));
         }
         let vendor = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into();

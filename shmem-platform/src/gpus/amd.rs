@@ -125,11 +125,8 @@ fn read_node(host: &Host, number: u64) -> Option<Node> {
     gpu.pci_address = address;
 
     let links = |kind| Properties::read_each(host, &format!("{folder}/{kind}"));
-    Some(Node {
-        number,
-        gpu,
-        links: ["io_links", "p2p_links"].into_iter().flat_map(links).collect(),
-    })
+    let links = ["io_links", "p2p_links"].into_iter().flat_map(links).collect();
+    Some(Node { number, gpu, links })
 }
 
 /// KFD gives the memory's clock but not its kind, which is known only for CDNA: HBM2e, then HBM3.

@@ -27,26 +27,23 @@ enum Attribute {
 
 struct Driver(Library);
 
-/// Calls a driver function, given each argument with its type, and gives its status.
+/// Calls a driver function, given each argument with its type, and returns its failure. With `status`,
+/// it gives that instead.
 macro_rules! call {
-    ($driver:expr, $name:literal $(, $argument:expr => $type:ty)*) => {
+    ($driver:expr, status $name:literal $(, $argument:expr => $type:ty)*) => {
         $driver.0
             .get::<unsafe extern "C" fn($($type),*) -> c_int>($name)
-            .map_err(|_| format!("it has no {}; it is older than CUDA 11.4", $name))
-            .map(|function| Status { call: $name, code: function($($argument),*) })?
+            .map_err(|_| format!("it has no {}; it is older than CUDA 11.4", $name))?($($argument),*)
     };
-}
-
-struct Status {
-    call: &'static str,
-    code: c_int,
+    ($driver:expr, $name:literal $($arguments:tt)*) => {
+        $driver.check($name, call!($driver, status $name $($arguments)*))?
+    };
 }
 
 pub(super) fn platform(library: &Path) -> Result<Platform, String> {
     // SAFETY: NVIDIA's driver library is safe to load at any time.
-    let loaded =
-        unsafe { search::load(library) }.map_err(|why| format!("cannot load it: {why}"))?;
-    let driver = Driver(loaded);
+    let loaded = unsafe { search::load(library) };
+    let driver = Driver(loaded.map_err(|why| format!("cannot load it: {why}"))?);
     let devices = driver.devices()?;
 
     let mut platform = Platform::default();
@@ -57,10 +54,9 @@ pub(super) fn platform(library: &Path) -> Result<Platform, String> {
         platform.driver_features.insert(Feature::Graphs);
     }
     let can_share = |&device: &c_int| {
-        use Attribute::{HandleTypePosixFileDescriptorSupported, VirtualMemoryManagementSupported};
-        [VirtualMemoryManagementSupported, HandleTypePosixFileDescriptorSupported]
-            .into_iter()
-            .all(|attribute| driver.attribute(device, attribute) == Ok(1))
+        let has = |attribute| driver.attribute(device, attribute) == Ok(1);
+        has(Attribute::VirtualMemoryManagementSupported)
+            && has(Attribute::HandleTypePosixFileDescriptorSupported)
     };
     if devices.iter().all(can_share) {
         platform.driver_features.insert(Feature::SymmetricMemory);
@@ -70,40 +66,34 @@ pub(super) fn platform(library: &Path) -> Result<Platform, String> {
 
 impl Driver {
     fn devices(&self) -> Result<Vec<c_int>, String> {
-        // SAFETY: the prototype is that of `cuda.h`.
-        let started = unsafe { call!(self, "cuInit", 0 => c_uint) };
-        if started.code == NO_DEVICE {
-            return Ok(Vec::new());
+        // SAFETY: the prototypes are those of `cuda.h`, and the pointers are to live integers.
+        unsafe {
+            match call!(self, status "cuInit", 0 => c_uint) {
+                NO_DEVICE => return Ok(Vec::new()),
+                status => self.check("cuInit", status)?,
+            }
+            let (mut count, mut device, mut devices) = (0, 0, Vec::new());
+            call!(self, "cuDeviceGetCount", &mut count => *mut c_int);
+            for ordinal in 0..count {
+                call!(self, "cuDeviceGet", &mut device => *mut c_int, ordinal => c_int);
+                devices.push(device);
+            }
+            Ok(devices)
         }
-        self.check(started)?;
-        let mut count = 0;
-        // SAFETY: the prototype is that of `cuda.h`, and the pointer is to a live integer.
-        self.check(unsafe { call!(self, "cuDeviceGetCount", &mut count => *mut c_int) })?;
-        let device = |ordinal| {
-            let mut device = 0;
-            // SAFETY: as above.
-            let status =
-                unsafe { call!(self, "cuDeviceGet", &mut device => *mut c_int, ordinal => c_int) };
-            self.check(status).map(|()| device)
-        };
-        (0..count).map(device).collect()
     }
 
     fn describe(&self, device: c_int) -> Result<Gpu, String> {
         let (mut name, mut bus_id, mut uuid, mut memory) = ([0_u8; 256], [0_u8; 32], [0_u8; 16], 0);
         // SAFETY: the prototypes are those of `cuda.h`, and each buffer has the length that is
         // passed, or the 16 bytes of a `CUuuid`.
-        let statuses = unsafe {
-            [
-                call!(self, "cuDeviceGetName",
-                    name.as_mut_ptr() => *mut u8, name.len() as c_int => c_int, device => c_int),
-                call!(self, "cuDeviceGetPCIBusId",
-                    bus_id.as_mut_ptr() => *mut u8, bus_id.len() as c_int => c_int, device => c_int),
-                call!(self, "cuDeviceGetUuid_v2", uuid.as_mut_ptr() => *mut u8, device => c_int),
-                call!(self, "cuDeviceTotalMem_v2", &mut memory => *mut usize, device => c_int),
-            ]
-        };
-        statuses.into_iter().try_for_each(|status| self.check(status))?;
+        unsafe {
+            call!(self, "cuDeviceGetName",
+                name.as_mut_ptr() => *mut u8, name.len() as c_int => c_int, device => c_int);
+            call!(self, "cuDeviceGetPCIBusId",
+                bus_id.as_mut_ptr() => *mut u8, bus_id.len() as c_int => c_int, device => c_int);
+            call!(self, "cuDeviceGetUuid_v2", uuid.as_mut_ptr() => *mut u8, device => c_int);
+            call!(self, "cuDeviceTotalMem_v2", &mut memory => *mut usize, device => c_int);
+        }
 
         let attribute = |attribute| self.attribute(device, attribute);
         let count = |which| attribute(which).ok().map(|value| value as usize);
@@ -128,21 +118,21 @@ impl Driver {
     fn attribute(&self, device: c_int, attribute: Attribute) -> Result<u32, String> {
         let mut value: c_int = 0;
         // SAFETY: the prototype is that of `cuda.h`, and the pointer is to a live integer.
-        let status = unsafe {
+        unsafe {
             call!(self, "cuDeviceGetAttribute",
                 &mut value => *mut c_int, attribute as c_int => c_int, device => c_int)
         };
-        self.check(status).map(|()| value.unsigned_abs())
+        Ok(value.unsigned_abs())
     }
 
-    fn check(&self, Status { call, code }: Status) -> Result<(), String> {
+    fn check(&self, call: &str, code: c_int) -> Result<(), String> {
         if code == 0 {
             return Ok(());
         }
         let mut message: *const c_char = std::ptr::null();
         // SAFETY: the prototype is that of `cuda.h`. It gives a static C string, or null.
         let message = unsafe {
-            call!(self, "cuGetErrorString", code => c_int, &mut message => *mut *const c_char);
+            call!(self, status "cuGetErrorString", code => c_int, &mut message => *mut *const c_char);
             if message.is_null() { c"unknown error" } else { CStr::from_ptr(message) }
         };
         Err(format!("{call} gave error {code}, {}", message.to_string_lossy()))

@@ -21,15 +21,10 @@ pub(super) struct Host {
 impl Host {
     pub fn this() -> Self {
         let value = |name| Some((name, std::env::var_os(name)?.to_string_lossy().into_owned()));
-        Self {
-            root: "/".into(),
-            variables: [CUDA_VISIBLE, HIP_VISIBLE, ROCR_VISIBLE]
-                .into_iter()
-                .flat_map(value)
-                .collect(),
-            nvml: "libnvidia-ml.so.1".into(),
-            cuda: "libcuda.so.1".into(),
-        }
+        let variables =
+            [CUDA_VISIBLE, HIP_VISIBLE, ROCR_VISIBLE].into_iter().flat_map(value).collect();
+        let (nvml, cuda) = ("libnvidia-ml.so.1".into(), "libcuda.so.1".into());
+        Self { root: "/".into(), variables, nvml, cuda }
     }
 
     pub fn exists(&self, path: &str) -> bool {

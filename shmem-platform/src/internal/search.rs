@@ -78,10 +78,8 @@ impl<'a> Search<'a> {
     pub fn pip(&mut self, folders: &[&str]) -> Option<PathBuf> {
         let beside_python =
             programs("python3").next().and_then(|path| Some(path.parent()?.parent()?.to_owned()));
-        self.under(
-            folder_in("VIRTUAL_ENV").into_iter().chain(beside_python).flat_map(packages),
-            folders,
-        )
+        let prefixes = folder_in("VIRTUAL_ENV").into_iter().chain(beside_python);
+        self.under(prefixes.flat_map(packages), folders)
     }
 
     /// Looks in the active conda environment: its own libraries, then its Python packages.
@@ -218,10 +216,8 @@ pub fn folders_in(variable: &str) -> Vec<PathBuf> {
 
 /// Each program of this name on `PATH`.
 pub fn programs(name: &str) -> impl Iterator<Item = PathBuf> {
-    folders_in("PATH")
-        .into_iter()
-        .map(move |folder| folder.join(name))
-        .filter(|file| file.is_file())
+    let files = folders_in("PATH").into_iter().map(move |folder| folder.join(name));
+    files.filter(|file| file.is_file())
 }
 
 fn import_path() -> Option<Vec<PathBuf>> {

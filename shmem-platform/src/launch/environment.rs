@@ -39,18 +39,14 @@ impl Environment<'_> {
     /// A rank and the size that it must lie below. Both are set, or neither.
     pub fn pair(self, [rank, size]: [&str; 2]) -> Result<Option<(usize, usize)>> {
         let shown = self.show(&[rank, size]);
-        match (self.number(rank)?, self.number(size)?) {
-            (None, None) => Ok(None),
-            (Some(rank), Some(size)) if rank < size => Ok(Some((rank, size))),
-            (Some(_), Some(_)) => {
-                Err(launch_error(format!("{shown}: {rank} must be below {size}")))
-            }
-            (found, _) => {
-                let absent = if found.is_some() { size } else { rank };
-                Err(launch_error(format!(
-                    "{shown} is set but {absent} is not; set both or neither"
-                )))
-            }
-        }
+        let incomplete =
+            |absent| format!("{shown} is set but {absent} is not; set both or neither");
+        Err(launch_error(match (self.number(rank)?, self.number(size)?) {
+            (None, None) => return Ok(None),
+            (Some(rank), Some(size)) if rank < size => return Ok(Some((rank, size))),
+            (Some(_), Some(_)) => format!("{shown}: {rank} must be below {size}"),
+            (Some(_), None) => incomplete(size),
+            (None, Some(_)) => incomplete(rank),
+        }))
     }
 }

@@ -44,10 +44,6 @@ impl FolderOffice {
 }
 
 impl Office for FolderOffice {
-    fn own(&self) -> Mailbox {
-        self.own
-    }
-
     fn list(&self) -> io::Result<Vec<(Mailbox, State)>> {
         let mut found = Vec::new();
         for entry in fs::read_dir(&self.folder)? {

@@ -58,10 +58,8 @@ impl JobFolder {
 
     /// Says that the job is being ended, because of `culprit` or else of the launcher itself.
     pub fn announce_end(&self, culprit: Option<usize>, why: &str) {
-        self.write(
-            ENDING,
-            &format!("{}:{why}", culprit.map_or(String::new(), |pe| pe.to_string())),
-        );
+        let culprit = culprit.map_or(String::new(), |pe| pe.to_string());
+        self.write(ENDING, &format!("{culprit}:{why}"));
     }
 
     pub(super) fn rendezvous_folder(&self) -> PathBuf {

@@ -193,11 +193,8 @@ impl Launcher {
             env.pair(self.local)?
         };
         if local.is_some_and(|(local_rank, size)| local_rank >= size || size > n_pes) {
-            return Err(launch_error(format!(
-                "{} do not fit a job with {}",
-                env.show(&self.local),
-                self.show(env)
-            )));
+            let (local, world) = (env.show(&self.local), self.show(env));
+            return Err(launch_error(format!("{local} do not fit a job with {world}")));
         }
         Ok(Place { rank, n_pes, local })
     }

@@ -44,11 +44,8 @@ impl Mailbox {
     /// Reads what `Display` writes.
     pub fn parse(name: &str) -> Option<Self> {
         let [rank, n_pes, nonce] = name.split('.').collect::<Vec<_>>()[..] else { return None };
-        Some(Self {
-            rank: rank.parse().ok()?,
-            n_pes: n_pes.parse().ok()?,
-            nonce: nonce.parse().ok()?,
-        })
+        let (rank, n_pes, nonce) = (rank.parse().ok()?, n_pes.parse().ok()?, nonce.parse().ok()?);
+        Some(Self { rank, n_pes, nonce })
     }
 }
 
@@ -61,8 +58,6 @@ impl fmt::Display for Mailbox {
 /// A job's mailboxes, as one rank holds them. Its own holds a greeting until it is answered, and is
 /// removed when this is dropped.
 pub(super) trait Office {
-    fn own(&self) -> Mailbox;
-
     fn list(&self) -> io::Result<Vec<(Mailbox, State)>>;
 
     /// Whether this call made the change.

@@ -88,12 +88,9 @@ fn choose(env: Environment) -> Result<Option<&'static Launcher>> {
     seen.retain(|launcher| ![&OPEN_MPI, &MPICH].contains(launcher) || !is_imitated(launcher));
 
     let conflict = |a: &Launcher, b: &Launcher| {
+        let [a, b] = [a, b].map(|launcher| format!("{} ({})", launcher.name, launcher.show(env)));
         Err(launch_error(format!(
-            "the variables of {} ({}) and of {} ({}) disagree; unset those that are left over",
-            a.name,
-            a.show(env),
-            b.name,
-            b.show(env)
+            "the variables of {a} and of {b} disagree; unset those that are left over"
         )))
     };
     // Scripts set RANK and WORLD_SIZE by hand, usually as a copy of the real launcher's.

@@ -32,21 +32,48 @@ pub(super) fn exchange_id(
     make_id: impl FnOnce() -> Result<Vec<u8>>,
 ) -> Result<Vec<u8>> {
     let own = Mailbox::new(launch.rank(), launch.n_pes());
+    let (place, office) = enter(launch, own, software, timeout)?;
+    let id = (launch.rank() == 0).then(make_id);
+    let mut rendezvous = Rendezvous {
+        launch,
+        office: &*office,
+        own,
+        software,
+        lookout: Lookout::new(launch),
+        timeout,
+        start: Instant::now(),
+        asked: HashSet::new(),
+        heard_from_rank_0: launch.rank() == 0,
+    };
+    let id = id.transpose().inspect_err(|error| {
+        launch.job_folder.iter().for_each(|folder| folder.blame(0));
+        // Trouble with the office must not hide the first error.
+        let _ = rendezvous.spread_bad_news(error);
+    })?;
+    rendezvous.attend(id.as_deref()).map_err(|error| unusable(&place, &error))?
+}
+
+/// Makes this rank's mailbox, and says where that is.
+fn enter(
+    launch: &Launch,
+    own: Mailbox,
+    software: &str,
+    timeout: Duration,
+) -> Result<(String, Box<dyn Office>)> {
     if let Some(AgentStore { host, port, job }) = &launch.store {
-        let unusable = |error| unusable(&format!("torchrun's store at {host}:{port}"), &error);
+        let place = format!("torchrun's store at {host}:{port}");
         let store = Store::connect((&**host, *port), timeout.max(ANSWER_WAIT));
         match store.and_then(|store| StoreOffice::enter(store, job, own, software)) {
-            Ok(office) => {
-                return hold(launch, &office, software, timeout, make_id).map_err(unusable)?;
-            }
-            Err(error) if launch.shared_folder.is_none() => return Err(unusable(error)),
+            Ok(office) => return Ok((place, Box::new(office))),
+            Err(error) if launch.shared_folder.is_none() => return Err(unusable(&place, &error)),
             Err(_) => {}
         }
     }
     let folder = rendezvous_folder(launch)?;
-    FolderOffice::enter(folder.clone(), own, software)
-        .and_then(|office| hold(launch, &office, software, timeout, make_id))
-        .map_err(|error| unusable(&folder.display().to_string(), &error))?
+    let place = folder.display().to_string();
+    let office =
+        FolderOffice::enter(folder, own, software).map_err(|why| unusable(&place, &why))?;
+    Ok((place, Box::new(office)))
 }
 
 fn unusable(place: &str, error: &io::Error) -> Error {
@@ -56,39 +83,10 @@ fn unusable(place: &str, error: &io::Error) -> Error {
     ))
 }
 
-/// The outer error is trouble with the office.
-fn hold(
-    launch: &Launch,
-    office: &dyn Office,
-    software: &str,
-    timeout: Duration,
-    make_id: impl FnOnce() -> Result<Vec<u8>>,
-) -> io::Result<Result<Vec<u8>>> {
-    let id = (launch.rank() == 0).then(make_id);
-    let mut rendezvous = Rendezvous {
-        launch,
-        office,
-        software,
-        lookout: Lookout::new(launch),
-        timeout,
-        start: Instant::now(),
-        asked: HashSet::new(),
-        heard_from_rank_0: launch.rank() == 0,
-    };
-    match id.transpose() {
-        Ok(id) => rendezvous.attend(id.as_deref()),
-        Err(error) => {
-            launch.job_folder.iter().for_each(|folder| folder.blame(0));
-            // Trouble with the office must not hide the first error.
-            let _ = rendezvous.spread_bad_news(&error);
-            Ok(Err(error))
-        }
-    }
-}
-
 struct Rendezvous<'a> {
     launch: &'a Launch,
     office: &'a dyn Office,
+    own: Mailbox,
     software: &'a str,
     lookout: Lookout<'a>,
     timeout: Duration,
@@ -99,9 +97,9 @@ struct Rendezvous<'a> {
 }
 
 impl Rendezvous<'_> {
-    /// Waits for this rank's answer. Rank 0 brings the `id`.
+    /// Waits for this rank's answer. Rank 0 brings the `id`. The outer error is trouble with the office.
     fn attend(&mut self, mut id: Option<&[u8]>) -> io::Result<Result<Vec<u8>>> {
-        let own = self.office.own();
+        let own = self.own;
         loop {
             self.heard_from_rank_0 |= self.office.advance(own, State::Asked, State::Alive)?;
             if let Some(bytes) = id
@@ -133,7 +131,7 @@ impl Rendezvous<'_> {
         // A listing can show a file twice if it is renamed meanwhile.
         let mut alive = HashSet::new();
         for (mailbox, state) in self.office.list()? {
-            if mailbox == self.office.own() || !wanted(mailbox.rank) || state == State::Answered {
+            if mailbox == self.own || !wanted(mailbox.rank) || state == State::Answered {
                 continue;
             }
             if !self.asked.contains(&mailbox) {
@@ -148,7 +146,7 @@ impl Rendezvous<'_> {
     }
 
     fn answer_if_complete(&mut self, id: &[u8]) -> io::Result<bool> {
-        let own = self.office.own();
+        let own = self.own;
         let mut alive = self.roll_call(|_| true)?;
         alive.push(own);
         if let Some(reason) = contradiction(&alive, own.n_pes) {
@@ -191,7 +189,7 @@ impl Rendezvous<'_> {
     }
 
     fn give_up(&self) -> io::Result<bool> {
-        let own = self.office.own();
+        let own = self.own;
         let mut listed = self.office.list()?;
         // A live rank 0 has asked every mailbox, and those that stay asked are a dead job's.
         let is_present = |mailbox: Mailbox, state| match self.heard_from_rank_0 {
@@ -214,11 +212,11 @@ impl Rendezvous<'_> {
 
     /// Answers this rank and `others`, unless another rank is already answering this one.
     fn answer_all(&self, others: &[Mailbox], answer: &[u8]) -> io::Result<bool> {
-        if !self.office.claim(self.office.own())? {
+        if !self.office.claim(self.own)? {
             return Ok(false);
         }
         // All are claimed before any can leave, so that nobody takes a leaver for an absentee.
-        let mut claimed = vec![self.office.own()];
+        let mut claimed = vec![self.own];
         for &mailbox in others {
             if self.office.claim(mailbox)? {
                 claimed.push(mailbox);

@@ -51,10 +51,6 @@ impl StoreOffice {
 }
 
 impl Office for StoreOffice {
-    fn own(&self) -> Mailbox {
-        self.own
-    }
-
     fn list(&self) -> io::Result<Vec<(Mailbox, State)>> {
         let (index, mut found) = (self.store.get(&self.index)?.unwrap_or_default(), Vec::new());
         for mailbox in String::from_utf8_lossy(&index).lines().filter_map(Mailbox::parse) {
