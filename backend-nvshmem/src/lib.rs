@@ -86,13 +86,9 @@ impl Provider for Nvshmem {
     fn probe(&self, _settings: &Settings) -> Result<String> {
         let (cuda, found) = installed()?;
         check_interface()?;
-        let (path, gpus) = (found.path.display(), cuda.gpus);
+        let (path, gpus, driver) = (found.path.display(), cuda.gpus, cuda.release());
         let plural = if gpus == 1 { "" } else { "s" };
-        Ok(format!(
-            "NVSHMEM {} at {path}, CUDA {} driver, {gpus} GPU{plural}",
-            found.version,
-            cuda.release()
-        ))
+        Ok(format!("{} at {path}, CUDA {driver} driver, {gpus} GPU{plural}", found.release()))
     }
 
     fn version(&self, _settings: &Settings) -> Option<String> {
@@ -144,15 +140,12 @@ fn installed() -> Result<&'static (CudaDriver, Loaded)> {
     if let Some(installed) = INSTALLED.get() {
         return Ok(installed);
     }
+    let is_absent = || matches!(Loaded::find(13), Err(Error::Unavailable { .. }));
     let cuda = CudaDriver::start().map_err(|error| match error {
         Error::Unavailable { .. } => error,
         // A broken driver should not stop a program on a machine that never had NVSHMEM.
-        _ => match Loaded::find(13) {
-            Err(Error::Unavailable { .. }) => {
-                unavailable(format!("{error}; NVSHMEM is absent too"))
-            }
-            _ => error,
-        },
+        _ if is_absent() => unavailable(format!("{error}; NVSHMEM is absent too")),
+        _ => error,
     })?;
     let found = Loaded::find(cuda.major())?;
     Ok(INSTALLED.get_or_init(|| (cuda, found)))

@@ -29,8 +29,7 @@ use shmem_platform::internal::environment;
 use crate::error::NAME;
 use crate::hip::gpu::Gpu;
 use crate::installation::Installation;
-use crate::library::bootstrap;
-use crate::library::bootstrap::Id;
+use crate::library::bootstrap::{self, Id};
 use crate::library::variables::{self, LOOPBACK};
 
 /// Starts the rocSHMEM backend, which has one PE per process, and one world in a process's life.
@@ -91,11 +90,8 @@ impl Provider for Rocshmem {
             Ok(Err(error @ Error::Setting { .. })) => return Err(error),
             _ => "no device bitcode".into(),
         };
-        let ((major, minor, _), gpus) = (hip.version, hip.gpus);
-        Ok(format!(
-            "rocSHMEM {} at {path}, HIP {major}.{minor}, {gpus} x {target}, {bitcode}",
-            found.library.version
-        ))
+        let (release, (major, minor, _), gpus) = (found.library.release(), hip.version, hip.gpus);
+        Ok(format!("{release} at {path}, HIP {major}.{minor}, {gpus} x {target}, {bitcode}"))
     }
 
     fn version(&self, settings: &Settings) -> Option<String> {

@@ -71,11 +71,9 @@ pub fn hip() -> Result<PathBuf> {
 /// The hiprtc beside the loaded HIP runtime. Another release's code might not load.
 pub fn hiprtc() -> Result<PathBuf> {
     let (runtime, mut search) = (hip()?, Search::new(HIPRTC));
-    search.under(runtime.parent(), &["."]).ok_or_else(|| Error::Vendor {
-        call: "loading hiprtc",
-        message: format!(
-            "there is no libhiprtc.so beside {}; install all of HIP",
-            runtime.display()
-        ),
+    search.under(runtime.parent(), &["."]).ok_or_else(|| {
+        let runtime = runtime.display();
+        let message = format!("there is no libhiprtc.so beside {runtime}; install all of HIP");
+        Error::Vendor { call: "loading hiprtc", message }
     })
 }

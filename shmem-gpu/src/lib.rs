@@ -1,26 +1,18 @@
 //! What anyshmem's CUDA and HIP backends share. Only [`GpuShmem`], as a `Shmem`, is public API: the
 //! rest may change in any release.
 
-// In layers: each module uses only those above it in this list.
-mod vendor;
-
-mod layout;
-
-mod topology;
-
-mod kernels;
-
-mod device;
-
-mod failure;
-
-mod modules;
-
-mod one_sided;
-
-mod collectives;
-
+// In layers, of which each uses only those before it: vendor, layout, topology, kernels, device, failure,
+// modules, one_sided, collectives, backend.
 mod backend;
+mod collectives;
+mod device;
+mod failure;
+mod kernels;
+mod layout;
+mod modules;
+mod one_sided;
+mod topology;
+mod vendor;
 
 pub use backend::GpuShmem;
 

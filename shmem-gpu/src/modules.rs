@@ -13,8 +13,8 @@ use crate::failure::Health;
 use crate::kernels::{Builder, KernelTable, ModuleContext};
 use crate::vendor::{Compiler, RawModule};
 
-fn invalid(reason: String) -> Error {
-    Error::Invalid { operation: Operation::Kernel, reason }
+fn invalid(reason: impl Into<String>) -> Error {
+    Error::Invalid { operation: Operation::Kernel, reason: reason.into() }
 }
 
 pub(crate) struct Modules {
@@ -56,13 +56,10 @@ impl Modules {
     /// # Safety
     /// The image is whole, and any vendor code in it fits the library.
     pub unsafe fn load_image(&self, image: &[u8]) -> Result<RawModule> {
+        let refusal =
+            |why| invalid(format!("the driver refuses the module ({why}); build it for this GPU"));
         // SAFETY: the caller's promise is the same.
-        unsafe {
-            let module = self.context.driver.load_module(image).map_err(|error| {
-                invalid(format!("the driver refuses the module ({error}); build it for this GPU"))
-            })?;
-            self.register(module)
-        }
+        unsafe { self.register(self.context.driver.load_module(image).map_err(refusal)?) }
     }
 
     /// Gives a module our context and the vendor's, if it has a use for them.
@@ -74,21 +71,14 @@ impl Modules {
         if known.contains(&module) {
             return Ok(module);
         }
-        let context = ModuleContext {
-            control: self.context.base,
-            rank: self.context.rank,
-            n_pes: self.context.bases.len(),
-            atomics: self.context.topology().atomics as usize,
-        };
+        let Context { base, rank, ref bases, ref driver, .. } = *self.context;
+        let atomics = self.context.topology().atomics as usize;
+        let context = ModuleContext { control: base, rank, n_pes: bases.len(), atomics };
         // SAFETY: the module is live, and the variable has the context's size.
         unsafe {
-            if let Some((address, size)) =
-                self.context.driver.variable(module, c"anyshmem_context")?
-            {
+            if let Some((address, size)) = driver.variable(module, c"anyshmem_context")? {
                 if size != size_of::<ModuleContext>() {
-                    return Err(invalid(
-                        "the module is of another anyshmem; compile it again".into(),
-                    ));
+                    return Err(invalid("the module is of another anyshmem; compile it again"));
                 }
                 self.health.host.write(Place::Private { address }, bytemuck::bytes_of(&context))?;
             }

@@ -72,11 +72,10 @@ pub fn snapshot(check: bool) -> Result<()> {
         let rename = |defined: &String| match shortest.get(defined) {
             Some(_) if defined.starts_with(&own) => None,
             Some(public) => Some(public.clone()),
-            None => Some(format!(
-                "{}::_::{}",
-                defined.split_once("::")?.0,
-                defined.rsplit_once("::")?.1
-            )),
+            None => {
+                let (library, name) = (defined.split_once("::")?.0, defined.rsplit_once("::")?.1);
+                Some(format!("{library}::_::{name}"))
+            }
         };
         let names = types.into_values().filter_map(|it| Some((it.clone(), rename(&it)?))).collect();
         let is_stable = |line: &String| {

@@ -22,12 +22,10 @@ pub enum Package {
 impl Package {
     /// The path of a file or folder of the package.
     pub fn path(self, inside: &str) -> Result<PathBuf> {
-        let (kind, name, version) = match self {
-            Self::Wheel(name, version) => ("wheels", name, version),
-            Self::Conda(name, version) | Self::CondaWithDependencies(name, version) => {
-                ("conda", name, version)
-            }
-        };
+        let (Self::Wheel(name, version)
+        | Self::Conda(name, version)
+        | Self::CondaWithDependencies(name, version)) = self;
+        let kind = if matches!(self, Self::Wheel(..)) { "wheels" } else { "conda" };
         let parent = root().join("target").join(kind);
         let folder = parent.join(format!("{name}-{version}"));
         if !folder.exists() {
@@ -36,7 +34,7 @@ impl Package {
             // An interrupted installation must not pass for a whole one.
             let scratch = tempfile::tempdir_in(&parent)?;
             let partial = scratch.path().join("package");
-            let mut installer = self.installer();
+            let mut installer = self.installer(name, version);
             installer.arg(&partial);
             let status = installer.status().with_context(|| format!("cannot run {installer:?}"))?;
             ensure!(status.success(), "{installer:?} failed: {status}");
@@ -48,23 +46,14 @@ impl Package {
     }
 
     /// The command that installs the package, lacking only the folder.
-    fn installer(self) -> Command {
+    fn installer(self, name: &str, version: &str) -> Command {
+        let pip =
+            "-m pip install --quiet --disable-pip-version-check --no-deps --only-binary :all:";
+        let conda = format!("--quiet --yes -c conda-forge {name}={version} --prefix");
         let (program, arguments) = match self {
-            Self::Wheel(name, version) => (
-                "python3",
-                format!(
-                    "-m pip install --quiet --disable-pip-version-check --no-deps \
-                     --only-binary :all: {name}=={version} --target"
-                ),
-            ),
-            Self::Conda(name, version) => (
-                "micromamba",
-                format!("create --quiet --yes --no-deps -c conda-forge {name}={version} --prefix"),
-            ),
-            Self::CondaWithDependencies(name, version) => (
-                "micromamba",
-                format!("create --quiet --yes -c conda-forge {name}={version} --prefix"),
-            ),
+            Self::Wheel(..) => ("python3", format!("{pip} {name}=={version} --target")),
+            Self::Conda(..) => ("micromamba", format!("create --no-deps {conda}")),
+            Self::CondaWithDependencies(..) => ("micromamba", format!("create {conda}")),
         };
         let mut command = Command::new(program);
         command.args(arguments.split_whitespace()).env("PIP_ROOT_USER_ACTION", "ignore");

@@ -61,13 +61,9 @@ pub fn check(
         let source = format!("#include <anyshmem.cuh>\n\n__global__ void k(int* p) {{ {call}; }}");
         match builder.program("bad.cu", &source, &[], is_linked) {
             Err(Error::Compile { log, .. }) => {
-                let has_line = ["bad.cu(3)", "bad.cu:3:", "line 3 of bad.cu"]
-                    .iter()
-                    .any(|line| log.contains(line));
-                ensure!(
-                    has_line && words.iter().all(|word| log.contains(word)),
-                    "{call} gave:\n{log}"
-                );
+                let places = ["bad.cu(3)", "bad.cu:3:", "line 3 of bad.cu"];
+                let has = |text: &&str| log.contains(text);
+                ensure!(places.iter().any(has) && words.iter().all(has), "{call} gave:\n{log}");
             }
             other => bail!("{call} gave {:?}", other.map(|image| image.len())),
         }

@@ -105,10 +105,9 @@ impl Linker {
     /// # Safety
     /// The handle is live.
     unsafe fn add_archive(&self, handle: nvJitLinkHandle) -> Result<(), nvJitLinkResult> {
+        let path = self.archive.as_ptr();
         // SAFETY: by the caller's promise, and the path ends with a NUL.
-        check(unsafe {
-            (self.api.nvJitLinkAddFile)(handle, NVJITLINK_INPUT_LIBRARY, self.archive.as_ptr())
-        })
+        check(unsafe { (self.api.nvJitLinkAddFile)(handle, NVJITLINK_INPUT_LIBRARY, path) })
     }
 
     /// Gives `work` a handle that links for `sm_<arch>`, and adds the log to its failure.
@@ -132,14 +131,10 @@ impl Linker {
                 (api.nvJitLinkGetErrorLog)(handle, log.as_mut_ptr().cast());
                 (api.nvJitLinkDestroy)(&mut handle);
             }
-            linked.map_err(|status| {
-                let log = String::from_utf8_lossy(&log);
-                let message = format!(
-                    "nvJitLink gave status {status}\n{}",
-                    log.trim_end_matches(['\0', '\n'])
-                );
-                Error::Vendor { call: LINKING, message }
-            })
+            let log = String::from_utf8_lossy(&log);
+            let log = log.trim_end_matches(['\0', '\n']);
+            let message = |status| format!("nvJitLink gave status {status}\n{log}");
+            linked.map_err(|status| Error::Vendor { call: LINKING, message: message(status) })
         }
     }
 }

@@ -33,15 +33,14 @@ fn device_parts(nvshmem: &Loaded, major: i32) -> Result<(PathBuf, PathBuf)> {
     let beside = nvshmem.path.ancestors().nth(2).map(|home| home.join("include"));
     let folders = beside.into_iter().chain([format!("/usr/include/nvshmem_{major}").into()]);
     let headers = folders.into_iter().find(|folder| folder.join("nvshmem.h").is_file());
-    headers.filter(|_| archive.is_file()).map(|headers| (archive.clone(), headers)).ok_or_else(
-        || {
-            missing(format!(
-                "{} or NVSHMEM's headers are absent; install its development and static packages, \
-                 or run `pip install nvidia-nvshmem-cu{major}`",
-                archive.display()
-            ))
-        },
-    )
+    match headers.filter(|_| archive.is_file()) {
+        Some(headers) => Ok((archive, headers)),
+        None => Err(missing(format!(
+            "{} or NVSHMEM's headers are absent; install its development and static packages, \
+             or run `pip install nvidia-nvshmem-cu{major}`",
+            archive.display()
+        ))),
+    }
 }
 
 /// Folders that may have `include` and `lib` or `lib64`, the likeliest to fit this NVRTC first.

@@ -4,7 +4,6 @@ use std::ffi::c_char;
 use std::path::Path;
 use std::sync::LazyLock;
 
-use shmem_api::internal::Cache;
 use shmem_api::{Error, Result};
 use shmem_gpu::internal::rtc::Rtc;
 use shmem_gpu::internal::{Compiler, Program, VendorCalls};
@@ -107,28 +106,17 @@ impl Nvrtc {
         [&architecture, "--std=c++20", "--fmad=false", "-default-device"].map(String::from)
     }
 
-    /// Gives the image, and the log with any warnings. PTX ends with a NUL.
-    pub fn compile_with_log(&self, name: &str, source: &str) -> Result<(Vec<u8>, String)> {
-        self.run(self.target, name, source, &[], &[])
-    }
-
-    /// One of the `extra` options replaces ours of the same name, because NVRTC refuses to have both.
-    fn run(
-        &self,
-        target: Target,
-        name: &str,
-        source: &str,
-        headers: &[(&str, &str)],
-        extra: &[String],
-    ) -> Result<(Vec<u8>, String)> {
+    /// One of the program's options replaces ours of the same name, because NVRTC refuses to have both.
+    /// PTX ends with a NUL.
+    fn run(&self, target: Target, program: &Program) -> Result<(Vec<u8>, String)> {
         let key =
             |option: &str| option.trim_start_matches('-').split('=').next().map(str::to_owned);
-        let ours = Self::options(target)
-            .into_iter()
-            .filter(|ours| extra.iter().all(|theirs| key(theirs) != key(ours)));
-        let options: Vec<_> = ours.chain(extra.iter().cloned()).collect();
+        let is_kept = |ours: &&str| program.options.iter().all(|theirs| key(theirs) != key(ours));
+        let ours = Self::options(target);
+        let mut options: Vec<_> = ours.iter().map(String::as_str).filter(is_kept).collect();
+        options.extend(program.options);
         // SAFETY: these are NVRTC's functions.
-        unsafe { rtc(&self.api, target).compile(name, source, headers, &options) }
+        unsafe { rtc(&self.api, target).compile(&Program { options: &options, ..*program }) }
     }
 }
 
@@ -137,28 +125,22 @@ impl Compiler for Nvrtc {
         self.describe(self.target)
     }
 
-    fn compile(&self, name: &str, source: &str) -> Result<Vec<u8>> {
-        Ok(self.compile_with_log(name, source)?.0)
-    }
-
-    fn build(&self, program: &Program, cache: &Cache) -> Result<Vec<u8>> {
-        let Program { name, source, headers, is_linked, .. } = *program;
-        let options = program.options.iter().chain(is_linked.then_some(&"-rdc=true"));
-        let options: Vec<_> = options.map(|&option| option.into()).collect();
-        if !is_linked {
-            return Ok(self.run(self.target, name, source, headers, &options)?.0);
-        }
+    fn build(&self, program: &Program) -> Result<(Vec<u8>, String)> {
+        let Some(cache) = program.link else { return self.run(self.target, program) };
         let linker = self.linker()?;
         let arch = linker.first_served(&self.linkable, self.gpu)?;
-        let target = Target::Cubin(arch);
-        let (object, _) = self.run(target, name, source, headers, &options)?;
-        let shim =
-            cache.get_or_make("shim", &[&self.describe(target), &linker.identity], || {
-                Ok(self
-                    .run(target, "nvshmem_shim.cu", &Linker::shim(), &[], &linker.shim_options())?
-                    .0)
-            })?;
-        linker.link(arch, [(c"kernels", &object), (c"shim", &shim)])
+        let (target, options) = (Target::Cubin(arch), &[program.options, &["-rdc=true"]].concat());
+        let (object, log) = self.run(target, &Program { options, ..*program })?;
+        let compile_shim = || {
+            let (source, options) = (&Linker::shim(), linker.shim_options());
+            let options = &Vec::from_iter(options.iter().map(String::as_str));
+            Ok(self
+                .run(target, &Program { options, ..Program::plain("nvshmem_shim.cu", source) })?
+                .0)
+        };
+        let key = [&*self.describe(target), &linker.identity];
+        let shim = cache.get_or_make("shim", &key, compile_shim)?;
+        Ok((linker.link(arch, [(c"kernels", &object), (c"shim", &shim)])?, log))
     }
 
     fn vendor_calls(&self) -> Result<VendorCalls> {

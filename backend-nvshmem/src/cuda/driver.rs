@@ -42,15 +42,14 @@ impl CudaDriver {
             call: "loading the NVIDIA driver",
             message: format!("{why}; install one for CUDA 12 or later (release 525 or newer)"),
         };
+        let file = Path::new(FILE);
         // SAFETY: this name belongs to the CUDA driver.
-        let api = unsafe {
-            search::load(Path::new(FILE)).map_err(|why| no_driver(&why))?;
-            search::open(Path::new(FILE), Cuda::from_library).map_err(too_old)?
+        let mut cuda = unsafe {
+            search::load(file).map_err(|why| no_driver(&why))?;
+            let api = search::open(file, Cuda::from_library).map_err(too_old)?;
+            let recent = search::open(file, Recent::from_library).map_err(too_old)?;
+            Self { api, recent, version: 0, gpus: 0 }
         };
-        // SAFETY: as above.
-        let recent =
-            unsafe { search::open(Path::new(FILE), Recent::from_library) }.map_err(too_old)?;
-        let mut cuda = Self { api, recent, version: 0, gpus: 0 };
         let (mut version, mut gpus) = (0, 0);
         // SAFETY: the outputs are valid.
         unsafe {
@@ -99,10 +98,7 @@ impl CudaDriver {
 
     #[inline]
     pub fn check(&self, call: &'static str, status: CUresult) -> Result<()> {
-        match status {
-            CUDA_SUCCESS => Ok(()),
-            _ => Err(self.failure(call, status)),
-        }
+        if status == CUDA_SUCCESS { Ok(()) } else { Err(self.failure(call, status)) }
     }
 
     #[cold]

@@ -79,8 +79,7 @@ impl Gpu {
 
     pub fn attribute(&self, attribute: CUdevice_attribute) -> Result<i32> {
         let mut value = 0;
-        within!(self, cuDeviceGetAttribute(&mut value, attribute, self.device))?;
-        Ok(value)
+        within!(self, cuDeviceGetAttribute(&mut value, attribute, self.device)).map(|()| value)
     }
 
     /// An MPS client's share shows in its context's affinity, a query that fails without MPS.
@@ -129,12 +128,11 @@ impl Gpu {
         let (cuda, ours, mut current) = (self.cuda, self.context as CUcontext, null_mut());
         // SAFETY: the output is valid.
         unsafe { call!(cuda, cuCtxGetCurrent(&mut current)) }?;
-        if current == ours {
-            return Ok(Current { cuda, displaced: None });
+        if current != ours {
+            // SAFETY: our context is never released.
+            unsafe { call!(cuda, cuCtxSetCurrent(ours)) }?;
         }
-        // SAFETY: our context is never released.
-        unsafe { call!(cuda, cuCtxSetCurrent(ours)) }?;
-        Ok(Current { cuda, displaced: Some(current) })
+        Ok(Current { cuda, displaced: (current != ours).then_some(current) })
     }
 }
 
@@ -170,8 +168,7 @@ impl Driver for Gpu {
 
     fn free_memory(&self) -> Result<usize> {
         let (mut free, mut total) = (0, 0);
-        within!(self, cuMemGetInfo_v2(&mut free, &mut total))?;
-        Ok(free)
+        within!(self, cuMemGetInfo_v2(&mut free, &mut total)).map(|()| free)
     }
 
     fn alloc(&self, bytes: usize) -> Result<Option<usize>> {
@@ -240,8 +237,8 @@ impl Driver for Gpu {
 
     fn create_event(&self) -> Result<RawEvent> {
         let mut event = null_mut();
-        within!(self, cuEventCreate(&mut event, CU_EVENT_DEFAULT))?;
-        Ok(RawEvent(event as usize))
+        within!(self, cuEventCreate(&mut event, CU_EVENT_DEFAULT))
+            .map(|()| RawEvent(event as usize))
     }
 
     unsafe fn record(&self, event: RawEvent, stream: RawStream) -> Result<()> {

@@ -37,9 +37,8 @@ impl Loaded {
         unsafe { get_version(&mut major, &mut minor, &mut patch) };
         let version = format!("{major}.{minor}.{patch}");
         if major != 3 || minor < 4 {
-            return Err(unusable(format!(
-                "is version {version}, but 3.4 or a later 3.x is needed"
-            )));
+            let why = format!("is version {version}, but 3.4 or a later 3.x is needed");
+            return Err(unusable(why));
         }
         if cuda == 12 && is_wheel_for_cuda_13(&path) {
             // Its first CUDA call would end the process.
@@ -68,14 +67,12 @@ impl Loaded {
     /// stay loaded, which is how Triton's kernels learn of them.
     pub fn preload_transports(&self) -> Vec<Library> {
         // Only those that it will open: some transports' libraries hook signals and `mmap`.
-        let names = [variables::transport()]
-            .into_iter()
-            .chain(variables::has_ibgda().then(|| "ibgda".into()));
+        let ibgda = variables::has_ibgda().then(|| "ibgda".into());
+        let names = [variables::transport()].into_iter().chain(ibgda);
         let files = names.filter_map(|name| self.plugin(&format!("transport_{name}")));
         // SAFETY: as above, and NVSHMEM itself unloads one that fails.
-        files
-            .flat_map(|file| unsafe { Library::open(Some(&file), RTLD_NOW | RTLD_LOCAL) })
-            .collect()
+        let open = |file| unsafe { Library::open(Some(&file), RTLD_NOW | RTLD_LOCAL) };
+        files.flat_map(open).collect()
     }
 
     fn plugin(&self, name: &str) -> Option<PathBuf> {

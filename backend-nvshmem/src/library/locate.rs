@@ -21,25 +21,21 @@ pub fn host_library(cuda: i32) -> Result<PathBuf> {
     if let Some(path) = search.required_in("NVSHMEM_HOME", &["lib", "lib64", "."])? {
         return Ok(path);
     }
-    // The HPC SDK and NVIDIA's system packages keep a build for each CUDA version. A driver runs
-    // those of its own major version and earlier ones.
-    let by_cuda = |search: &mut Search, root: Option<PathBuf>, folder: fn(i32) -> String| {
-        (12..=cuda).rev().find_map(|major| search.under(&root, &[&folder(major)]))
+    // The HPC SDK and NVIDIA's system packages keep a build for each CUDA version, `#` below. A driver
+    // runs those of its own major version and earlier ones.
+    let by_cuda = |search: &mut Search, root: &Path, folder: &str| {
+        let mut folders = (12..=cuda).rev().map(|major| folder.replace('#', &major.to_string()));
+        folders.find_map(|folder| search.under([root], &[&folder]))
     };
-    let root = |path: &str| Some(PathBuf::from(path));
-    let module = search::folder_in("NVHPC_ROOT");
+    let (module, sdk, usr) = (search::folder_in("NVHPC_ROOT"), HPC_SDK.as_ref(), "/usr".as_ref());
     let path = (search.pip(IN_PYTHON))
         .or_else(|| search.conda(IN_PYTHON))
-        .or_else(|| by_cuda(&mut search, module, |n| format!("comm_libs/{n}.*/nvshmem/lib")))
-        .or_else(|| {
-            by_cuda(&mut search, root(HPC_SDK), |n| {
-                format!("Linux_*/*/comm_libs/{n}.*/nvshmem/lib")
-            })
-        })
+        .or_else(|| by_cuda(&mut search, &module?, "comm_libs/#.*/nvshmem/lib"))
+        .or_else(|| by_cuda(&mut search, sdk, "Linux_*/*/comm_libs/#.*/nvshmem/lib"))
         // SAFETY: this name belongs to NVSHMEM.
         .or_else(|| unsafe { search.loader() })
-        .or_else(|| by_cuda(&mut search, root("/usr"), |n| format!("lib/*-linux-gnu/nvshmem/{n}")))
-        .or_else(|| by_cuda(&mut search, root("/usr"), |n| format!("lib64/nvshmem/{n}")))
+        .or_else(|| by_cuda(&mut search, usr, "lib/*-linux-gnu/nvshmem/#"))
+        .or_else(|| by_cuda(&mut search, usr, "lib64/nvshmem/#"))
         .or_else(|| search.under(["/usr/local", "/opt"], &["nvshmem/lib"]))
         .or_else(|| search.ask_python(IN_PYTHON));
     path.ok_or_else(|| {

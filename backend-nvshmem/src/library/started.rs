@@ -4,9 +4,10 @@ use std::ffi::c_int;
 use std::ptr::null;
 use std::sync::Arc;
 
-use shmem_api::{DType, Error, Operation, ReduceOp, Result, SignalOp};
+use shmem_api::{DType, Error, Operation, ReduceOp, Result};
 use shmem_gpu::internal::{
-    Atomics, CollectiveLimits, Driver, Library, Loader, RawModule, RawStream, RawTeam,
+    Atomics, CollectiveLimits, Driver, Library, LibraryFacts, Loader, RawModule, RawSignal,
+    RawStream, RawTeam, Strided,
 };
 
 use super::device_state::DeviceState;
@@ -28,7 +29,7 @@ pub struct Started {
     gpu: Arc<Gpu>,
     rank: usize,
     n_pes: usize,
-    time_sliced: bool,
+    is_time_sliced: bool,
     signals: Signals,
     heap: Heap,
     /// Allocation, splitting and the host barrier all synchronize through NVSHMEM's world team, at
@@ -88,7 +89,7 @@ impl Started {
             found,
             rank,
             n_pes,
-            time_sliced: status == NVSHMEM_STATUS_LIMITED_MPG as c_int,
+            is_time_sliced: status == NVSHMEM_STATUS_LIMITED_MPG as c_int,
             signals: Signals::new(gpu.has_stream_writes()?),
             heap: Heap::around(first..first + scratch, heap::granule(), in_heap),
             world: NVSHMEM_TEAM_WORLD,
@@ -98,9 +99,10 @@ impl Started {
             modules: Vec::new(),
             gpu,
         };
-        if !library.time_sliced {
+        if !library.is_time_sliced {
+            let everyone = Strided { start: 0, stride: 1, size: n_pes };
             // SAFETY: the world has these ranks.
-            let copy = unsafe { library.split(library.world(), 0, 1, n_pes) }?;
+            let copy = unsafe { library.split(library.world(), everyone) }?;
             library.world = copy.map_or(NVSHMEM_TEAM_WORLD, |team| team.0 as _);
             library.live_teams = 0;
         }
@@ -122,51 +124,20 @@ impl Started {
     }
 
     fn refuse_time_slicing(&self, call: &'static str) -> Result<()> {
-        if !self.time_sliced {
+        if !self.is_time_sliced {
             return Ok(());
         }
         let message = "NVSHMEM has no team calls while PEs share a GPU without MPS; \
                        start the job with `anyshmem run`";
         Err(Error::Vendor { call, message: message.into() })
     }
-
-    /// The destination and source of a copy that must take the place of this signal, if any.
-    ///
-    /// # Safety
-    /// As for [`Library::signal`].
-    unsafe fn signal_as_copy(
-        &self,
-        (word, op): (usize, SignalOp),
-        pe: usize,
-        on: RawStream,
-    ) -> Result<Option<(usize, usize)>> {
-        // SAFETY: by the caller's promise.
-        unsafe {
-            let source = self.signals.source_for_graph(op, || self.gpu.is_capturing(on))?;
-            Ok(source.and_then(|source| Some((self.peer_address(word, pe)?, source))))
-        }
-    }
 }
 
 impl Library for Started {
-    fn name(&self) -> &'static str {
-        crate::error::NAME
-    }
-
-    fn version(&self) -> String {
-        self.found.release()
-    }
-
-    fn rank(&self) -> usize {
-        self.rank
-    }
-
-    fn n_pes(&self) -> usize {
-        self.n_pes
-    }
-
-    fn is_time_sliced(&self) -> bool {
-        self.time_sliced
+    fn facts(&self) -> LibraryFacts {
+        let Self { rank, n_pes, is_time_sliced, .. } = *self;
+        let (name, version) = (crate::error::NAME, self.found.release());
+        LibraryFacts { name, version, rank, n_pes, is_time_sliced, has_fixed_heap: false }
     }
 
     fn headroom(&self, free: usize) -> usize {
@@ -205,25 +176,14 @@ impl Library for Started {
     }
 
     fn limits(&self, _: usize) -> CollectiveLimits {
-        CollectiveLimits {
-            all_gather: LARGEST_COLLECTIVE,
-            all_to_all: LARGEST_COLLECTIVE,
-            reduces: true,
-        }
+        let most = LARGEST_COLLECTIVE;
+        CollectiveLimits { all_gather: most, all_to_all: most, reduces: true }
     }
 
-    unsafe fn split(
-        &mut self,
-        parent: RawTeam,
-        start: usize,
-        stride: usize,
-        size: usize,
-    ) -> Result<Option<RawTeam>> {
+    unsafe fn split(&mut self, parent: RawTeam, ranks: Strided) -> Result<Option<RawTeam>> {
         self.refuse_time_slicing("nvshmem_team_split_strided")?;
         let parent = if parent == self.world() { NVSHMEM_TEAM_WORLD } else { parent.0 as _ };
-        // With one member, any stride is valid and may not fit an `int`.
-        let (start, stride, size) =
-            (start as _, if size == 1 { 1 } else { stride as _ }, size as _);
+        let (start, stride, size) = (ranks.start as _, ranks.stride as _, ranks.size as _);
         let mut team = NVSHMEM_TEAM_INVALID;
         // The arguments are valid, and a full pool of teams has no status of its own.
         if call!(self.nvshmem_team_split_strided(parent, start, stride, size, null(), 0, &mut team))
@@ -271,37 +231,24 @@ impl Library for Started {
         Ok(())
     }
 
-    unsafe fn put_signal(
-        &self,
-        dst: usize,
-        src: usize,
-        bytes: usize,
-        signal: (usize, SignalOp),
-        pe: usize,
-        on: RawStream,
-    ) -> Result<()> {
+    unsafe fn signal(&self, signal: RawSignal, on: RawStream) -> Result<()> {
+        let RawSignal { word, op, pe, put } = signal;
         // SAFETY: by the caller's promise. Copies to a mapped peer land in the stream's order.
         unsafe {
-            if let Some((target, source)) = self.signal_as_copy(signal, pe, on)? {
-                self.put(dst, src, bytes, pe, on)?;
+            if let Some(source) = self.signals.source_for_graph(op, || self.gpu.is_capturing(on))?
+                && let Some(target) = self.peer_address(word, pe)
+            {
+                put.map_or(Ok(()), |(dst, src, bytes)| self.put(dst, src, bytes, pe, on))?;
                 return self.gpu.copy(target, source, size_of::<u64>(), on);
             }
         }
-        let (word, (value, op)) = (signal.0 as _, self.signals.encode(signal.1)?);
-        let (dst, src, pe, on) = (dst as _, src as _, pe as _, on.0 as _);
-        call!(self.nvshmemx_putmem_signal_on_stream(dst, src, bytes, word, value, op, pe, on));
-        Ok(())
-    }
-
-    unsafe fn signal(&self, signal: (usize, SignalOp), pe: usize, on: RawStream) -> Result<()> {
-        // SAFETY: by the caller's promise.
-        unsafe {
-            if let Some((target, source)) = self.signal_as_copy(signal, pe, on)? {
-                return self.gpu.copy(target, source, size_of::<u64>(), on);
-            }
+        let ((value, op), word, pe, on) = (self.signals.encode(op)?, word as _, pe as _, on.0 as _);
+        if let Some((dst, src, bytes)) = put {
+            let (dst, src) = (dst as _, src as _);
+            call!(self.nvshmemx_putmem_signal_on_stream(dst, src, bytes, word, value, op, pe, on));
+        } else {
+            call!(self.nvshmemx_signal_op_on_stream(word, value, op, pe, on));
         }
-        let (value, op) = self.signals.encode(signal.1)?;
-        call!(self.nvshmemx_signal_op_on_stream(signal.0 as _, value, op, pe as _, on.0 as _));
         Ok(())
     }
 
@@ -365,10 +312,8 @@ impl Library for Started {
         let _current = self.gpu.enter()?;
         // SAFETY: these elements lie within the caller's buffers.
         let reduce = |at: usize, count| unsafe {
-            check(
-                CALL,
-                reductions::queue(self.found, team, (dst + at, src + at), count, (dtype, op), on)?,
-            )
+            let buffers = (dst + at, src + at);
+            check(CALL, reductions::queue(self.found, team, buffers, count, (dtype, op), on)?)
         };
         let (width, most) = (dtype.size(), LARGEST_COLLECTIVE / dtype.size());
         let has_all_pes = call!(self.nvshmem_team_n_pes(team.0 as _)) as usize == self.n_pes;

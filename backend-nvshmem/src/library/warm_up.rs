@@ -2,7 +2,7 @@
 //! do so. Behind a kernel that spins until that launch has run, it would wait for ever.
 
 use shmem_api::{DType, Error, ReduceOp, Result, SignalOp};
-use shmem_gpu::internal::{Driver, Library, RawStream};
+use shmem_gpu::internal::{Driver, Library, LibraryFacts, RawSignal, RawStream};
 
 use super::started::Started;
 use crate::cuda::gpu::Gpu;
@@ -18,20 +18,22 @@ pub unsafe fn run_each_kernel(
     src: usize,
     on: RawStream,
 ) -> Result<()> {
-    let (world, add) = (library.world(), (dst, SignalOp::Add(0)));
+    let (world, LibraryFacts { rank, n_pes, is_time_sliced, .. }) =
+        (library.world(), library.facts());
+    let add = RawSignal { word: dst, op: SignalOp::Add(0), pe: rank, put: None };
     // SAFETY: by the caller's promise. Nobody reads the results.
     unsafe {
-        library.signal(add, library.rank(), on)?;
-        if let Some(pe) = (0..library.n_pes()).find(|&pe| library.peer_address(dst, pe).is_none()) {
+        library.signal(add, on)?;
+        if let Some(pe) = (0..n_pes).find(|&pe| library.peer_address(dst, pe).is_none()) {
             library.put(dst, src, WORD, pe, on)?;
-            library.put_signal(src, src, WORD, add, pe, on)?;
+            library.signal(RawSignal { pe, put: Some((src, src, WORD)), ..add }, on)?;
         }
         library.quiet(on)?;
         // With no network, a quiet is a kernel only inside a graph.
         gpu.begin_capture(on)?;
         library.quiet(on)?;
         gpu.destroy_graph(gpu.end_capture(on)?)?;
-        if library.is_time_sliced() {
+        if is_time_sliced {
             return Ok(());
         }
 

@@ -1,7 +1,7 @@
 //! Which atomics a job has, on links and networks that lack some.
 
 use shmem_api::SignalOp;
-use shmem_gpu::internal::{Atomics, Driver, Library};
+use shmem_gpu::internal::{Atomics, Driver, Library, RawSignal};
 use shmem_platform::internal::search;
 
 use super::calls::{HEAP, ON, start};
@@ -30,7 +30,8 @@ fn no_signal_add_reaches_the_library_unless_a_transport_runs() {
             assert_eq!(search::loaded(PLUGIN).is_some(), has_adds);
             // SAFETY: the stand-in touches no memory.
             let both = |op| unsafe {
-                [library.signal((HEAP, op), 0, ON), library.put_signal(0, 0, 8, (HEAP, op), 0, ON)]
+                [None, Some((0, 0, 8))]
+                    .map(|put| library.signal(RawSignal { word: HEAP, op, pe: 0, put }, ON))
             };
             assert_eq!(both(SignalOp::Set(1)), [Ok(()), Ok(())]);
             assert_eq!(take_calls().len(), 2);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use shmem_api::{DType, ReduceOp, SignalOp};
-use shmem_gpu::internal::{Driver, Library, RawStream};
+use shmem_gpu::internal::{Driver, Library, RawSignal, RawStream, Strided};
 
 use super::*;
 use crate::cuda::gpu::Gpu;
@@ -25,6 +25,14 @@ pub(super) fn start_as(place: (usize, usize)) -> Result<(Started, Arc<Gpu>)> {
     let library = bootstrap::join(found, gpu.clone(), id, place, Duration::from_secs(60))?;
     take_calls();
     Ok((library, gpu))
+}
+
+fn update(op: SignalOp) -> RawSignal {
+    RawSignal { word: HEAP, op, pe: 0, put: None }
+}
+
+fn first(size: usize) -> Strided {
+    Strided { start: 0, stride: 1, size }
 }
 
 #[test]
@@ -142,10 +150,10 @@ fn an_old_driver_gets_a_lasting_source_for_a_captured_signal() {
             let (library, gpu) = start();
             // SAFETY: the stand-ins read only the copy's source.
             unsafe {
-                library.signal((HEAP, SignalOp::Set(42)), 0, ON).unwrap();
+                library.signal(update(SignalOp::Set(42)), ON).unwrap();
                 gpu.begin_capture(ON).unwrap();
-                library.signal((HEAP, SignalOp::Set(42)), 0, ON).unwrap();
-                library.signal((HEAP, SignalOp::Add(7)), 0, ON).unwrap();
+                library.signal(update(SignalOp::Set(42)), ON).unwrap();
+                library.signal(update(SignalOp::Add(7)), ON).unwrap();
             }
             assert_eq!(
                 take_calls(),
@@ -174,11 +182,14 @@ fn a_missing_optional_symbol_fails_only_its_own_call() {
 fn team_calls_fail_without_exiting_when_pes_take_turns() {
     isolated!(|machine| machine.with_nvshmem().set("STAND_IN_STATUS", "3"), {
         let (mut library, _) = start();
-        assert!(library.is_time_sliced());
+        assert!(library.facts().is_time_sliced);
         // SAFETY: the world has these ranks.
         unsafe {
             assert_mentions(library.barrier(library.world(), ON).unwrap_err(), &["without MPS"]);
-            assert_mentions(library.split(library.world(), 0, 1, 1).unwrap_err(), &["without MPS"]);
+            assert_mentions(
+                library.split(library.world(), first(1)).unwrap_err(),
+                &["without MPS"],
+            );
         }
     });
 }
@@ -188,7 +199,7 @@ fn the_vendors_team_limit_names_its_setting() {
     isolated!(|machine| machine.with_nvshmem(), {
         let (mut library, _) = start();
         // SAFETY: the world has these ranks.
-        let error = (0..32).find_map(|_| unsafe { library.split(library.world(), 0, 1, 2) }.err());
+        let error = (0..32).find_map(|_| unsafe { library.split(library.world(), first(2)) }.err());
         assert_eq!(error, Some(Error::TeamLimit { limit: 25, setting: "NVSHMEM_MAX_TEAMS" }));
     });
 }

@@ -3,7 +3,6 @@
 use std::ffi::c_char;
 use std::path::{Path, PathBuf};
 
-use shmem_api::internal::Cache;
 use shmem_api::{Error, Result};
 use shmem_gpu::internal::rtc::Rtc;
 use shmem_gpu::internal::{Compiler, Program, VendorCalls, source};
@@ -49,18 +48,8 @@ impl Hiprtc {
         }
         // SAFETY: the caller vouches for the file.
         let api = unsafe { search::open(path, sys::Hiprtc::from_library) }.map_err(unusable)?;
-        Ok(Self {
-            api,
-            version,
-            target: target.into(),
-            bitcode: Err(unusable("it was given no bitcode".into())),
-        })
-    }
-
-    /// Gives the code object, and the log with any warnings.
-    pub fn compile_with_log(&self, name: &str, source: &str) -> Result<(Vec<u8>, String)> {
-        // SAFETY: these are hiprtc's functions.
-        unsafe { self.rtc().compile(name, source, &[], &options(&self.target)) }
+        let bitcode = Err(unusable("it was given no bitcode".into()));
+        Ok(Self { api, version, target: target.into(), bitcode })
     }
 
     pub fn rtc(&self) -> Rtc<sys::_hiprtcProgram, *mut *const c_char> {
@@ -84,24 +73,19 @@ impl Compiler for Hiprtc {
         format!("hiprtc {major}.{minor}.{build} {}", options(&self.target).join(" "))
     }
 
-    fn compile(&self, name: &str, source: &str) -> Result<Vec<u8>> {
-        Ok(self.compile_with_log(name, source)?.0)
-    }
-
-    fn build(&self, program: &Program, _: &Cache) -> Result<Vec<u8>> {
-        let mut options = options(&self.target).to_vec();
-        if program.is_linked {
+    fn build(&self, program: &Program) -> Result<(Vec<u8>, String)> {
+        let mut ours = options(&self.target).to_vec();
+        if program.link.is_some() {
             // hiprtc's own link calls would need a GPU, and this works in CI too.
             let file = self.bitcode.clone()?.display().to_string();
             // As a built-in, it gives only what is used, and not its own kernels.
-            let link = ["-Xclang", "-mlink-builtin-bitcode", "-Xclang", &file];
-            options.extend(link.map(String::from));
+            ours.extend(["-Xclang", "-mlink-builtin-bitcode", "-Xclang", &file].map(String::from));
         }
-        options.extend(program.options.iter().map(|&option| option.into()));
+        let options = &[&Vec::from_iter(ours.iter().map(String::as_str)), program.options].concat();
         // hiprtc makes a file of this name, in a folder of its own.
-        let name = program.name.replace('/', "_");
+        let name = &program.name.replace('/', "_");
         // SAFETY: these are hiprtc's functions.
-        Ok(unsafe { self.rtc().compile(&name, program.source, program.headers, &options) }?.0)
+        unsafe { self.rtc().compile(&Program { name, options, ..*program }) }
     }
 
     fn vendor_calls(&self) -> Result<VendorCalls> {

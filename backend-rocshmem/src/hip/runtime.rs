@@ -48,9 +48,8 @@ impl Runtime {
         hip.version = (version / 10_000_000, version / 100_000 % 100, version % 100_000);
         if gpus <= 0 {
             let hiding = ["ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"];
-            let set = hiding
-                .iter()
-                .find_map(|name| Some(format!("{name}={:?}", std::env::var_os(name)?)));
+            let show = |name| Some(format!("{name}={:?}", std::env::var_os(name)?));
+            let set = hiding.into_iter().find_map(show);
             let fix = set.unwrap_or("`rocminfo`, and that you may open /dev/kfd".into());
             let (major, minor, _) = hip.version;
             return Err(unavailable(format!("HIP {major}.{minor} sees no GPU; check {fix}")));

@@ -1,6 +1,5 @@
 //! Starting rocSHMEM by unique id, which serves all three transports. Only RO then needs MPI.
 
-use std::ffi::c_int;
 use std::sync::Arc;
 
 use shmem_api::backend::Join;
@@ -91,12 +90,8 @@ unsafe fn start(
     // SAFETY: the attributes are plain data, and the caller keeps other threads out.
     unsafe {
         let mut attributes: rocshmem_init_attr_t = std::mem::zeroed();
-        let status = (api.rocshmem_set_attr_uniqueid_args)(
-            rank as c_int,
-            n_pes as c_int,
-            id,
-            &mut attributes,
-        );
+        let status =
+            (api.rocshmem_set_attr_uniqueid_args)(rank as _, n_pes as _, id, &mut attributes);
         check("rocshmem_set_attr_uniqueid_args", status)?;
         let status = (api.rocshmem_init_attr)(ROCSHMEM_INIT_WITH_UNIQUEID, &mut attributes);
         check("rocshmem_init_attr", status)?;

@@ -32,12 +32,10 @@ pub fn check_build(library: &Path) -> Result<()> {
     if !text.lines().any(|line| line.split_whitespace().take(2).eq(["#define", OPTION])) {
         return Ok(());
     }
-    Err(Error::Vendor {
-        call: "loading rocSHMEM",
-        message: format!(
-            "{} says that it was built with {OPTION}, and in such a heap a running kernel need not see \
-             a peer's signal; use AMD's build, or one with -D{OPTION}=OFF -DUSE_HEAP_DEVICE_FINEGRAIN=ON",
-            header.display()
-        ),
-    })
+    let message = format!(
+        "{} says that it was built with {OPTION}, and in such a heap a running kernel need not see \
+         a peer's signal; use AMD's build, or one with -D{OPTION}=OFF -DUSE_HEAP_DEVICE_FINEGRAIN=ON",
+        header.display()
+    );
+    Err(Error::Vendor { call: "loading rocSHMEM", message })
 }

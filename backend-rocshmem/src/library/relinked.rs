@@ -74,16 +74,12 @@ pub(crate) fn check_target(library: &Path, gpu: &str) -> Result<()> {
     if targets.lines().any(|target| runs_on(target, gpu)) {
         return Ok(());
     }
-    let targets: Vec<_> = targets.lines().collect();
-    Err(Error::Vendor {
-        call: "loading rocSHMEM",
-        message: format!(
-            "{} was linked for {}, but the GPU is {gpu}; run `anyshmem setup rocshmem` again, with an \
-             --arch for each kind of GPU",
-            library.display(),
-            targets.join(" and ")
-        ),
-    })
+    let (library, targets) = (library.display(), Vec::from_iter(targets.lines()).join(" and "));
+    let message = format!(
+        "{library} was linked for {targets}, but the GPU is {gpu}; run `anyshmem setup rocshmem` again, \
+         with an --arch for each kind of GPU"
+    );
+    Err(Error::Vendor { call: "loading rocSHMEM", message })
 }
 
 /// Whether code for one target runs on another: `gfx942:xnack-` does on `gfx942:sramecc+:xnack-`.

@@ -10,7 +10,8 @@ use std::sync::Arc;
 
 use shmem_api::{DType, Error, Operation, ReduceOp, Result, SignalOp};
 use shmem_gpu::internal::{
-    CollectiveLimits, Driver, Library, Loader, RawModule, RawStream, RawTeam,
+    CollectiveLimits, Driver, Library, LibraryFacts, Loader, RawModule, RawSignal, RawStream,
+    RawTeam, Strided,
 };
 use shmem_platform::internal::search::root_cause;
 
@@ -29,6 +30,7 @@ pub struct Started {
     found: &'static Loaded,
     gpu: Arc<Gpu>,
     rank: usize,
+    n_pes: usize,
     world: RawTeam,
     /// The world ranks of each live team's members.
     members: HashMap<isize, Vec<usize>>,
@@ -84,7 +86,7 @@ impl Started {
         // SAFETY: the start is over.
         let world = RawTeam(unsafe { found.world() } as isize);
         let members = [(world.0, (0..n_pes).collect())].into();
-        let mut library = Self { found, gpu, rank, world, members, used: 0, scratch: 0 };
+        let mut library = Self { found, gpu, rank, n_pes, world, members, used: 0, scratch: 0 };
         library.scratch = library.malloc(2 * n_pes * WORD, WORD)?.ok_or_else(|| Error::Vendor {
             call: "rocshmem_align",
             message: "the heap is full from the start; raise SHMEM_SYMMETRIC_SIZE".into(),
@@ -101,39 +103,17 @@ impl Started {
         let result = queue();
         hip.check(call, take_status()).map(|()| result)
     }
-
-    fn members(&self, team: RawTeam) -> &[usize] {
-        &self.members[&team.0]
-    }
 }
 
 impl Library for Started {
-    fn name(&self) -> &'static str {
-        crate::error::NAME
-    }
-
-    fn version(&self) -> String {
-        self.found.release()
-    }
-
-    fn rank(&self) -> usize {
-        self.rank
-    }
-
-    fn n_pes(&self) -> usize {
-        self.members(self.world).len()
-    }
-
-    fn is_time_sliced(&self) -> bool {
-        false
+    fn facts(&self) -> LibraryFacts {
+        let Self { rank, n_pes, .. } = *self;
+        let (name, version) = (crate::error::NAME, self.found.release());
+        LibraryFacts { name, version, rank, n_pes, is_time_sliced: false, has_fixed_heap: true }
     }
 
     fn headroom(&self, _free: usize) -> usize {
         self.found.limits.heap.saturating_sub(self.used + RESERVE)
-    }
-
-    fn has_fixed_heap(&self) -> bool {
-        true
     }
 
     fn malloc(&mut self, bytes: usize, align: usize) -> Result<Option<usize>> {
@@ -173,29 +153,18 @@ impl Library for Started {
     }
 
     fn limits(&self, size: usize) -> CollectiveLimits {
-        let reduces = reductions::are_right(self.found.minor, size, self.n_pes());
+        let reduces = reductions::are_right(self.found.minor, size, self.n_pes);
         CollectiveLimits { all_gather: 0, all_to_all: LARGEST, reduces }
     }
 
-    unsafe fn split(
-        &mut self,
-        parent: RawTeam,
-        start: usize,
-        stride: usize,
-        size: usize,
-    ) -> Result<Option<RawTeam>> {
-        let members = self.members(parent)[start..].iter().copied().step_by(stride).take(size);
+    unsafe fn split(&mut self, parent: RawTeam, ranks: Strided) -> Result<Option<RawTeam>> {
+        let Strided { start, stride, size } = ranks;
+        let members = self.members[&parent.0][start..].iter().copied().step_by(stride).take(size);
         let (members, mut team) = (members.collect(), null_mut());
         let (parent, start, stride, size) = (parent.0 as _, start as _, stride as _, size as _);
-        let status = call!(self.rocshmem_team_split_strided(
-            parent,
-            start,
-            stride,
-            size,
-            null(),
-            0,
-            &mut team
-        ));
+        let (config, made) = (null(), &mut team);
+        let status =
+            call!(self.rocshmem_team_split_strided(parent, start, stride, size, config, 0, made));
         // The start raised the limit on teams above ours. Other PEs may not fail, so this is fatal.
         check("rocshmem_team_split_strided", status)?;
         if team.is_null() {
@@ -240,25 +209,13 @@ impl Library for Started {
         })
     }
 
-    unsafe fn put_signal(
-        &self,
-        dst: usize,
-        src: usize,
-        bytes: usize,
-        signal: (usize, SignalOp),
-        pe: usize,
-        on: RawStream,
-    ) -> Result<()> {
+    unsafe fn signal(&self, signal: RawSignal, on: RawStream) -> Result<()> {
+        let RawSignal { word, op, pe, put } = signal;
         // Over GDA, its own put-with-signal to a PE of this host copies only one thread's share.
-        // SAFETY: the caller's promise is the same.
-        unsafe {
-            self.put(dst, src, bytes, pe, on)?;
-            self.quiet(on)?;
-            self.signal(signal, pe, on)
+        if let Some((dst, src, bytes)) = put {
+            // SAFETY: the caller's promise is the same.
+            unsafe { self.put(dst, src, bytes, pe, on).and_then(|()| self.quiet(on)) }?;
         }
-    }
-
-    unsafe fn signal(&self, (word, op): (usize, SignalOp), pe: usize, on: RawStream) -> Result<()> {
         let (value, op) = match op {
             SignalOp::Set(value) => (value, ROCSHMEM_SIGNAL_SET),
             SignalOp::Add(value) => (value, ROCSHMEM_SIGNAL_ADD),
@@ -288,7 +245,7 @@ impl Library for Started {
             }
             // No member leaves an all-to-all before every other has entered it.
             self.quiet(on)?;
-            self.all_to_all(team, self.scratch, self.scratch + self.n_pes() * WORD, WORD, on)
+            self.all_to_all(team, self.scratch, self.scratch + self.n_pes * WORD, WORD, on)
         }
     }
 
@@ -306,7 +263,7 @@ impl Library for Started {
             queue!(self.rocshmem_broadcastmem_on_stream(team.0, dst, src, bytes, root, on.0))
         })?;
         // Some releases leave the root's own destination alone.
-        if self.members(team)[root] == self.rank {
+        if self.members[&team.0][root] == self.rank {
             // SAFETY: these are the caller's buffers.
             unsafe { self.gpu.copy(dst, src, bytes, on) }?;
         }
@@ -355,13 +312,11 @@ impl Library for Started {
         })?;
         let _current = self.gpu.enter()?;
         // SAFETY: the library is started, and the caller vouches for the handles.
-        check("rocshmem_hipmodule_init", unsafe { init(module.0 as _, on.0 as _) }).map_err(
-            |error| {
-                let reason =
-                    format!("{error}; build the module with the bitcode of rocSHMEM {version}");
-                Error::Invalid { operation, reason }
-            },
-        )
+        let status = unsafe { init(module.0 as _, on.0 as _) };
+        check("rocshmem_hipmodule_init", status).map_err(|error| Error::Invalid {
+            operation,
+            reason: format!("{error}; build the module with the bitcode of rocSHMEM {version}"),
+        })
     }
 
     fn finalize(&mut self) -> Result<()> {

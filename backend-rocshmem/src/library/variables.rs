@@ -55,20 +55,14 @@ pub struct Limits {
 
 impl Limits {
     pub fn read() -> Result<Self> {
-        let number = |name, default| match env::var_os(name) {
-            None => Ok(default),
-            Some(value) => {
-                value.to_str().and_then(|text| text.trim().parse().ok()).ok_or(Error::Setting {
-                    name,
-                    value: value.display().to_string(),
-                    expected: "a whole number, with no unit".into(),
-                })
-            }
+        let number = |name, default| {
+            let Some(value) = env::var_os(name) else { return Ok(default) };
+            let (value, expected) =
+                (value.display().to_string(), "a whole number, with no unit".into());
+            value.trim().parse().map_err(|_| Error::Setting { name, value, expected })
         };
-        Ok(Self {
-            heap: number(HEAP_SIZE, DEFAULT_HEAP)?,
-            teams: number(MAX_TEAMS, DEFAULT_TEAMS)?,
-        })
+        let heap = number(HEAP_SIZE, DEFAULT_HEAP)?;
+        Ok(Self { heap, teams: number(MAX_TEAMS, DEFAULT_TEAMS)? })
     }
 
     /// Refuses a job that these limits, or the GPU's `free` memory, cannot hold.

@@ -28,7 +28,7 @@ impl DeviceDrain {
         let (theirs, (started, has_started)) = (drain.clone(), std::sync::mpsc::channel());
         thread::Builder::new().name("anyshmem drain".into()).spawn(move || {
             let _ = started.send(());
-            theirs.outcome.get_or_init(|| theirs.gpu.context.driver.synchronize_device());
+            theirs.outcome.get_or_init(|| theirs.gpu.driver().synchronize_device());
         })?;
         let _ = has_started.recv();
         let is_over = || Ok(drain.outcome.get().map(drop));
@@ -49,11 +49,9 @@ impl DeviceDrain {
 
 impl Event for DeviceDrain {
     fn is_done(&self, _: Site) -> Result<bool> {
-        if self.has_run()? {
-            self.land().map(|()| true)
-        } else {
-            self.gpu.health.status().map(|()| false)
-        }
+        let has_run = self.has_run()?;
+        let outcome = if has_run { self.land() } else { self.gpu.health.status() };
+        outcome.map(|()| has_run)
     }
 
     fn synchronize(&self, _: Site) -> Result<()> {
@@ -62,9 +60,7 @@ impl Event for DeviceDrain {
     }
 
     fn since(&self, _: &dyn Event) -> Result<Duration> {
-        Err(self
-            .gpu
-            .context
-            .unsupported(Operation::Event, "a wait for the whole device keeps no time"))
+        let reason = "a wait for the whole device keeps no time";
+        Err(self.gpu.context.unsupported(Operation::Event, reason))
     }
 }

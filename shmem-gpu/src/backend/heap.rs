@@ -17,28 +17,22 @@ pub(super) struct Heap(pub Arc<Gpu>);
 // that they lie at one offset from every base.
 unsafe impl SymmetricAlloc for Heap {
     unsafe fn grow(&self, bytes: usize) -> Result<Option<usize>> {
-        let gpu = &*self.0;
+        let Gpu { context, health, .. } = &*self.0;
         let address = loop {
-            match gpu
-                .health
-                .wait_in_library("allocation", move |library| library.malloc(bytes, 256))?
-            {
+            match health.wait_in_library("allocation", move |library| library.malloc(bytes, 256))? {
                 None => return Ok(None),
-                Some(address) if address > gpu.context.base => break address,
+                Some(address) if address > context.base => break address,
                 // Another user of the library left a gap before our base, which is now filled.
                 Some(_) => {}
             }
         };
-        let (offset, library) = (address - gpu.context.base, gpu.context.library()?);
-        for (pe, base) in
-            gpu.context.bases.iter().enumerate().filter_map(|(pe, base)| Some((pe, (*base)?)))
-        {
+        let (offset, library) = (address - context.base, context.library()?);
+        for (pe, base) in context.bases.iter().enumerate() {
+            let Some(base) = base else { continue };
             // SAFETY: the address is symmetric, and the PE exists.
             if unsafe { library.peer_address(address, pe) } != Some(base + offset) {
-                return Err(Error::Vendor {
-                    call: "malloc",
-                    message: format!("PE {pe}'s heap is not mapped in one piece"),
-                });
+                let message = format!("PE {pe}'s heap is not mapped in one piece");
+                return Err(Error::Vendor { call: "malloc", message });
             }
         }
         Ok(Some(offset))
@@ -46,12 +40,12 @@ unsafe impl SymmetricAlloc for Heap {
 
     fn headroom(&self) -> usize {
         let gpu = &*self.0;
-        let share = gpu.context.driver.free_memory().unwrap_or(0) / gpu.context.topology().sharers;
+        let share = gpu.driver().free_memory().unwrap_or(0) / gpu.context.topology().sharers;
         gpu.context.library().map_or(0, |library| library.headroom(share))
     }
 
     fn is_fixed(&self) -> bool {
-        self.0.context.library().is_ok_and(|library| library.has_fixed_heap())
+        self.0.context.library().is_ok_and(|library| library.facts().has_fixed_heap)
     }
 
     fn granularity(&self) -> usize {
@@ -64,9 +58,7 @@ unsafe impl SymmetricAlloc for Heap {
 
     unsafe fn prepare(&self, block: Range<usize>, _: Site) -> Result<()> {
         // SAFETY: the block lies in the heap.
-        self.0.health.host.run(|stream| unsafe {
-            self.0.context.fill(self.0.context.base + block.start, block.len(), 0, stream)
-        })
+        unsafe { self.0.health.host.clear(self.0.context.base + block.start, block.len()) }
     }
 
     fn begin_await_device(&self) -> Result<Option<Arc<dyn Event>>> {
@@ -80,29 +72,13 @@ unsafe impl SymmetricAlloc for Heap {
 
     fn alloc_private(&self, bytes: usize) -> Result<Arc<dyn PrivateMemory>> {
         let gpu = &self.0;
-        let recycled = {
-            let mut dropped = gpu.recycler.memory.lock();
-            let least = dropped.range((bytes, 0)..).next().copied();
-            let fitting = least.filter(|&(size, _)| size / 2 <= bytes.max(256));
-            fitting.and_then(|block| dropped.take(&block)).map(|(size, address)| (address, size))
-        };
-        let fresh = || {
-            Ok::<_, Error>(
-                gpu.context.driver.alloc(bytes.max(256))?.map(|address| (address, bytes.max(256))),
-            )
-        };
-        let mut block = if recycled.is_some() { recycled } else { fresh()? };
-        if block.is_none() {
-            gpu.recycler.free_memory(&*gpu.context.driver)?;
-            block = fresh()?;
-        }
-        let block = block.ok_or_else(|| Error::Invalid {
+        let block = gpu.recycler.alloc(gpu.driver(), bytes)?.ok_or_else(|| Error::Invalid {
             operation: Operation::Alloc,
             reason: format!("the GPU has no room for {bytes} bytes; ask for less"),
         })?;
         let memory = Private { gpu: gpu.clone(), block };
         // SAFETY: the block is at least that long, and ours alone.
-        gpu.health.host.run(|stream| unsafe { gpu.context.fill(block.0, bytes, 0, stream) })?;
+        unsafe { gpu.health.host.clear(memory.address(), bytes) }?;
         Ok(Arc::new(memory))
     }
 
@@ -113,24 +89,24 @@ unsafe impl SymmetricAlloc for Heap {
     ) -> Result<Arc<dyn PrivateMemory>> {
         let _open = self.0.context.open()?;
         // SAFETY: the caller's promise is the same.
-        unsafe { self.0.registered.add(&*self.0.context.driver, host, owner) }
+        unsafe { self.0.registered.add(self.0.driver(), host, owner) }
     }
 }
 
 struct Private {
     gpu: Arc<Gpu>,
+    /// Its size and address.
     block: (usize, usize),
 }
 
 impl PrivateMemory for Private {
     fn address(&self) -> usize {
-        self.block.0
+        self.block.1
     }
 }
 
 impl Drop for Private {
     fn drop(&mut self) {
-        let (address, size) = self.block;
-        self.gpu.recycler.memory.lock().insert((size, address));
+        self.gpu.recycler.memory.lock().insert(self.block);
     }
 }

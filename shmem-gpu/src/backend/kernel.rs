@@ -1,37 +1,33 @@
 //! The program's own kernels: loading their modules, and launching them.
 
-use std::any::Any;
 use std::ffi::{CString, c_void};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use shmem_api::backend::{Argument, Code, Kernel, Module};
-use shmem_api::{Error, Grid, Operation, Result};
+use shmem_api::{Grid, Operation, Result};
 
 use super::Gpu;
+use super::stream::own;
 use crate::vendor::{KernelFacts, RawModule, RawStream};
 
 /// # Safety
 /// As for [`Shmem::load`](shmem_api::Shmem::load).
 pub(super) unsafe fn load(gpu: &Arc<Gpu>, code: &Code) -> Result<Arc<dyn Module>> {
+    let Gpu { context, modules, one_sided, .. } = &**gpu;
     // SAFETY: the caller vouches for the code.
     let raw = unsafe {
         match *code {
             Code::Source { name, text, options, .. } => {
-                let (builder, is_linked) =
-                    (gpu.modules.builder()?, !gpu.context.topology().has_atomics);
+                let (builder, is_linked) = (modules.builder()?, !context.topology().has_atomics);
                 if is_linked {
-                    gpu.one_sided.linked(Operation::Kernel)?;
+                    one_sided.linked(Operation::Kernel)?;
                 }
-                gpu.modules.load_image(&builder.program(name, text, options, is_linked)?)?
+                modules.load_image(&builder.program(name, text, options, is_linked)?)?
             }
-            Code::Image(image) => gpu.modules.load_image(image)?,
-            Code::Loaded(raw) => gpu.modules.register(RawModule(raw.expose_provenance()))?,
-            _ => {
-                return Err(gpu
-                    .context
-                    .unsupported(Operation::Kernel, "this version lacks that form"));
-            }
+            Code::Image(image) => modules.load_image(image)?,
+            Code::Loaded(raw) => modules.register(RawModule(raw.expose_provenance()))?,
+            _ => return Err(context.unsupported(Operation::Kernel, "this version lacks that form")),
         }
     };
     Ok(Arc::new(GpuModule { gpu: gpu.clone(), raw }))
@@ -46,10 +42,7 @@ pub(super) unsafe fn launch(
     arguments: &[Argument],
     on: RawStream,
 ) -> Result<()> {
-    let kernel = (kernel as &dyn Any)
-        .downcast_ref::<GpuKernel>()
-        .filter(|kernel| Arc::ptr_eq(&kernel.gpu, gpu))
-        .ok_or(Error::OtherWorld { what: "kernel" })?;
+    let kernel = own(kernel, gpu, |kernel: &GpuKernel| &kernel.gpu, "kernel")?;
     let unknown = || gpu.context.unsupported(Operation::Kernel, "it cannot pass such an argument");
     // The driver reads each parameter through a pointer, and may take that to be aligned.
     let (mut packed, mut starts) = (Vec::<u128>::new(), Vec::with_capacity(arguments.len()));
@@ -72,7 +65,7 @@ pub(super) unsafe fn launch(
     let mut pointers: Vec<*mut c_void> =
         starts.into_iter().map(|start| first.wrapping_add(start).cast()).collect();
     // SAFETY: the caller vouches for the kernel and its arguments, which the driver copies.
-    unsafe { gpu.context.driver.launch_grid(kernel.facts.raw, grid, &mut pointers, on) }
+    unsafe { gpu.driver().launch_grid(kernel.facts.raw, grid, &mut pointers, on) }
 }
 
 struct GpuModule {
@@ -82,14 +75,12 @@ struct GpuModule {
 
 impl Module for GpuModule {
     fn kernel(&self, name: &str) -> Result<Option<Arc<dyn Kernel>>> {
-        let (_open, Ok(name)) = (self.gpu.context.open()?, CString::new(name)) else {
-            return Ok(None);
-        };
+        let _open = self.gpu.context.open()?;
+        let Ok(name) = CString::new(name) else { return Ok(None) };
         // SAFETY: the module stays loaded until the finish.
-        let facts = unsafe { self.gpu.context.driver.kernel(self.raw, &name) }?;
-        Ok(facts.map(|facts| {
-            Arc::new(GpuKernel { gpu: self.gpu.clone(), facts, last_asked: Mutex::default() }) as _
-        }))
+        let facts = unsafe { self.gpu.driver().kernel(self.raw, &name) }?;
+        let (gpu, last_asked) = (self.gpu.clone(), Mutex::default());
+        Ok(facts.map(|facts| Arc::new(GpuKernel { gpu, facts, last_asked }) as _))
     }
 }
 
@@ -112,9 +103,8 @@ impl Kernel for GpuKernel {
         let (_open, mut last) = (self.gpu.context.open()?, self.last_asked.lock());
         if last.0 != (threads, shared_bytes) {
             // SAFETY: the module stays loaded until the finish, and the block is within its limits.
-            let each = unsafe {
-                self.gpu.context.driver.occupancy(self.facts.raw, threads, shared_bytes)
-            }?;
+            let each =
+                unsafe { self.gpu.driver().occupancy(self.facts.raw, threads, shared_bytes) }?;
             *last = ((threads, shared_bytes), each);
         }
         // MPS limits how many multiprocessors a PE may use, but not which. At worst all get the same.

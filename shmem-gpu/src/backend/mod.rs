@@ -24,6 +24,7 @@ use crate::device::{Context, Recycler, Registered};
 use crate::failure::Health;
 use crate::modules::Modules;
 use crate::one_sided::OneSided;
+use crate::vendor::Driver;
 
 /// The parts of one PE, which all its handles share.
 struct Gpu {
@@ -37,4 +38,10 @@ struct Gpu {
     vendor_teams: vendor_teams::VendorTeams,
     /// Whether the finish must leave the library running, because its heap is exported.
     keeps_heap: AtomicBool,
+}
+
+impl Gpu {
+    fn driver(&self) -> &dyn Driver {
+        &*self.context.driver
+    }
 }

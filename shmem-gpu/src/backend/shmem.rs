@@ -3,9 +3,11 @@
 use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use bytemuck::cast_slice_mut;
 use shmem_api::backend::{Atomic, Code, Module, Place, Scope, SignalUpdate, Site, Wait};
+use shmem_api::internal::{LastCall, Poller, Wire, scan_signals};
 use shmem_api::{Device, Error, Operation, Result, Shmem, Stream, Support, SymmetricAlloc, Team};
 
 use super::heap::Heap;
@@ -13,8 +15,11 @@ use super::stream::GpuStream;
 use super::support::support;
 use super::team::GpuTeam;
 use super::{Gpu, kernel};
-use crate::one_sided::{atomic_now, signal_now, wait_now};
+use crate::one_sided::Fetch;
 use crate::vendor::RawStream;
+
+/// Noting a wait costs a kernel, so a shorter one goes without.
+const NOTEWORTHY: Duration = Duration::from_millis(1);
 
 /// One PE on a GPU.
 pub struct GpuShmem {
@@ -45,7 +50,7 @@ unsafe impl Shmem for GpuShmem {
     }
 
     fn device(&self) -> Device {
-        self.gpu.context.driver.facts().device
+        self.gpu.driver().facts().device
     }
 
     fn supports(&self, operation: Operation) -> Support {
@@ -85,23 +90,44 @@ unsafe impl Shmem for GpuShmem {
     }
 
     unsafe fn atomic(&self, atomic: &Atomic, _: Site) -> Result<u64> {
-        // SAFETY: the caller's promise is the same.
-        unsafe { atomic_now(&self.gpu.health, &self.gpu.one_sided, atomic) }
+        let (Gpu { health, one_sided, .. }, mut old) = (&*self.gpu, [0; 8]);
+        // SAFETY: the word is allocated, and the result fits the bounce buffer.
+        health.host.with_bounce(0, &[], &mut old[..atomic.width], |stream, bounce| unsafe {
+            one_sided.atomic(atomic, Fetch::ForHost(bounce), stream)
+        })?;
+        // The kernel does nothing in a world that has failed.
+        health.status().map(|()| u64::from_le_bytes(old))
     }
 
     unsafe fn signal(&self, update: &SignalUpdate, _: Site) -> Result<()> {
-        // SAFETY: the caller's promise is the same.
-        unsafe { signal_now(&self.gpu.health, &self.gpu.one_sided, update) }
+        let Gpu { health, one_sided, .. } = &*self.gpu;
+        // SAFETY: the signal is allocated.
+        let send = |on| unsafe { one_sided.signal(update, on).and_then(|()| one_sided.quiet(on)) };
+        health.host.run(send).and_then(|()| health.status())
     }
 
-    unsafe fn wait(
-        &self,
-        wait: &Wait,
-        deadline: Duration,
-        _: Site,
-    ) -> Result<Option<(usize, u64)>> {
-        // SAFETY: the caller's promise is the same.
-        unsafe { wait_now(&self.gpu.health, &self.gpu.one_sided, wait, deadline) }
+    unsafe fn wait(&self, wait: &Wait, limit: Duration, _: Site) -> Result<Option<(usize, u64)>> {
+        let Gpu { context, health, one_sided, .. } = &*self.gpu;
+        let (mut values, mut first_unmet, start) = (vec![0_u64; wait.count], 0, Instant::now());
+        let note = || match start.elapsed() > NOTEWORTHY {
+            true => health.last_calls.note(&LastCall::wait(wait)),
+            false => Ok(()),
+        };
+        let check = || health.check().and_then(|()| note());
+        let woken = Poller::without_spinning().until(limit, check, || {
+            // SAFETY: the signals are allocated.
+            unsafe { health.fetch(context.rank, wait.offset, cast_slice_mut(&mut values)) }?;
+            scan_signals(wait, &mut first_unmet, |index| Ok(values[index]))
+        })?;
+        if woken.is_none() && limit >= health.timeout {
+            return Err(health.timed_out(wait.to_string(), limit));
+        }
+        if woken.is_some() && context.topology().has_remote_gpus {
+            // SAFETY: the host's stream is live.
+            health.host.run(|stream| unsafe { one_sided.acquire_from_network(stream) })?;
+        }
+        // A program that polls with `test` must hear of a failure too.
+        if woken.is_none() { health.check().map(|()| None) } else { Ok(woken) }
     }
 
     #[inline]
@@ -132,11 +158,11 @@ unsafe impl Shmem for GpuShmem {
         self.abandon(&Error::Finished);
         *gpu.context.closed.write() = true;
         // Another thread of any PE may have queued work since its streams were found idle.
-        gpu.context.driver.synchronize_device()?;
+        gpu.driver().synchronize_device()?;
         gpu.health.host_barrier()?;
-        gpu.recycler.destroy_streams_and_graphs(&*gpu.context.driver)?;
-        gpu.recycler.free_memory(&*gpu.context.driver)?;
-        gpu.registered.end_all(&*gpu.context.driver)?;
+        gpu.recycler.destroy_streams_and_graphs(gpu.driver())?;
+        gpu.recycler.free_memory(gpu.driver())?;
+        gpu.registered.end_all(gpu.driver())?;
         if !gpu.keeps_heap.load(std::sync::atomic::Ordering::Relaxed) {
             gpu.health.wait_in_library("shutdown", |library| library.finalize())?;
         }

@@ -23,7 +23,7 @@ use crate::layout::{CONTROL_BASES, Layout};
 use crate::modules::Modules;
 use crate::one_sided::OneSided;
 use crate::vendor::deadline::{COMPILING, Deadline};
-use crate::vendor::{Compiler, Driver, Library};
+use crate::vendor::{Compiler, Driver, Library, LibraryFacts};
 
 /// How long a failed stream waits for the program to hear of the error: see `hold_stream` in `failure.cuh`.
 const LONGEST_HOLD: Duration = Duration::from_secs(5);
@@ -126,9 +126,9 @@ fn allocate_scratch(
     basic: &KernelTable,
     settings: &Settings,
 ) -> Result<Context> {
-    let (rank, n_pes) = (library.rank(), library.n_pes());
+    let LibraryFacts { name, rank, n_pes, .. } = library.facts();
     let layout = Layout::new(n_pes, settings.max_teams);
-    let waiting_for = format!("{}'s first allocation", library.name());
+    let waiting_for = format!("{name}'s first allocation");
     let deadline =
         Deadline { pe: rank, waiting_for, after: settings.timeout.saturating_add(COMPILING) };
     let (mut slot, bytes) = (Ok(library), layout.bytes);
@@ -136,9 +136,7 @@ fn allocate_scratch(
     let library = slot?;
     let base = base.ok_or_else(|| Error::Launch {
         reason: format!(
-            "{} has no {} bytes for the teams' scratch; free GPU memory, or lower SHMEM_MAX_TEAMS",
-            library.name(),
-            layout.bytes
+            "{name} has no {bytes} bytes for the teams' scratch; free GPU memory, or lower SHMEM_MAX_TEAMS"
         ),
     })?;
     let base_of = |pe| match pe == rank {
@@ -147,7 +145,7 @@ fn allocate_scratch(
         false => unsafe { library.peer_address(base, pe) }.filter(|_| settings.peer_access),
     };
     Ok(Context {
-        name: library.name(),
+        name,
         rank,
         driver,
         base,

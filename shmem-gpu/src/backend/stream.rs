@@ -23,8 +23,8 @@ pub(super) struct GpuStream {
 
 impl GpuStream {
     pub fn create(gpu: &Arc<Gpu>) -> Result<Self> {
-        gpu.recycler.destroy_streams_and_graphs(&*gpu.context.driver)?;
-        let raw = gpu.context.driver.create_stream(false)?;
+        gpu.recycler.destroy_streams_and_graphs(gpu.driver())?;
+        let raw = gpu.driver().create_stream(false)?;
         gpu.vendor_teams.streams.lock().push(raw);
         Ok(Self { gpu: gpu.clone(), raw, is_adopted: false, is_shared: false.into() })
     }
@@ -61,16 +61,14 @@ fn forget_one(streams: &mut Vec<RawStream>, raw: RawStream) {
 }
 
 /// The object behind a handle, if this PE made it.
-fn own<'a, T: 'static>(
+pub(super) fn own<'a, T: 'static>(
     object: &'a dyn Any,
     gpu: &Arc<Gpu>,
     owner: fn(&T) -> &Arc<Gpu>,
     what: &'static str,
 ) -> Result<&'a T> {
-    object
-        .downcast_ref()
-        .filter(|object| Arc::ptr_eq(owner(object), gpu))
-        .ok_or(Error::OtherWorld { what })
+    let object = object.downcast_ref().filter(|object| Arc::ptr_eq(owner(object), gpu));
+    object.ok_or(Error::OtherWorld { what })
 }
 
 // SAFETY: work runs in order on the driver's stream, and nothing is queued once the heap is gone. The raw
@@ -116,19 +114,17 @@ unsafe impl Stream for GpuStream {
         // SAFETY: the stream is live.
         unsafe {
             self.gpu.context.open().and_then(|_open| self.gpu.one_sided.quiet(self.raw))?;
-            await_device(&self.gpu.health, || self.gpu.context.driver.is_idle(self.raw))
+            await_device(&self.gpu.health, || self.gpu.driver().is_idle(self.raw))
         }
     }
 
     fn record(&self, _: Site) -> Result<Arc<dyn Event>> {
         self.check_not_captured(Operation::Event)?;
         let recycled = self.gpu.recycler.events.lock().pop();
-        let event = GpuEvent {
-            gpu: self.gpu.clone(),
-            raw: recycled.map_or_else(|| self.gpu.context.driver.create_event(), Ok)?,
-        };
+        let raw = recycled.map_or_else(|| self.gpu.driver().create_event(), Ok)?;
+        let event = GpuEvent { gpu: self.gpu.clone(), raw };
         // SAFETY: the stream is live, and events are never destroyed.
-        unsafe { self.gpu.context.driver.record(event.raw, self.raw) }?;
+        unsafe { self.gpu.driver().record(event.raw, self.raw) }?;
         Ok(Arc::new(event))
     }
 
@@ -136,26 +132,24 @@ unsafe impl Stream for GpuStream {
         self.check_not_captured(Operation::Event)?;
         let event = own(&**event, &self.gpu, |event: &GpuEvent| &event.gpu, "event")?;
         // SAFETY: the stream is live, and events are never destroyed.
-        unsafe { self.gpu.context.driver.wait_event(self.raw, event.raw) }
+        unsafe { self.gpu.driver().wait_event(self.raw, event.raw) }
     }
 
     fn begin_capture(&self) -> Result<()> {
         self.check_not_captured(Operation::Graph)?;
         // The null, legacy and per-thread default streams have the handles 0, 1 and 2.
         if self.raw.0 < 2 {
-            return Err(self.gpu.context.unsupported(
-                Operation::Graph,
-                "the default stream cannot be captured; use `Pe::stream`",
-            ));
+            let reason = "the default stream cannot be captured; use `Pe::stream`";
+            return Err(self.gpu.context.unsupported(Operation::Graph, reason));
         }
-        self.gpu.recycler.destroy_streams_and_graphs(&*self.gpu.context.driver)?;
+        self.gpu.recycler.destroy_streams_and_graphs(self.gpu.driver())?;
         // SAFETY: the stream is live.
-        unsafe { self.gpu.context.driver.begin_capture(self.raw) }
+        unsafe { self.gpu.driver().begin_capture(self.raw) }
     }
 
     fn end_capture(&self) -> Result<Arc<dyn Graph>> {
         // SAFETY: the stream is live.
-        let raw = unsafe { self.gpu.context.driver.end_capture(self.raw) }?;
+        let raw = unsafe { self.gpu.driver().end_capture(self.raw) }?;
         Ok(Arc::new(GpuGraph { gpu: self.gpu.clone(), raw }))
     }
 
@@ -164,13 +158,13 @@ unsafe impl Stream for GpuStream {
         let _open = self.gpu.context.open()?;
         let graph = own(&**graph, &self.gpu, |graph: &GpuGraph| &graph.gpu, "graph")?;
         // SAFETY: the stream and the graph are live, and the caller vouches for the graph's memory.
-        unsafe { self.gpu.context.driver.launch_graph(graph.raw, self.raw) }
+        unsafe { self.gpu.driver().launch_graph(graph.raw, self.raw) }
     }
 
     fn is_captured_by_owner(&self) -> bool {
         // SAFETY: the stream is live.
         self.is_shared.load(Relaxed)
-            && unsafe { self.gpu.context.driver.is_capturing(self.raw) } == Ok(true)
+            && unsafe { self.gpu.driver().is_capturing(self.raw) } == Ok(true)
     }
 
     fn disown(&self) {
@@ -197,7 +191,7 @@ struct GpuEvent {
 impl GpuEvent {
     fn is_passed(&self) -> Result<bool> {
         // SAFETY: events are never destroyed.
-        unsafe { self.gpu.context.driver.is_done(self.raw) }
+        unsafe { self.gpu.driver().is_done(self.raw) }
     }
 }
 
@@ -215,7 +209,7 @@ impl Event for GpuEvent {
     fn since(&self, earlier: &dyn Event) -> Result<Duration> {
         let earlier = own(earlier, &self.gpu, |event: &Self| &event.gpu, "event")?;
         // SAFETY: events are never destroyed.
-        unsafe { self.gpu.context.driver.elapsed(earlier.raw, self.raw) }
+        unsafe { self.gpu.driver().elapsed(earlier.raw, self.raw) }
     }
 }
 

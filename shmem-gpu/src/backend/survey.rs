@@ -36,13 +36,8 @@ impl Survey<'_> {
     pub fn gather<T: Pod>(&mut self, mine: T) -> Result<Vec<T>> {
         let (world, call) = (self.health.context.everyone(), Signature::new(Operation::Start));
         let mut all = vec![mine; world.len()];
-        self.sync_area.exchange(
-            self.health,
-            &world,
-            &call,
-            bytes_of(&mine),
-            cast_slice_mut(&mut all),
-        )?;
+        let received = cast_slice_mut(&mut all);
+        self.sync_area.exchange(self.health, &world, &call, bytes_of(&mine), received)?;
         Ok(all)
     }
 
@@ -62,7 +57,7 @@ impl Survey<'_> {
             device: device.id,
             has_direct_kernels: direct.is_ok().into(),
             wants_vendor: (settings.collectives == Collectives::Vendor).into(),
-            is_time_sliced: context.library()?.is_time_sliced().into(),
+            is_time_sliced: context.library()?.facts().is_time_sliced.into(),
             may_share: settings.share_gpu.into(),
             assumes_separate_gpus: settings.assume_separate_gpus.into(),
             algorithm: forced.map_or(0, |row| row as u8 + 1),
@@ -75,18 +70,11 @@ impl Survey<'_> {
         }
 
         let sharers_of = |pe: usize| -> Vec<_> {
-            neighbours
-                .node(pe)
-                .into_iter()
-                .filter(|&other| all[other].device == all[pe].device)
-                .collect()
+            let node = neighbours.node(pe).into_iter();
+            node.filter(|&other| all[other].device == all[pe].device).collect()
         };
-        if let Some(pes) = world
-            .iter()
-            .filter(|&&pe| all[pe].may_share == 0)
-            .map(|&pe| sharers_of(pe))
-            .find(|pes| pes.len() > 1)
-        {
+        let unwilling = world.iter().filter(|&&pe| all[pe].may_share == 0);
+        if let Some(pes) = unwilling.map(|&pe| sharers_of(pe)).find(|pes| pes.len() > 1) {
             let reason = format!(
                 "PEs {pes:?} would share one GPU; give each its own, start them with `anyshmem run`, or set SHMEM_SHARE_GPU=on"
             );
@@ -98,11 +86,7 @@ impl Survey<'_> {
 
         let on_this_gpu = sharers_of(context.rank);
         let are_separate = all.iter().any(|facts| facts.assumes_separate_gpus != 0);
-        let elsewhere = || {
-            world
-                .iter()
-                .filter(|&&pe| pe != context.rank && (are_separate || !on_this_gpu.contains(&pe)))
-        };
+        let is_elsewhere = |pe| pe != context.rank && (are_separate || !on_this_gpu.contains(&pe));
         let sharers = on_this_gpu.len();
         let is_time_sliced = all.iter().any(|facts| facts.is_time_sliced != 0);
         let room =
@@ -112,8 +96,8 @@ impl Survey<'_> {
             atomics,
             collects_by_puts: !prefers_vendor && world.iter().any(|&pe| sharers_of(pe).len() > 1),
             uses_vendor: true,
-            maps_other_gpus: elsewhere().any(|&pe| context.bases[pe].is_some()),
-            has_remote_gpus: elsewhere().any(|&pe| context.bases[pe].is_none()),
+            maps_other_gpus: world.iter().any(|&pe| is_elsewhere(pe) && is_mapped(pe)),
+            has_remote_gpus: world.iter().any(|&pe| is_elsewhere(pe) && !is_mapped(pe)),
             sharers,
             max_blocks: self.gather(room)?.into_iter().fold(MAX_BLOCKS, usize::min),
             has_direct_kernels: all.iter().all(|facts| facts.has_direct_kernels != 0),
@@ -138,10 +122,8 @@ impl Survey<'_> {
         };
         let mut least = |mine: u8| self.gather(mine).map(|all| all.into_iter().fold(mine, u8::min));
         if least(has_links.into())? != 0 {
-            return Ok((
-                least(context.bases.iter().all(Option::is_some).into())? != 0,
-                Atomics::All,
-            ));
+            let maps_all = context.bases.iter().all(Option::is_some);
+            return Ok((least(maps_all.into())? != 0, Atomics::All));
         }
         // One such link sends every PE's atomics through the network.
         let mine = context.library()?.network_atomics();
@@ -150,10 +132,9 @@ impl Survey<'_> {
 
     /// Releases differ in their protocols. PEs that join by unique id have had no earlier chance to compare.
     fn check_versions(&mut self) -> Result<()> {
-        let version = self.health.context.library()?.version();
-        let all = self.gather::<[u8; 32]>(std::array::from_fn(|at| {
-            *version.as_bytes().get(at).unwrap_or(&b' ')
-        }))?;
+        let version = self.health.context.library()?.facts().version;
+        let padded = |at| *version.as_bytes().get(at).unwrap_or(&b' ');
+        let all = self.gather::<[u8; 32]>(std::array::from_fn(padded))?;
         let all: Vec<_> = all.iter().map(|it| String::from_utf8_lossy(it.trim_ascii())).collect();
         let Some(pe) = all.iter().position(|version| *version != all[0]) else { return Ok(()) };
         let reason = format!(
@@ -171,6 +152,7 @@ fn admit(
     direct: Result<(), &Error>,
     is_time_sliced: bool,
 ) -> Result<()> {
+    let name = context.name;
     let no_kernels = direct.err().map_or("another PE has none".into(), Error::to_string);
     if is_time_sliced && topology.uses_vendor {
         let cause = match topology.has_direct_kernels {
@@ -178,9 +160,8 @@ fn admit(
             false => format!("the lack of a kernel compiler ({no_kernels})"),
         };
         let reason = format!(
-            "{}'s own collectives end the process when PEs share a GPU without MPS, and {cause} calls for them; \
-                 start the job with `anyshmem run`, which sets MPS up",
-            context.name
+            "{name}'s own collectives end the process when PEs share a GPU without MPS, and {cause} calls for them; \
+                 start the job with `anyshmem run`, which sets MPS up"
         );
         return Err(Error::Launch { reason });
     }
@@ -188,10 +169,7 @@ fn admit(
         "PEs share a GPU without MPS, so they take turns and each wait costs milliseconds".into()
     } else if !topology.has_direct_kernels && !topology.prefers_vendor {
         let cause = no_kernels.lines().next().unwrap_or_default();
-        format!(
-            "using {}'s slower collectives, because ours could not be compiled: {cause}",
-            context.name
-        )
+        format!("using {name}'s slower collectives, because ours could not be compiled: {cause}")
     } else {
         return Ok(());
     };

@@ -14,16 +14,15 @@ use crate::device::{TeamState, VendorTeam};
 use crate::vendor::RawTeam;
 
 pub(super) struct GpuTeam {
-    gpu: Arc<Gpu>,
-    state: Arc<TeamState>,
+    pub gpu: Arc<Gpu>,
+    pub state: Arc<TeamState>,
     sync_area: Mutex<SyncArea>,
 }
 
 impl GpuTeam {
     /// Makes the world, node and shared teams. Collective; `sync_area` is the world's.
     pub fn builtin(gpu: &Arc<Gpu>, sync_area: SyncArea) -> Result<[Arc<Self>; Scope::SLOTS]> {
-        let (topology, everyone) =
-            (gpu.context.topology(), (0..gpu.context.bases.len()).collect::<Vec<_>>());
+        let (topology, everyone) = (gpu.context.topology(), gpu.context.everyone());
         let has_vendor = topology.needs_vendor(&everyone)
             && !topology.collects_by_puts
             && gpu.context.library()?.has_collectives_for(&everyone);
@@ -35,10 +34,8 @@ impl GpuTeam {
         let make = |scope: Scope, members_of: &dyn Fn(usize) -> Vec<usize>| {
             let mut mine = None;
             // The vendor splits the world once for each such team, with all PEs taking part.
-            for (first, members) in (0..gpu.context.bases.len())
-                .map(|pe| (pe, members_of(pe)))
-                .filter(|(pe, members)| members[0] == *pe)
-            {
+            for first in (0..gpu.context.bases.len()).filter(|&pe| members_of(pe)[0] == pe) {
+                let members = members_of(first);
                 let stride = members.get(1).map_or(1, |second| second - first);
                 if members.iter().enumerate().all(|(rank, &pe)| pe == first + rank * stride) {
                     // SAFETY: those are ranks of the world.
@@ -62,46 +59,28 @@ impl GpuTeam {
         vendor: Option<RawTeam>,
         sync_area: Option<SyncArea>,
     ) -> Result<Arc<Self>> {
-        let scratch = gpu.context.layout.slots[slot].clone();
+        let Gpu { context, health, .. } = &**gpu;
+        let scratch = context.layout.slots[slot].clone();
         // SAFETY: all of this lies in the slot.
         let sync_area = unsafe {
-            gpu.health.host.run(|stream| {
-                gpu.context.fill(
-                    gpu.context.base + scratch.channel,
-                    scratch.members - scratch.channel,
-                    0,
-                    stream,
-                )
-            })?;
-            gpu.health.post(scratch.members, bytemuck::cast_slice(&members))?;
-            sync_area.map_or_else(|| SyncArea::new(&*gpu.health, scratch.sync_area), Ok)?
+            health.host.clear(context.base + scratch.channel, scratch.members - scratch.channel)?;
+            health.post(scratch.members, bytemuck::cast_slice(&members))?;
+            sync_area.map_or_else(|| SyncArea::new(&**health, scratch.sync_area), Ok)?
         };
-        let rank = members
-            .iter()
-            .position(|&pe| pe == gpu.context.rank)
-            .expect("only members make a team");
-        let base_of =
-            |&pe: &usize| gpu.context.bases[pe].expect("a direct team's members are mapped");
-        let bases = (gpu.context.topology().can_be_direct(&members))
+        let rank = members.iter().position(|&pe| pe == context.rank).expect("this PE is a member");
+        let base_of = |&pe: &usize| context.bases[pe].expect("a direct team's members are mapped");
+        let bases = (context.topology().can_be_direct(&members))
             .then(|| array::from_fn(|rank| members.get(rank).map_or(0, base_of)));
-        let limits = gpu.context.library()?.limits(members.len());
+        let limits = context.library()?.limits(members.len());
         let vendor = vendor.map(|raw| VendorTeam { raw, limits });
         let state =
             Arc::new(TeamState { members, rank, slot, scratch, bases, vendor, turns: 0.into() });
-        gpu.context.teams.insert(state.clone());
+        context.teams.insert(state.clone());
         Ok(Arc::new(Self { gpu: gpu.clone(), state, sync_area: Mutex::new(sync_area) }))
     }
 
     pub fn gather(&self, call: &Signature, mine: &[u8], all: &mut [u8]) -> Result<()> {
         self.sync_area.lock().exchange(&*self.gpu.health, self.members(), call, mine, all)
-    }
-
-    pub fn gpu(&self) -> &Gpu {
-        &self.gpu
-    }
-
-    pub fn state(&self) -> &TeamState {
-        &self.state
     }
 }
 
@@ -133,14 +112,7 @@ unsafe impl Team for GpuTeam {
         op: ReduceOp,
         _: Site,
     ) -> Result<()> {
-        self.sync_area.lock().all_reduce(
-            &*self.gpu.health,
-            &self.state.members,
-            call,
-            values,
-            dtype,
-            op,
-        )
+        self.sync_area.lock().all_reduce(&*self.gpu.health, self.members(), call, values, dtype, op)
     }
 
     unsafe fn split(

@@ -14,7 +14,7 @@ use shmem_api::{Operation, Result, Team};
 
 use super::Gpu;
 use super::team::GpuTeam;
-use crate::vendor::{RawStream, RawTeam};
+use crate::vendor::{RawStream, RawTeam, Strided};
 
 /// How long a split waits for this PE's streams.
 const IDLE_DEADLINE: Duration = Duration::from_millis(500);
@@ -33,9 +33,7 @@ fn are_streams_idle(gpu: &Gpu) -> Result<bool> {
     let (held, dropped) = (gpu.vendor_teams.streams.lock(), gpu.recycler.streams.lock());
     for &stream in held.iter().chain(&*dropped) {
         // SAFETY: a stream leaves both lists before it is destroyed.
-        if unsafe {
-            gpu.context.driver.is_capturing(stream)? || !gpu.context.driver.is_idle(stream)?
-        } {
+        if unsafe { gpu.driver().is_capturing(stream)? || !gpu.driver().is_idle(stream)? } {
             return Ok(false);
         }
     }
@@ -53,12 +51,8 @@ impl GpuTeam {
         start: usize,
         stride: usize,
     ) -> Result<Option<RawTeam>> {
-        let gpu = self.gpu();
-        let Some(parent) =
-            self.state().vendor.filter(|_| gpu.context.topology().needs_vendor(members))
-        else {
-            return Ok(None);
-        };
+        let (gpu, is_needed) = (&self.gpu, self.gpu.context.topology().needs_vendor(members));
+        let Some(parent) = self.state.vendor.filter(|_| is_needed) else { return Ok(None) };
         let is_served = gpu.context.library()?.has_collectives_for(members);
         if !is_served || !self.is_idle_everywhere()? {
             return Ok(None);
@@ -67,20 +61,22 @@ impl GpuTeam {
         let retired: Vec<_> = (gpu.vendor_teams.retired.lock())
             .extract_if(.., |(_, members)| members.iter().all(is_ours))
             .collect();
+        // With one member, any stride is valid and may not fit the vendor's `int`.
         let size = members.len();
+        let ranks = Strided { start, stride: if size == 1 { 1 } else { stride }, size };
         // SAFETY: no member uses a retired team, and all of them are here. The parent is live, and has
-        // those ranks. One member has no stride that matters.
+        // those ranks.
         gpu.health.wait_in_library("team split", move |library| unsafe {
             for (team, _) in retired {
                 library.destroy(team);
             }
-            library.split(parent.raw, start, if size == 1 { 1 } else { stride }, size)
+            library.split(parent.raw, ranks)
         })
     }
 
     fn is_idle_everywhere(&self) -> Result<bool> {
         static WARNING: Once = Once::new();
-        let gpu = self.gpu();
+        let gpu = &self.gpu;
         let mut found_busy = gpu.vendor_teams.found_busy.lock();
         let has_waited = found_busy.is_some_and(|when| when.elapsed() < IDLE_DEADLINE);
         let is_idle = Poller::without_spinning().until(
@@ -93,7 +89,7 @@ impl GpuTeam {
         let (call, mut all) = (Signature::new(Operation::Split), vec![0; self.members().len()]);
         self.gather(&call, &[is_idle.is_some().into()], &mut all)?;
         let first_busy = all.iter().position(|&is_idle| is_idle == 0);
-        if first_busy == Some(self.state().rank) {
+        if first_busy == Some(self.state.rank) {
             WARNING.call_once(|| {
                 shmem_api::warnings::warn(format_args!(
                     "PE {} split a team while a stream was busy, so that team does without {}'s \

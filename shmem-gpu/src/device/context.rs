@@ -86,9 +86,8 @@ impl Context {
         args: &impl Pod,
         on: RawStream,
     ) -> Result<()> {
-        let blocks = threads
-            .div_ceil(THREADS)
-            .clamp(1, self.topology.get().map_or(1, |topology| topology.max_blocks));
+        let max_blocks = self.topology.get().map_or(1, |topology| topology.max_blocks);
+        let blocks = threads.div_ceil(THREADS).clamp(1, max_blocks);
         let threads = threads.div_ceil(blocks).clamp(1, THREADS).next_multiple_of(64);
         // SAFETY: the caller vouches for the argument, and every kernel copes with any grid.
         unsafe {

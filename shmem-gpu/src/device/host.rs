@@ -6,17 +6,16 @@
 //! # Safety
 //! For every unsafe function here: the memory that it names is allocated.
 
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use shmem_api::backend::Place;
-use shmem_api::internal::Poller;
-use shmem_api::internal::timeout;
+use shmem_api::internal::{Poller, timeout};
 use shmem_api::{Error, Operation, Result};
 
-use super::Context;
+use super::{Context, CopyArgs};
 use crate::vendor::RawStream;
 
 const BOUNCE: usize = 4 << 20;
@@ -70,10 +69,9 @@ impl HostAccess {
         let _open = self.context.open()?;
         let mut stream = self.stream.lock();
         stream.broken.clone().map_or(Ok(()), Err)?;
+        let bounce = stream.bounce.as_ptr().wrapping_add(skew);
         // SAFETY: it fits, and the stream is idle, so no kernel is using the buffer.
-        unsafe {
-            ptr::copy_nonoverlapping(input.as_ptr(), stream.bounce.as_ptr().add(skew), input.len())
-        };
+        unsafe { bounce.copy_from_nonoverlapping(input.as_ptr(), input.len()) };
 
         let queued = work(stream.raw, stream.address + skew);
         // SAFETY: the stream is never destroyed.
@@ -92,29 +90,27 @@ impl HostAccess {
         stream.broken = idle.clone().err();
         queued.and(idle)?;
         // SAFETY: it fits, and the stream is idle again.
-        unsafe {
-            ptr::copy_nonoverlapping(
-                stream.bounce.as_ptr().add(skew),
-                output.as_mut_ptr(),
-                output.len(),
-            )
-        };
+        unsafe { bounce.copy_to_nonoverlapping(output.as_mut_ptr(), output.len()) };
         Ok(())
     }
 
     /// The address that the host's transfers use for `place`, and the PE to relay to if it is unmapped.
     fn route(&self, place: Place) -> Result<(usize, Option<usize>)> {
+        let unknown = || format!("it does not know {place:?}");
         match (self.context.address(place), place) {
             (Some(address), _) => Ok((address, None)),
             (None, Place::Heap { pe, offset }) => Ok((self.context.base + offset, Some(pe))),
-            (None, _) => Err(self
-                .context
-                .unsupported(Operation::Copy, format!("it does not know {place:?}"))),
+            (None, _) => Err(self.context.unsupported(Operation::Copy, unknown())),
         }
     }
 
     fn chunk_len(&self, relay_to: Option<usize>) -> usize {
         if relay_to.is_some() { self.context.layout.relay.len() } else { BOUNCE }
+    }
+
+    pub unsafe fn clear(&self, address: usize, bytes: usize) -> Result<()> {
+        // SAFETY: the bytes are allocated.
+        self.run(|stream| unsafe { self.context.fill(address, bytes, 0, stream) })
     }
 
     pub unsafe fn write(&self, dst: Place, src: &[u8]) -> Result<()> {
@@ -124,7 +120,7 @@ impl HostAccess {
             let near = if relay_to.is_some() { relay } else { dst };
             // SAFETY: the chunk fits the bounce buffer and the relay, and lies within the destination.
             self.with_bounce(near % 16, chunk, &mut [], |stream, bounce| unsafe {
-                self.context.copy_by_kernel(near, bounce, chunk.len(), stream)?;
+                self.context.copy_rows(&CopyArgs::row(near, bounce, chunk.len()), stream)?;
                 let Some(pe) = relay_to else { return Ok(()) };
                 let library = self.context.library()?;
                 library.put(dst, relay, chunk.len(), pe, stream)?;
@@ -145,7 +141,7 @@ impl HostAccess {
                 if let Some(pe) = relay_to {
                     self.context.library()?.get(relay, src, bytes, pe, stream)?;
                 }
-                self.context.copy_by_kernel(bounce, near, bytes, stream)
+                self.context.copy_rows(&CopyArgs::row(bounce, near, bytes), stream)
             })?;
             src += bytes;
         }

@@ -25,6 +25,12 @@ pub(crate) fn source() -> String {
     CopyArgs::cpp() + &FillArgs::cpp() + include_str!("memory.cu")
 }
 
+impl CopyArgs {
+    pub fn row(dst: usize, src: usize, bytes: usize) -> Self {
+        Self { dst, src, bytes, rows: 1, dst_stride: 0, src_stride: 0 }
+    }
+}
+
 impl Context {
     #[inline]
     pub fn copy_ends(&self, dst: Place, src: Place) -> Result<(usize, usize)> {
@@ -40,31 +46,16 @@ impl Context {
     pub unsafe fn copy(&self, dst: usize, src: usize, bytes: usize, on: RawStream) -> Result<()> {
         // SAFETY: both sides are allocated.
         unsafe {
-            if bytes < DRIVER_COPY_FROM {
-                self.copy_by_kernel(dst, src, bytes, on)
-            } else {
-                self.driver.copy(dst, src, bytes, on)
+            match bytes < DRIVER_COPY_FROM {
+                true => self.copy_rows(&CopyArgs::row(dst, src, bytes), on),
+                false => self.driver.copy(dst, src, bytes, on),
             }
         }
     }
 
-    pub unsafe fn copy_by_kernel(
-        &self,
-        dst: usize,
-        src: usize,
-        bytes: usize,
-        on: RawStream,
-    ) -> Result<()> {
-        // SAFETY: both sides are allocated.
-        unsafe {
-            self.copy_rows(&CopyArgs { dst, src, bytes, rows: 1, dst_stride: 0, src_stride: 0 }, on)
-        }
-    }
-
     pub unsafe fn copy_rows(&self, args: &CopyArgs, on: RawStream) -> Result<()> {
+        let threads = args.rows * args.bytes.div_ceil(16);
         // SAFETY: every row is allocated on both sides.
-        unsafe {
-            self.launch(self.kernels.copy_rows, args.rows * args.bytes.div_ceil(16), args, on)
-        }
+        unsafe { self.launch(self.kernels.copy_rows, threads, args, on) }
     }
 }

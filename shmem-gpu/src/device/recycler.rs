@@ -34,6 +34,22 @@ impl Recycler {
         }
     }
 
+    /// The size and address of a block that holds `bytes`, unless the device has no room.
+    pub fn alloc(&self, driver: &dyn Driver, bytes: usize) -> Result<Option<(usize, usize)>> {
+        let (size, mut dropped) = (bytes.max(256), self.memory.lock());
+        let least = dropped.range((bytes, 0)..).next().copied();
+        if let Some(block) = least.filter(|&(held, _)| held / 2 <= size) {
+            return Ok(dropped.take(&block));
+        }
+        drop(dropped);
+        let mut address = driver.alloc(size)?;
+        if address.is_none() {
+            self.free_memory(driver)?;
+            address = driver.alloc(size)?;
+        }
+        Ok(address.map(|address| (size, address)))
+    }
+
     pub fn free_memory(&self, driver: &dyn Driver) -> Result<()> {
         let memory = take(&mut *self.memory.lock());
         // SAFETY: each was put here once no stream needed it any more.

@@ -55,12 +55,9 @@ impl Health {
 
     /// The failure that one of this PE's kernels has reported.
     fn kernels_failure(&self) -> Option<Error> {
-        let members = |slot| {
-            self.context.teams.get(slot).map(|team| team.members.clone()).unwrap_or_default()
-        };
-        self.first
-            .is_in_kernel()
-            .then(|| self.first.in_kernel(self.context.rank, self.timeout, members))
+        let Context { rank, ref teams, .. } = *self.context;
+        let members = |slot| teams.get(slot).map(|team| team.members.clone()).unwrap_or_default();
+        self.first.is_in_kernel().then(|| self.first.in_kernel(rank, self.timeout, members))
     }
 
     #[cold]
@@ -76,18 +73,12 @@ impl Health {
         }
         // A kernel that fails names itself at once, and its host adds the words a moment later.
         let mut message = [0; LAST_WORDS];
-        let _ = Poller::without_spinning().until(
-            GRACE / 10,
-            || Ok(()),
-            || {
-                // SAFETY: the message lies in this PE's control block.
-                unsafe {
-                    self.host
-                        .read(&mut message, Place::Heap { pe: self.context.rank, offset: MESSAGE })
-                }?;
-                Ok((message[0] != 0).then_some(()))
-            },
-        );
+        let has_words = || {
+            // SAFETY: the message lies in this PE's control block.
+            unsafe { self.fetch(self.context.rank, MESSAGE, &mut message) }?;
+            Ok((message[0] != 0).then_some(()))
+        };
+        let _ = Poller::without_spinning().until(GRACE / 10, || Ok(()), has_words);
         peer_failed(self.first.culprit().unwrap_or(self.context.rank), &message)
     }
 
@@ -102,10 +93,8 @@ impl Health {
     }
 
     fn culprit(&self) -> Result<Option<usize>> {
-        let mut word = [0; 8];
         // SAFETY: the word starts this PE's control block.
-        unsafe { self.host.read(&mut word, Place::Heap { pe: self.context.rank, offset: 0 }) }?;
-        Ok(usize::from_le_bytes(word).checked_sub(1))
+        Ok((unsafe { self.peek(self.context.rank, 0) }? as usize).checked_sub(1))
     }
 
     #[cold]
@@ -122,19 +111,16 @@ impl Health {
     }
 
     fn tell_peers(&self, error: &Error) -> Result<()> {
-        if self.culprit()?.is_some_and(|culprit| culprit != self.context.rank) {
+        let rank = self.context.rank;
+        if self.culprit()?.is_some_and(|culprit| culprit != rank) {
             return Ok(());
         }
-        let (message, me) = (last_words(error), (self.context.rank + 1).to_le_bytes());
-        (self.context.rank..self.context.bases.len()).chain(0..self.context.rank).try_for_each(
-            |pe| {
-                // SAFETY: both lie in the control block of a PE that exists.
-                unsafe {
-                    self.host.write(Place::Heap { pe, offset: MESSAGE }, &message)?;
-                    self.host.write(Place::Heap { pe, offset: 0 }, &me)
-                }
-            },
-        )
+        let (message, me) = (last_words(error), (rank + 1).to_le_bytes());
+        // SAFETY: both lie in the control block of a PE that exists.
+        (rank..self.context.bases.len()).chain(0..rank).try_for_each(|pe| unsafe {
+            self.host.write(Place::Heap { pe, offset: MESSAGE }, &message)?;
+            self.host.write(Place::Heap { pe, offset: 0 }, &me)
+        })
     }
 
     /// Makes a call that can wait for other PEs or for the device. `what` names it, as in "barrier".

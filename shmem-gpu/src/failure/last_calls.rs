@@ -67,20 +67,16 @@ impl LastCalls {
         }
         *noted = Noted { call, since: Instant::now() };
         drop(noted);
+        let note = Place::Heap { pe: self.context.rank, offset: LAST_CALL };
         // SAFETY: the note lies in this PE's control block.
-        unsafe {
-            self.host
-                .write(Place::Heap { pe: self.context.rank, offset: LAST_CALL }, bytes_of(&call))
-        }
+        unsafe { self.host.write(note, bytes_of(&call)) }
     }
 
     pub fn on_host(&self, pe: usize) -> Result<LastCall> {
-        let mut call = LastCall::zeroed();
+        let (mut call, note) = (LastCall::zeroed(), Place::Heap { pe, offset: LAST_CALL });
         if pe < self.context.bases.len() {
             // SAFETY: the PE exists, and the note lies in its control block.
-            unsafe {
-                self.host.read(bytes_of_mut(&mut call), Place::Heap { pe, offset: LAST_CALL })
-            }?;
+            unsafe { self.host.read(bytes_of_mut(&mut call), note) }?;
         }
         Ok(call)
     }
@@ -116,10 +112,8 @@ impl LastCalls {
                 .filter(|heard| heard.is_ahead || heard.team.slot == Scope::World as usize)
                 .max_by_key(|heard| heard.is_ahead);
             on_stream.map_or(on_host.clone(), |Heard { call, team, .. }| {
-                format!(
-                    "{on_host}, and {}",
-                    LastCall::collective(call, true, team.members.len(), 0)
-                )
+                let on_stream = LastCall::collective(call, true, team.members.len(), 0);
+                format!("{on_host}, and {on_stream}")
             })
         })
     }

@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
+use bytemuck::cast;
 use shmem_api::backend::Signature;
 use shmem_api::internal::{OwnFailure, comparison, timeout, unpack_wait};
 use shmem_api::{Error, Result};
@@ -35,28 +36,23 @@ fn kernel_failure(pe: usize, after: Duration, code: u64, details: [u64; 4]) -> O
     let ([line, subject, more, value], is) = (details, |other: ErrorCode| code == other as u64);
     let timeout = |waiting_for| timeout(pe, waiting_for, after);
     let refusal = |why| Error::Vendor { call: "a kernel", message: format!("line {line} {why}") };
-    if is(ErrorCode::KernelWait) {
+    let at = format!("at line {line} of a kernel");
+    Some(if is(ErrorCode::KernelWait) {
         let cmp = comparison(more, value);
-        Some(timeout(format!(
-            "the word at heap offset {subject:#x} becoming {cmp}, at line {line} of a kernel"
-        )))
+        timeout(format!("the word at heap offset {subject:#x} becoming {cmp}, {at}"))
     } else if is(ErrorCode::KernelSync) {
-        Some(timeout(format!(
-            "word from PE {subject} in the sync or barrier at line {line} of a kernel"
-        )))
+        timeout(format!("word from PE {subject} in the sync or barrier {at}"))
     } else if is(ErrorCode::KernelRank) {
-        Some(refusal(format!(
-            "names PE {}, but there are {more}; use a rank in 0..{more}",
-            subject as i64
-        )))
+        let rank = subject as i64;
+        refusal(format!("names PE {rank}, but there are {more}; use a rank in 0..{more}"))
     } else if is(ErrorCode::KernelAtomic) {
-        Some(refusal(format!("has an atomic on PE {subject}, but {}", Atomics::Adds.shortfall())))
+        refusal(format!("has an atomic on PE {subject}, but {}", Atomics::Adds.shortfall()))
     } else if is(ErrorCode::KernelAdd) {
         let why = Atomics::None.shortfall();
-        Some(refusal(format!("has an atomic or a signal add on PE {subject}, but {why}")))
+        refusal(format!("has an atomic or a signal add on PE {subject}, but {why}"))
     } else {
-        None
-    }
+        return None;
+    })
 }
 
 impl FirstFailure {
@@ -129,13 +125,10 @@ impl FirstFailure {
 
         let members = members(details[0] as usize);
         let member = |rank: u64| members.get(rank as usize).copied().unwrap_or(pe);
-        let header = |rank: usize| {
-            std::array::from_fn::<_, SIGNATURE_WORDS, _>(|i| {
-                word(SIGNATURES + rank * SIGNATURE_WORDS + i)
-            })
+        let header = |rank: usize| -> [u64; SIGNATURE_WORDS] {
+            std::array::from_fn(|at| word(SIGNATURES + rank * SIGNATURE_WORDS + at))
         };
-        let signature =
-            |rank| bytemuck::cast::<_, Signature>(header(rank).map(|word| word << 16 >> 16));
+        let signature = |rank| cast::<_, Signature>(header(rank).map(|word| word << 16 >> 16));
         if code == ErrorCode::Mismatch as u64 {
             Signature::mismatch(members.iter().enumerate().map(|(rank, &pe)| (pe, signature(rank))))
         } else if code == ErrorCode::Overlap as u64 {
@@ -147,26 +140,17 @@ impl FirstFailure {
             Error::Mismatch { calls }
         } else if code == ErrorCode::TeamTimeout as u64 {
             let [_, epoch, awaited, _] = details;
-            let is_missing = |rank| {
-                rank as u64 == awaited
-                    || header(rank).iter().any(|word| word >> 48 != epoch & 0xffff)
-            };
-            let missing = (0..members.len())
-                .filter(|&rank| is_missing(rank))
-                .map(|rank| members[rank])
-                .collect();
+            let is_stale = |rank| header(rank).iter().any(|word| word >> 48 != epoch & 0xffff);
+            let missing = (0..members.len()).filter(|&at| at as u64 == awaited || is_stale(at));
+            let missing = missing.map(|rank| members[rank]).collect();
             let own = members.iter().position(|&member| member == pe).unwrap_or(0);
             let waiting_for = signature(own).to_string();
             Error::Timeout { pe, waiting_for, missing, last_calls: String::new(), after }
         } else {
             let operand =
                 if code == ErrorCode::SourceCounts as u64 { "source" } else { "destination" };
-            Error::Counts {
-                pe: member(details[1]),
-                operand,
-                total: details[2],
-                capacity: details[3],
-            }
+            let [_, rank, total, capacity] = details;
+            Error::Counts { pe: member(rank), operand, total, capacity }
         }
     }
 }

@@ -59,10 +59,8 @@ pub(crate) fn cpp_struct(name: &str, fields: &[(&str, usize, &str)]) -> String {
 }
 
 pub(crate) fn defines(values: impl IntoIterator<Item = (impl AsRef<str>, usize)>) -> String {
-    let lines = values.into_iter();
-    lines
-        .map(|(name, value)| format!("#define {} {value}\n", name.as_ref().to_uppercase()))
-        .collect()
+    let lines = values.into_iter().map(|(name, value)| (name.as_ref().to_uppercase(), value));
+    lines.map(|(name, value)| format!("#define {name} {value}\n")).collect()
 }
 
 codes!(AtomicCode {

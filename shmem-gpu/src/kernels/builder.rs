@@ -33,7 +33,8 @@ impl Builder<'_> {
         let primitives = source::primitives(vendor.as_ref().map(|vendor| &*vendor.definitions));
         let headers = &[DEVICE_HEADER, (DEVICE_PRIMITIVES, &primitives)];
         let identity = vendor.map(|vendor| vendor.identity).unwrap_or_default();
-        self.build(&Program { name, source, headers, options, is_linked }, &identity)
+        let link = is_linked.then_some(self.cache);
+        self.build(&Program { name, source, headers, options, link }, &identity)
     }
 
     /// Builds `kernels`, which are ours and call the vendor.
@@ -43,21 +44,18 @@ impl Builder<'_> {
     pub fn linked(&self, kernels: &str) -> Result<Vec<u8>> {
         let vendor = self.compiler.vendor_calls()?;
         let source = &(source::linked_prelude(&vendor.definitions) + kernels);
-        let program =
-            Program { name: "linked", source, headers: &[], options: &[], is_linked: true };
+        let program = Program { link: Some(self.cache), ..Program::plain("linked", source) };
         self.build(&program, &vendor.identity)
     }
 
     fn build(&self, program: &Program, vendor: &str) -> Result<Vec<u8>> {
         let Program { name, source, headers, options, .. } = *program;
-        let build = || {
-            self.compiler.build(program, self.cache).map_err(|error| match error {
-                Error::Vendor { message, .. } => {
-                    let log = message.strip_prefix(&format!("{name}: ")).unwrap_or(&message);
-                    Error::Compile { name: name.into(), log: log.into() }
-                }
-                error => error,
-            })
+        let build = || match self.compiler.build(program) {
+            Err(Error::Vendor { message, .. }) => {
+                let log = message.strip_prefix(&format!("{name}: ")).unwrap_or(&message);
+                Err(Error::Compile { name: name.into(), log: log.into() })
+            }
+            built => built.map(|(image, _)| image),
         };
         if includes_other_files(source, options) {
             return build();

@@ -37,14 +37,8 @@ pub(super) fn primitives(definitions: Option<&str>) -> String {
         include_str!("primitives.cuh"),
     ]
     .concat();
-    [
-        include_str!("primitives_start.cuh"),
-        "namespace anyshmem::detail {\n",
-        &with_macros_prefixed(&body),
-        "}\n",
-        include_str!("primitives_end.cuh"),
-    ]
-    .concat()
+    let (start, end) = (include_str!("primitives_start.cuh"), include_str!("primitives_end.cuh"));
+    [start, "namespace anyshmem::detail {\n", &with_macros_prefixed(&body), "}\n", end].concat()
 }
 
 /// Our macros have common names, such as THREADS, which a program may use for its own. NVRTC 12 has no

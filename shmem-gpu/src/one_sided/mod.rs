@@ -1,7 +1,5 @@
 //! Puts, gets, signals, atomics and waits.
 
-mod host;
 mod queue;
 
-pub(crate) use host::{atomic_now, signal_now, wait_now};
-pub(crate) use queue::{OneSided, linked_source, source};
+pub(crate) use queue::{Fetch, OneSided, linked_source, source};

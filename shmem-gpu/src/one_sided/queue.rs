@@ -14,7 +14,7 @@ use shmem_api::{AtomicOp, Cmp, Operation, Result};
 
 use crate::device::{Context, CopyArgs};
 use crate::kernels::{AtomicCode, Details, KernelTable, THREADS, kernel_set, shared_structs};
-use crate::vendor::{Atomics, RawStream};
+use crate::vendor::{Atomics, RawSignal, RawStream};
 
 /// Up to here, one block copies a payload sooner than a second kernel would start.
 const FUSED_SIGNAL_UP_TO: usize = 32 << 10;
@@ -70,13 +70,12 @@ impl OneSided {
     }
 
     pub unsafe fn submit(&self, op: &Op, on: RawStream) -> Result<()> {
-        let own = |offset: Option<usize>| offset.map_or(0, |offset| self.context.base + offset);
+        let (context, has_atomics) = (&*self.context, self.context.topology().has_atomics);
+        let own = |offset: usize| context.base + offset;
         // SAFETY: each arm touches only what `op` names.
         unsafe {
             // Our own signals begin with a fence.
-            if matches!(op, Op::Signal(_) | Op::Put(_, Some(_)))
-                && !self.context.topology().has_atomics
-            {
+            if matches!(op, Op::Signal(_) | Op::Put(_, Some(_))) && !has_atomics {
                 self.system_fence(on)?;
             }
             match *op {
@@ -84,72 +83,55 @@ impl OneSided {
                 Op::Put(transfer, Some(signal)) => self.put_signal(&transfer, &signal, on),
                 Op::Get(transfer) => self.transfer(&transfer, true, on),
                 Op::Signal(signal) => self.signal(&signal, on),
-                Op::Atomic(atomic, result) => {
-                    let fetch = result.map_or(Fetch::Nothing, |_| Fetch::ForStream(own(result)));
-                    self.atomic(&atomic, fetch, on)
+                Op::Atomic(atomic, None) => self.atomic(&atomic, Fetch::Nothing, on),
+                Op::Atomic(atomic, Some(old)) => {
+                    self.atomic(&atomic, Fetch::ForStream(own(old)), on)
                 }
                 Op::Wait(wait, index) => {
-                    self.wait(&wait, own(index), on).and_then(|()| self.acquire_from_network(on))
+                    self.wait(&wait, index.map_or(0, own), on)?;
+                    self.acquire_from_network(on)
                 }
-                Op::Fence | Op::Quiet if self.context.topology().has_atomics => {
-                    self.system_fence(on)
-                }
+                Op::Fence | Op::Quiet if has_atomics => self.system_fence(on),
                 Op::Fence | Op::Quiet => self.quiet(on),
-                Op::Copy { dst, src, bytes, .. } => self
-                    .context
-                    .copy_ends(dst, src)
-                    .and_then(|(dst, src)| self.context.copy(dst, src, bytes, on)),
-                Op::Fill { dst, count, width, bits, .. } => {
-                    let pattern = (0..8 / width)
-                        .fold(0, |pattern, index| pattern | bits << (8 * width * index));
-                    self.context.fill(self.context.base + dst, count * width, pattern, on)
+                Op::Copy { dst, src, bytes, .. } => {
+                    let (dst, src) = context.copy_ends(dst, src)?;
+                    context.copy(dst, src, bytes, on)
                 }
-                _ => Err(self.context.unsupported(op.operation(), "this version does not know it")),
-            }
-        }
-    }
-
-    /// `bases` are those of the destination's heap and the source's.
-    unsafe fn transfer_mapped(
-        &self,
-        transfer: &Transfer,
-        bases: [usize; 2],
-        on: RawStream,
-    ) -> Result<()> {
-        let Transfer { bytes, rows, dst_stride, src_stride, .. } = *transfer;
-        let (dst, src) = (bases[0] + transfer.dst, bases[1] + transfer.src);
-        // SAFETY: every row is allocated on both sides.
-        unsafe {
-            match rows {
-                1 => self.context.copy(dst, src, bytes, on),
-                _ => self
-                    .context
-                    .copy_rows(&CopyArgs { dst, src, bytes, rows, dst_stride, src_stride }, on),
+                Op::Fill { dst, count, width, bits, .. } => {
+                    let pattern = (0..8 / width).fold(0, |all, at| all | bits << (8 * width * at));
+                    context.fill(own(dst), count * width, pattern, on)
+                }
+                _ => Err(context.unsupported(op.operation(), "this version does not know it")),
             }
         }
     }
 
     unsafe fn transfer(&self, transfer: &Transfer, is_get: bool, on: RawStream) -> Result<()> {
-        let (own, Transfer { pe, bytes, rows, dst_stride, src_stride, .. }) =
-            (self.context.base, *transfer);
+        let Transfer { pe, dst, src, bytes, rows, dst_stride, src_stride, .. } = *transfer;
+        let (context, own) = (&*self.context, self.context.base);
         // SAFETY: every row is allocated on both sides.
         unsafe {
-            if let Some(theirs) = self.context.bases[pe] {
-                let bases = if is_get { [own, theirs] } else { [theirs, own] };
-                return self.transfer_mapped(transfer, bases, on);
+            if let Some(theirs) = context.bases[pe] {
+                let (dst, src) =
+                    if is_get { (own + dst, theirs + src) } else { (theirs + dst, own + src) };
+                if rows == 1 {
+                    return context.copy(dst, src, bytes, on);
+                }
+                let args = CopyArgs { dst, src, bytes, rows, dst_stride, src_stride };
+                return context.copy_rows(&args, on);
             }
             if let Some(linked) = self.linked.as_ref().ok().filter(|_| rows > LAUNCHED_ROWS_UP_TO) {
-                let (dst, src, is_get) = (own + transfer.dst, own + transfer.src, is_get.into());
+                let (dst, src, is_get) = (own + dst, own + src, is_get.into());
                 let args =
                     TransferArgs { dst, src, bytes, rows, dst_stride, src_stride, is_get, pe };
-                return self.context.launch(
+                return context.launch(
                     linked.transfer_rows,
                     rows.saturating_mul(THREADS),
                     &args,
                     on,
                 );
             }
-            let library = self.context.library()?;
+            let library = context.library()?;
             transfer.runs().try_for_each(|(dst, src)| match is_get {
                 true => library.get(own + dst, own + src, bytes, pe, on),
                 false => library.put(own + dst, own + src, bytes, pe, on),
@@ -159,35 +141,26 @@ impl OneSided {
 
     unsafe fn put_signal(
         &self,
-        transfer: &Transfer,
+        put: &Transfer,
         signal: &SignalUpdate,
         on: RawStream,
     ) -> Result<()> {
-        let (own, Transfer { pe, dst, src, bytes, .. }) = (self.context.base, *transfer);
+        let (context, own) = (&*self.context, self.context.base);
+        let Transfer { pe, dst, src, bytes, .. } = *put;
         // SAFETY: both sides and the signal are allocated.
         unsafe {
-            match self.context.bases[pe].filter(|_| self.context.topology().has_atomics) {
+            match context.bases[pe].filter(|_| context.topology().has_atomics) {
                 _ if bytes == 0 => self.signal(signal, on),
                 Some(theirs) if bytes <= FUSED_SIGNAL_UP_TO => {
-                    let args = UpdateArgs {
-                        dst: theirs + dst,
-                        src: own + src,
-                        bytes,
-                        ..self.update(&signal.as_atomic())?
-                    };
-                    self.context.launch(self.kernels.update, THREADS.min(bytes / 16), &args, on)
+                    let update = self.update(&signal.as_atomic())?;
+                    let args = UpdateArgs { dst: theirs + dst, src: own + src, bytes, ..update };
+                    context.launch(self.kernels.update, THREADS.min(bytes / 16), &args, on)
                 }
-                Some(_) => {
-                    self.transfer(transfer, false, on).and_then(|()| self.signal(signal, on))
+                Some(_) => self.transfer(put, false, on).and_then(|()| self.signal(signal, on)),
+                None => {
+                    let (word, put) = (own + signal.offset, Some((own + dst, own + src, bytes)));
+                    context.library()?.signal(RawSignal { word, op: signal.op, pe, put }, on)
                 }
-                None => self.context.library()?.put_signal(
-                    own + dst,
-                    own + src,
-                    bytes,
-                    (own + signal.offset, signal.op),
-                    pe,
-                    on,
-                ),
             }
         }
     }
@@ -199,11 +172,8 @@ impl OneSided {
             if self.context.topology().has_atomics {
                 return self.atomic(&signal.as_atomic(), Fetch::Nothing, on);
             }
-            self.context.library()?.signal(
-                (self.context.base + signal.offset, signal.op),
-                signal.pe,
-                on,
-            )
+            let (word, op, pe) = (self.context.base + signal.offset, signal.op, signal.pe);
+            self.context.library()?.signal(RawSignal { word, op, pe, put: None }, on)
         }
     }
 
@@ -220,13 +190,9 @@ impl OneSided {
         }
         let is_plain_add =
             matches!(atomic.op, AtomicOp::Add(_)) && atomic.width == 8 && result == 0;
-        if self.context.topology().atomics < if is_plain_add { Atomics::Adds } else { Atomics::All }
-        {
-            return Err(self
-                .context
-                .topology()
-                .atomics
-                .refusal(self.context.name, Operation::Atomic));
+        let available = self.context.topology().atomics;
+        if available < if is_plain_add { Atomics::Adds } else { Atomics::All } {
+            return Err(available.refusal(self.context.name, Operation::Atomic));
         }
         let kernel = self.linked(Operation::Atomic)?.atomic;
         // SAFETY: the word and the result are allocated.
@@ -236,9 +202,8 @@ impl OneSided {
     /// The word is the peer's where atomics are direct, and this PE's own where they are the vendor's.
     fn update(&self, atomic: &Atomic) -> Result<UpdateArgs> {
         let refuse = |reason| self.context.unsupported(Operation::Atomic, reason);
-        let theirs = self.context.bases[atomic.pe]
-            .filter(|_| self.context.topology().has_atomics)
-            .unwrap_or(self.context.base);
+        let (control, Atomic { pe, offset, width, .. }) = (self.context.base, *atomic);
+        let theirs = self.context.bases[pe].filter(|_| self.context.topology().has_atomics);
         let (op, operand, expected) = match atomic.op {
             AtomicOp::Fetch => (AtomicCode::Add, 0, 0),
             AtomicOp::Set(value) => (AtomicCode::Set, value, 0),
@@ -249,21 +214,13 @@ impl OneSided {
             AtomicOp::Xor(value) => (AtomicCode::Xor, value, 0),
             _ => return Err(refuse("this version does not know that operator")),
         };
-        let (control, word, width) = (self.context.base, theirs + atomic.offset, atomic.width);
-        Ok(UpdateArgs {
-            control,
-            pe: atomic.pe,
-            word,
-            width,
-            op: op as usize,
-            operand,
-            expected,
-            ..UpdateArgs::zeroed()
-        })
+        let (word, op) = (theirs.unwrap_or(control) + offset, op as usize);
+        Ok(UpdateArgs { control, pe, word, width, op, operand, expected, ..UpdateArgs::zeroed() })
     }
 
     /// `index` is where the index of the signal that ended the wait goes, or zero.
     unsafe fn wait(&self, wait: &Wait, index: usize, on: RawStream) -> Result<()> {
+        let refuse = |reason| self.context.unsupported(Operation::Wait, reason);
         let (low, high, inside) = match wait.cmp {
             Cmp::Eq(value) => (value, value, true),
             Cmp::Ne(value) => (value, value, false),
@@ -271,11 +228,7 @@ impl OneSided {
             Cmp::Lt(value) => (value, u64::MAX, false),
             Cmp::Le(value) => (0, value, true),
             Cmp::Gt(value) => (0, value, false),
-            _ => {
-                return Err(self
-                    .context
-                    .unsupported(Operation::Wait, "this version does not know that comparison"));
-            }
+            _ => return Err(refuse("this version does not know that comparison")),
         };
         let args = WaitArgs {
             control: self.context.base,
@@ -294,12 +247,12 @@ impl OneSided {
 
     /// Makes the whole system see what earlier kernels stored, unless it does anyway.
     pub unsafe fn system_fence(&self, on: RawStream) -> Result<()> {
+        let (context, driver) = (&self.context, &self.context.driver);
         // SAFETY: the stream is live, and the kernel touches no memory.
         unsafe {
-            let is_needed = self.context.topology().maps_other_gpus
-                && (!self.context.driver.fences_between_launches()
-                    || self.context.driver.is_capturing(on)?);
-            if is_needed { self.context.launch(self.kernels.fence, 1, &0_u64, on) } else { Ok(()) }
+            let is_needed = context.topology().maps_other_gpus
+                && (!driver.fences_between_launches() || driver.is_capturing(on)?);
+            if is_needed { context.launch(self.kernels.fence, 1, &0_u64, on) } else { Ok(()) }
         }
     }
 
@@ -317,23 +270,18 @@ impl OneSided {
     /// # Safety
     /// The stream is live.
     pub unsafe fn acquire_from_network(&self, on: RawStream) -> Result<()> {
-        match self.linked.as_ref().ok().filter(|_| self.context.topology().has_remote_gpus) {
-            // SAFETY: the kernel reads only the control block.
-            Some(linked) => unsafe {
-                self.context.launch(linked.acquire, 1, &self.context.base, on)
-            },
-            None => Ok(()),
-        }
+        let linked = self.linked.as_ref().ok().filter(|_| self.context.topology().has_remote_gpus);
+        let Some(linked) = linked else { return Ok(()) };
+        // SAFETY: the kernel reads only the control block.
+        unsafe { self.context.launch(linked.acquire, 1, &self.context.base, on) }
     }
 
     /// The kernels, or the error for an `operation` that needs them.
     pub fn linked(&self, operation: Operation) -> Result<&LinkedKernels> {
         self.linked.as_ref().map_err(|why| {
             let name = self.context.name;
-            self.context.unsupported(
-                operation,
-                format!("in this job it needs {name}'s device calls, but {why}"),
-            )
+            let reason = format!("in this job it needs {name}'s device calls, but {why}");
+            self.context.unsupported(operation, reason)
         })
     }
 }

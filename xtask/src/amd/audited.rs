@@ -5,7 +5,6 @@ use std::process::Command;
 use std::sync::Mutex;
 
 use anyhow::{Result, ensure};
-use shmem_api::internal::Cache;
 use shmem_gpu::internal::{Compiler, Program, VendorCalls};
 
 use super::LLVM;
@@ -17,14 +16,6 @@ const TOOLS: Package = CondaWithDependencies("llvm-tools", LLVM);
 pub struct Audited<'a> {
     pub compiler: &'a dyn Compiler,
     pub faults: &'a Mutex<Vec<String>>,
-}
-
-impl Audited<'_> {
-    pub fn audit(&self, name: &str, image: &[u8]) {
-        let found = faults(image).unwrap_or_else(|error| vec![format!("{error:#}")]);
-        let place = |fault| format!("{name} from {}: {fault}", self.compiler.identity());
-        self.faults.lock().expect("no thread panics").extend(found.iter().map(place));
-    }
 }
 
 fn faults(image: &[u8]) -> Result<Vec<String>> {
@@ -44,12 +35,12 @@ impl Compiler for Audited<'_> {
         self.compiler.identity()
     }
 
-    fn compile(&self, name: &str, source: &str) -> shmem_api::Result<Vec<u8>> {
-        self.compiler.compile(name, source).inspect(|image| self.audit(name, image))
-    }
-
-    fn build(&self, program: &Program, cache: &Cache) -> shmem_api::Result<Vec<u8>> {
-        self.compiler.build(program, cache).inspect(|image| self.audit(program.name, image))
+    fn build(&self, program: &Program) -> shmem_api::Result<(Vec<u8>, String)> {
+        let (image, log) = self.compiler.build(program)?;
+        let found = faults(&image).unwrap_or_else(|error| vec![format!("{error:#}")]);
+        let place = |fault| format!("{} from {}: {fault}", program.name, self.identity());
+        self.faults.lock().expect("no thread panics").extend(found.iter().map(place));
+        Ok((image, log))
     }
 
     fn vendor_calls(&self) -> shmem_api::Result<VendorCalls> {

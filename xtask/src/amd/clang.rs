@@ -6,7 +6,6 @@ use std::process::Command;
 
 use anyhow::Result;
 use shmem_api::Error;
-use shmem_api::internal::Cache;
 use shmem_gpu::internal::{Compiler, Program, VendorCalls};
 
 use super::{LLVM, RUNTIME};
@@ -35,36 +34,10 @@ impl Clang {
             str::from_utf8(std::slice::from_raw_parts(start, size as usize))?.to_owned()
         };
         let mut options = hiprtc::options(target).to_vec();
-        options.extend([
-            format!("-B{}", LINKER.path("bin")?.display()),
-            format!(
-                "--hip-device-lib-path={}",
-                DEVICE_LIBRARIES.path("lib/amdgcn/bitcode")?.display()
-            ),
-        ]);
+        let (linker, bitcode) = (LINKER.path("bin")?, DEVICE_LIBRARIES.path("lib/amdgcn/bitcode")?);
+        options.push(format!("-B{}", linker.display()));
+        options.push(format!("--hip-device-lib-path={}", bitcode.display()));
         Ok(Self { program: CLANG.path("bin/clang-21")?, target, options, built_ins })
-    }
-
-    fn image(&self, program: &Program) -> shmem_api::Result<Vec<u8>> {
-        let run = || {
-            let folder = tempfile::tempdir()?;
-            let files = [(program.name, program.source), ("built_ins.h", &self.built_ins)];
-            for (name, text) in program.headers.iter().chain(&files) {
-                fs::write(folder.path().join(name), text)?;
-            }
-            let as_hiprtc = "-x hip --offload-device-only --no-gpu-bundle-output -nogpuinc -nostdinc \
-                             -D__HIPCC_RTC__ -include built_ins.h -I. -o -";
-            let mut clang = Command::new(&self.program);
-            clang.args(as_hiprtc.split_whitespace()).args(&self.options).args(program.options);
-            clang.arg(program.name).current_dir(&folder).output()
-        };
-        let output = run().map_err(Error::other)?;
-        let message = String::from_utf8_lossy(&output.stderr).into();
-        output
-            .status
-            .success()
-            .then_some(output.stdout)
-            .ok_or(Error::Vendor { call: "clang", message })
     }
 }
 
@@ -73,12 +46,25 @@ impl Compiler for Clang {
         format!("clang {LLVM} for {}", self.target)
     }
 
-    fn compile(&self, name: &str, source: &str) -> shmem_api::Result<Vec<u8>> {
-        self.image(&Program { name, source, headers: &[], options: &["-Werror"], is_linked: false })
-    }
-
-    fn build(&self, program: &Program, _: &Cache) -> shmem_api::Result<Vec<u8>> {
-        self.image(program)
+    fn build(&self, program: &Program) -> shmem_api::Result<(Vec<u8>, String)> {
+        let run = || {
+            let folder = tempfile::tempdir()?;
+            let files = [(program.name, program.source), ("built_ins.h", &self.built_ins)];
+            for (name, text) in program.headers.iter().chain(&files) {
+                fs::write(folder.path().join(name), text)?;
+            }
+            let as_hiprtc = "-x hip --offload-device-only --no-gpu-bundle-output -nogpuinc -nostdinc \
+                             -D__HIPCC_RTC__ -include built_ins.h -I. -Werror -o -";
+            let mut clang = Command::new(&self.program);
+            clang.args(as_hiprtc.split_whitespace()).args(&self.options).args(program.options);
+            clang.arg(program.name).current_dir(&folder).output()
+        };
+        let output = run().map_err(Error::other)?;
+        let message = String::from_utf8_lossy(&output.stderr).into();
+        match output.status.success() {
+            true => Ok((output.stdout, message)),
+            false => Err(Error::Vendor { call: "clang", message }),
+        }
     }
 
     fn vendor_calls(&self) -> shmem_api::Result<VendorCalls> {

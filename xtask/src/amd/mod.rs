@@ -11,7 +11,7 @@ use std::sync::Mutex;
 
 use anyhow::{Result, ensure};
 use shmem_gpu::internal::rtc::Rtc;
-use shmem_gpu::internal::{Compiler, source};
+use shmem_gpu::internal::{Compiler, Program, source};
 
 use self::audited::Audited;
 use self::clang::Clang;
@@ -62,10 +62,10 @@ pub fn kernels() -> Result<()> {
     let sources = [("basic", source::basic()), ("direct", source::direct())];
     for hiprtc in [open("gfx90a:sramecc+:xnack-")?, open(GFX942)?] {
         for (name, source) in &sources {
-            let (image, log) = hiprtc.compile_with_log(name, source)?;
+            let audited = Audited { compiler: &hiprtc, faults };
+            let (image, log) = audited.build(&Program::plain(name, source))?;
             ensure!(log.is_empty(), "{} has warnings for {name}:\n{log}", hiprtc.identity());
             println!("{name}: {} bytes from {}", image.len(), hiprtc.identity());
-            Audited { compiler: &hiprtc, faults }.audit(name, &image);
         }
     }
     let clang = Audited { compiler: &Clang::new("gfx950:sramecc+:xnack-")?, faults };
@@ -90,12 +90,13 @@ pub fn kernels() -> Result<()> {
 }
 
 fn stand_in_bitcode(hiprtc: &Hiprtc, library: &Path, target: &str) -> Result<Vec<u8>> {
-    let options = [format!("--offload-arch={target}"), "-fgpu-rdc".into(), "-O3".into()];
+    let options = &[&format!("--offload-arch={target}"), "-fgpu-rdc", "-O3"];
+    let program =
+        Program { options, ..Program::plain("stand_in.hip", include_str!("stand_in.hip")) };
     // SAFETY: the file is hiprtc, which stays loaded. Its bitcode getters are typed as those of its code.
     unsafe {
         let handle = libloading::Library::new(library)?;
         let image = (*handle.get("hiprtcGetBitcodeSize")?, *handle.get("hiprtcGetBitcode")?);
-        let rtc = Rtc { image, ..hiprtc.rtc() };
-        Ok(rtc.compile("stand_in.hip", include_str!("stand_in.hip"), &[], &options)?.0)
+        Ok(Rtc { image, ..hiprtc.rtc() }.compile(&program)?.0)
     }
 }

@@ -3,12 +3,11 @@
 use std::path::Path;
 
 use anyhow::Result;
-use shmem_api::internal::Cache;
 use shmem_gpu::internal::{Builder, Compiler, Program, VendorCalls, source};
 
+use crate::audit::conclude;
 use crate::audit::ptx::Rule::{self, Guarded, Sequence};
-use crate::audit::ptx::Step;
-use crate::audit::{conclude, ptx};
+use crate::audit::ptx::{self, Step};
 use crate::nvrtc::{Nvrtc, Target};
 
 const FENCE: Step = Step("system fence", &["membar.sys", "fence.sc.sys", "fence.acq_rel.sys"]);
@@ -65,12 +64,8 @@ impl Compiler for Unlinked {
         self.0.identity()
     }
 
-    fn compile(&self, name: &str, source: &str) -> shmem_api::Result<Vec<u8>> {
-        self.0.compile(name, source)
-    }
-
-    fn build(&self, program: &Program, cache: &Cache) -> shmem_api::Result<Vec<u8>> {
-        self.0.build(&Program { is_linked: false, options: &["-rdc=true"], ..*program }, cache)
+    fn build(&self, program: &Program) -> shmem_api::Result<(Vec<u8>, String)> {
+        self.0.build(&Program { link: None, options: &["-rdc=true"], ..*program })
     }
 
     fn vendor_calls(&self) -> shmem_api::Result<VendorCalls> {
@@ -92,8 +87,8 @@ pub fn audit(nvrtc: &Path) -> Result<()> {
 
     let (mut faults, mut count) = (Vec::new(), 0);
     for (name, image, rules) in [
-        ("basic", compiler.compile("basic.cu", &source::basic())?, BASIC),
-        ("direct", compiler.compile("direct.cu", &direct.join("\n"))?, DIRECT),
+        ("basic", compiler.0.compile("basic.cu", &source::basic())?, BASIC),
+        ("direct", compiler.0.compile("direct.cu", &direct.join("\n"))?, DIRECT),
         ("linked", builder.linked(&source::linked())?, LINKED),
         ("plain header", header(false)?, HEADER),
         ("linked header", header(true)?, HEADER),

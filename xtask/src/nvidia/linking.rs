@@ -12,10 +12,8 @@ use crate::packages::Package;
 /// This NVRTC for `sm_<arch>`, with the linker for this NVSHMEM.
 pub fn compiler(nvrtc: &Path, nvshmem: Package, arch: i32) -> Result<Nvrtc> {
     let archive = nvshmem.path("nvidia/nvshmem/lib/libnvshmem_device.a")?;
-    println!(
-        "linking for sm_{arch} with {}",
-        archive.strip_prefix(crate::output::root())?.display()
-    );
+    let shown = archive.strip_prefix(crate::output::root())?.display();
+    println!("linking for sm_{arch} with {shown}");
     let (library, include) = (super::nvjitlink_13()?, super::include_folders(nvshmem)?);
     // SAFETY: the files come from pinned NVRTC and nvJitLink wheels.
     unsafe {
@@ -28,10 +26,8 @@ pub fn compiler(nvrtc: &Path, nvshmem: Package, arch: i32) -> Result<Nvrtc> {
 pub fn check_blackwell(nvrtc: &Path, nvshmem: Package) -> Result<()> {
     let (_folder, cache) = crate::programs::empty_cache()?;
     let link = |arch| {
-        anyhow::Ok(
-            Builder { compiler: &compiler(nvrtc, nvshmem, arch)?, cache: &cache }
-                .linked(&source::linked()),
-        )
+        let compiler = &compiler(nvrtc, nvshmem, arch)?;
+        anyhow::Ok(Builder { compiler, cache: &cache }.linked(&source::linked()))
     };
     for arch in [100, 103, 120, 121] {
         let image = link(arch)??;

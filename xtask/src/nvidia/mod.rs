@@ -55,31 +55,24 @@ pub fn bindings(check: bool) -> Result<()> {
     tables::NVJITLINK.generate(&nvjitlink, check)?;
     let include = include_folders(OLDEST_NVSHMEM)?;
     tables::RECENT_DRIVER.generate(&include, check)?;
-    for table in [tables::NVSHMEM, tables::OPTIONAL] {
-        table.generate(&include, check)?;
-    }
-    Ok(())
+    tables::NVSHMEM.generate(&include, check)?;
+    tables::OPTIONAL.generate(&include, check)
 }
 
 pub fn symbols() -> Result<()> {
     for package in [OLDEST_NVSHMEM, RECENT_NVSHMEM] {
         let library = package.path("nvidia/nvshmem/lib/libnvshmem_host.so.3")?;
-        for table in [tables::NVSHMEM, tables::OPTIONAL] {
-            table.resolve_in(&library)?;
-        }
+        tables::NVSHMEM.resolve_in(&library)?;
+        tables::OPTIONAL.resolve_in(&library)?;
     }
     for library in nvrtc_libraries()? {
         tables::NVRTC.resolve_in(&library)?;
     }
-    for library in [NVJITLINK_12.path("nvidia/nvjitlink/lib/libnvJitLink.so.12")?, nvjitlink_13()?]
-    {
-        tables::NVJITLINK.resolve_in(&library)?;
-    }
-    let [oldest, recent] =
-        DRIVER_STUBS.map(|stub| stub.path("targets/x86_64-linux/lib/stubs/libcuda.so"));
-    let recent = recent?;
-    tables::DRIVER.resolve_in(&oldest?)?;
+    tables::NVJITLINK.resolve_in(&NVJITLINK_12.path("nvidia/nvjitlink/lib/libnvJitLink.so.12")?)?;
+    tables::NVJITLINK.resolve_in(&nvjitlink_13()?)?;
+    let stub = |at: usize| DRIVER_STUBS[at].path("targets/x86_64-linux/lib/stubs/libcuda.so");
+    let (oldest, recent) = (stub(0)?, stub(1)?);
+    tables::DRIVER.resolve_in(&oldest)?;
     tables::DRIVER.resolve_in(&recent)?;
-    tables::RECENT_DRIVER.resolve_in(&recent)?;
-    Ok(())
+    tables::RECENT_DRIVER.resolve_in(&recent)
 }
