@@ -17,13 +17,14 @@ const PES_ALIASES: [&str; 6] = ["n", "np", "ntasks", "nproc", "nproc-per-node", 
 #[command(mut_arg("n_pes", pes))]
 pub struct JobSize {
     /// How many PEs to start [default: 2, or all of the launcher's job that this is a rank of]
+    #[arg(short = 'n')]
     pub n_pes: Option<usize>,
 }
 
-/// Makes an argument the `-n` of a command.
+/// Gives a command's `-n` its other names and its range.
 pub fn pes(argument: Arg) -> Arg {
     let range = RangedU64ValueParser::<usize>::new().range(1..=MAX_PES as u64);
-    let named = argument.short('n').long("pes").aliases(PES_ALIASES).value_name("N");
+    let named = argument.long("pes").aliases(PES_ALIASES).value_name("N");
     named.allow_negative_numbers(true).value_parser(range)
 }
 

@@ -10,6 +10,7 @@ use crate::launcher::{Job, Launcher, Options};
 #[command(mut_arg("n_pes", arguments::pes))]
 pub struct Args {
     /// How many PEs to start
+    #[arg(short = 'n')]
     n_pes: usize,
 
     #[command(flatten)]
