@@ -99,6 +99,18 @@ fn each_forced_algorithm_is_right_at_every_size() {
 }
 
 #[test]
+fn a_forced_algorithm_that_never_runs_is_named() {
+    if !compiler::is_missing() {
+        let machine = machine(&[("SHMEM_ALGORITHM", "two-shot-pull")]);
+        let output = machine::expect_success(machine.run(&["selftest", "-n", "2", "a_sync_holds"]));
+        machine::assert_mentions(
+            output,
+            &["SHMEM_ALGORITHM is two-shot-pull, which could run none"],
+        );
+    }
+}
+
+#[test]
 fn three_unmapped_pes() {
     let cases = format!("{EVERY_SIZE} a_sync_holds halves_accumulate parts_arrive");
     passes(3, &[("ROCSHMEM_BACKEND", "gda")], UNMAPPED, &cases);

@@ -173,6 +173,7 @@ impl Machine {
         let output = expect_success(self.run(&[&["selftest", "-n", &n_pes], arguments].concat()));
         println!("{output}");
         assert_mentions(&output, &["testing rocshmem on Hip ", heading, " 0 failed"]);
+        assert!(!output.contains("SHMEM_ALGORITHM is"), "the cases never ran the forced algorithm");
         for line in output.lines().filter(|line| line.starts_with("skip")) {
             assert!(may_skip.iter().any(|it| line.contains(it)), "{line}");
         }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use bytemuck::cast_slice_mut;
 use shmem_api::backend::{Atomic, Code, Module, Place, Scope, SignalUpdate, Site, Wait};
 use shmem_api::internal::{LastCall, Poller, Wire, scan_signals};
+use shmem_api::warnings::warn;
 use shmem_api::{Device, Error, Operation, Result, Shmem, Stream, Support, SymmetricAlloc, Team};
 
 use super::heap::Heap;
@@ -153,6 +154,11 @@ unsafe impl Shmem for GpuShmem {
 
     unsafe fn finish(&self) -> Result<()> {
         let gpu = &*self.gpu;
+        if let Some(name) = gpu.collectives.unused_algorithm().filter(|_| self.rank() == 0) {
+            warn(format_args!(
+                "SHMEM_ALGORITHM is {name}, which could run none of this job's collectives"
+            ));
+        }
         // A slower PE may still be reading our record of the last exchange.
         gpu.health.host_barrier()?;
         self.abandon(&Error::Finished);

@@ -168,8 +168,9 @@ fn admit(
     let warning = if is_time_sliced {
         "PEs share a GPU without MPS, so they take turns and each wait costs milliseconds".into()
     } else if !topology.has_direct_kernels && !topology.prefers_vendor {
-        let cause = no_kernels.lines().next().unwrap_or_default();
-        format!("using {name}'s slower collectives, because ours could not be compiled: {cause}")
+        format!(
+            "using {name}'s slower collectives, because ours could not be compiled: {no_kernels}"
+        )
     } else {
         return Ok(());
     };

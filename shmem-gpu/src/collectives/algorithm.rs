@@ -8,6 +8,14 @@ use crate::kernels::{codes, shared_structs};
 use crate::topology::MAX_MEMBERS;
 use crate::vendor::CollectiveLimits;
 
+/// The text of a file of kernels, which a compiler's log then calls by its name.
+macro_rules! kernel_file {
+    ($file:literal) => {
+        concat!("#line 1 \"", $file, "\"\n", include_str!($file))
+    };
+}
+pub(super) use kernel_file;
+
 pub(crate) struct Algorithm {
     /// What `SHMEM_ALGORITHM` calls it.
     pub name: &'static str,
@@ -27,6 +35,7 @@ pub(crate) enum Method {
         /// The name of a `template <class T, bool TUNED> void(const Call&, u32 op)` for those that do.
         reduces: Option<&'static str>,
         /// Given the most blocks, gives the blocks and threads wanted, and sets any arguments of its own.
+        /// The launch keeps both within their limits.
         grid: fn(&Request, usize, &mut CallArgs) -> (usize, usize),
     },
     /// Calls of the vendor's library and kernels, between handshakes.
@@ -102,8 +111,11 @@ shared_structs! {
     /// The argument of a direct collective. Memory is named by heap offset. Each 64 bytes that a kernel
     /// reads of this cost it a cache miss, so what few need comes last.
     CallArgs {
-        channel, inbox, inbox_lines, rank, size, kind,
-        op, root, dst, src, piece, in_place, is_two_shot, tile,
+        channel, inbox, inbox_lines, rank, size, kind, op, root,
+        /// As in [`Collective`]. A member's destination is at `bases[member] + dst`.
+        dst, src, piece, in_place,
+        /// An algorithm's `grid` sets these if its kernel reads them.
+        is_two_shot, tile,
         /// If it is a whole turn outside a graph.
         counted_in as "Turns*",
         own_base, signature: Signature, bases: [usize; MAX_MEMBERS], slot, keepers, linger: u64,

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use shmem_api::Result;
 use shmem_api::backend::{self, Collective, CollectiveKind, Op};
@@ -26,6 +26,7 @@ pub(crate) struct Collectives {
     linked: Option<KernelTable>,
     /// The row of the plan that `SHMEM_ALGORITHM` names.
     forced: Option<usize>,
+    has_run_forced: AtomicBool,
 }
 
 impl Collectives {
@@ -39,7 +40,21 @@ impl Collectives {
         let context = one_sided.context.clone();
         let (turns, direct) =
             (TurnOrder::new(context.clone(), &basic), direct.as_ref().map(Direct::find));
-        Self { context, one_sided, turns, basic, direct, linked, forced }
+        Self {
+            context,
+            one_sided,
+            turns,
+            basic,
+            direct,
+            linked,
+            forced,
+            has_run_forced: false.into(),
+        }
+    }
+
+    /// The name of the forced algorithm, if no collective suited it.
+    pub fn unused_algorithm(&self) -> Option<&'static str> {
+        self.forced.filter(|_| !self.has_run_forced.load(Relaxed)).map(|row| PLAN[row].0.name)
     }
 
     #[inline]
@@ -112,6 +127,9 @@ impl Collectives {
                 request.map(|_| self.one_sided.linked(operation)).transpose()?;
                 return Err(context.unsupported(operation, "it has no algorithm for it"));
             };
+            if self.forced == Some(row) {
+                self.has_run_forced.store(true, Relaxed);
+            }
             if call.kind == CollectiveKind::Barrier {
                 self.one_sided.quiet(on)?;
             }

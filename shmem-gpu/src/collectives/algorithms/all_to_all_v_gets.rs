@@ -3,7 +3,7 @@
 use shmem_api::Result;
 use shmem_api::backend::{Collective, CollectiveKind};
 
-use crate::collectives::algorithm::{Algorithm, Kind, Method};
+use crate::collectives::algorithm::{Algorithm, Kind, Method, kernel_file};
 use crate::collectives::exchange::Exchange;
 use crate::kernels::{THREADS, defines, shared_structs};
 
@@ -18,7 +18,7 @@ pub(super) const ALL_TO_ALL_V_GETS: Algorithm = Algorithm {
         source: || {
             defines([("FETCH_BYTES", FETCH_BYTES)])
                 + &UnevenArgs::cpp()
-                + include_str!("all_to_all_v_gets.cu")
+                + kernel_file!("all_to_all_v_gets.cu")
         },
         is_linked: true,
         queue,

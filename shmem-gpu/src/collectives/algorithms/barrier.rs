@@ -1,6 +1,6 @@
 //! The barrier and the sync: a handshake and no data.
 
-use crate::collectives::algorithm::{Algorithm, Kind, Method};
+use crate::collectives::algorithm::{Algorithm, Kind, Method, kernel_file};
 
 pub(super) const BARRIER: Algorithm = Algorithm {
     name: "barrier",
@@ -18,6 +18,6 @@ pub(super) const FENCED_BARRIER: Algorithm = Algorithm {
 };
 
 const fn by(kernel: &'static str) -> Method {
-    let source = include_str!("barrier.cu");
+    let source = kernel_file!("barrier.cu");
     Method::Direct { source, moves: Some(kernel), reduces: None, grid: |_, _, _| (1, 1) }
 }

@@ -1,6 +1,6 @@
 //! Pulls: between the handshake and a barrier, each member reads the others' sources.
 
-use crate::collectives::algorithm::{Algorithm, CallArgs, Kind, Method};
+use crate::collectives::algorithm::{Algorithm, CallArgs, Kind, Method, kernel_file};
 
 /// A tile is what a block takes at a time.
 const SMALLEST_TILE: usize = 4 << 10;
@@ -13,7 +13,7 @@ pub(super) const ONE_SHOT_PULL: Algorithm = Algorithm {
     kinds: Kind::EVEN,
     can_run: |call| !(call.in_place && call.kind == Kind::AllReduce),
     method: Method::Direct {
-        source: include_str!("pull.cu"),
+        source: kernel_file!("pull.cu"),
         moves: Some("pull_move"),
         reduces: Some("pull_reduce"),
         grid: |call, max_blocks, args| {
@@ -36,7 +36,7 @@ pub(super) const TWO_SHOT_PULL: Algorithm = Algorithm {
     kinds: &[Kind::AllReduce],
     can_run: |_| true,
     method: Method::Direct {
-        source: include_str!("pull.cu"),
+        source: kernel_file!("pull.cu"),
         moves: None,
         reduces: Some("pull_reduce"),
         grid: |call, max_blocks, args| {

@@ -1,6 +1,6 @@
 //! One-shot push: each member writes its data, with flags beside it, into every other's inbox.
 
-use crate::collectives::algorithm::{Algorithm, Kind, Method};
+use crate::collectives::algorithm::{Algorithm, Kind, Method, kernel_file};
 
 /// Fewer lines to a block spread the collective over more multiprocessors.
 const LINES_PER_BLOCK: usize = 256;
@@ -10,7 +10,7 @@ pub(super) const ONE_SHOT_PUSH: Algorithm = Algorithm {
     kinds: Kind::EVEN,
     can_run: |call| call.piece.div_ceil(8) <= call.inbox_lines(),
     method: Method::Direct {
-        source: include_str!("push.cu"),
+        source: kernel_file!("push.cu"),
         moves: Some("push_move"),
         reduces: Some("push_reduce"),
         grid: |call, max_blocks, _| {

@@ -6,7 +6,7 @@
 use shmem_api::backend::{Collective, CollectiveKind};
 use shmem_api::{DType, ReduceOp, Result};
 
-use crate::collectives::algorithm::{Algorithm, Method};
+use crate::collectives::algorithm::{Algorithm, Method, kernel_file};
 use crate::collectives::exchange::Exchange;
 use crate::device::CopyArgs;
 use crate::kernels::shared_structs;
@@ -16,7 +16,7 @@ pub(super) const PUTS: Algorithm = Algorithm {
     kinds: Exchange::KINDS,
     can_run: |_| true,
     method: Method::Exchange {
-        source: || FoldArgs::cpp() + include_str!("puts.cu"),
+        source: || FoldArgs::cpp() + kernel_file!("puts.cu"),
         is_linked: false,
         // SAFETY: the caller's promise is the same.
         queue: |exchange, call| unsafe { exchange.between_barriers(call, move_data) },

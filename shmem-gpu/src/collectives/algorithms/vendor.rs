@@ -3,7 +3,7 @@
 use shmem_api::backend::{Collective, CollectiveKind};
 use shmem_api::{DType, ReduceOp, Result};
 
-use crate::collectives::algorithm::{Algorithm, Kind, Method, Request};
+use crate::collectives::algorithm::{Algorithm, Kind, Method, Request, kernel_file};
 use crate::collectives::exchange::Exchange;
 use crate::kernels::shared_structs;
 use crate::vendor::RawTeam;
@@ -13,7 +13,7 @@ pub(super) const VENDOR: Algorithm = Algorithm {
     kinds: Exchange::KINDS,
     can_run,
     method: Method::Exchange {
-        source: || ConvertArgs::cpp() + include_str!("vendor.cu"),
+        source: || ConvertArgs::cpp() + kernel_file!("vendor.cu"),
         is_linked: false,
         // SAFETY: the caller's promise is the same.
         queue: |exchange, call| unsafe { exchange.between_barriers(call, move_data) },
