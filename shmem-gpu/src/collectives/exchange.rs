@@ -71,10 +71,10 @@ impl Exchange<'_> {
     ) -> Result<()> {
         // SAFETY: the caller's promise is the same.
         unsafe {
-            if Kind::of(call.kind) == Some(Kind::Barrier) {
-                self.one_sided.system_fence(self.on)?;
-            }
-            self.handshake()?;
+            let is_barrier = Kind::of(call.kind) == Some(Kind::Barrier);
+            let fenced = if is_barrier { self.one_sided.system_fence(self.on) } else { Ok(()) };
+            // Even after a failure, since it opens the turn.
+            fenced.and(self.handshake())?;
             let moved = if call.piece() > 0 { move_data(self, call) } else { Ok(()) };
             // Even after a call that the library lacks, or the next handshake could overtake this one.
             moved.and(if self.team.vendor.is_some() {

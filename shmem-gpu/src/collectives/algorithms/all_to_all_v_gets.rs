@@ -57,8 +57,7 @@ unsafe fn queue(exchange: &Exchange, call: &Collective) -> Result<()> {
     // SAFETY: the work area holds a `Part` for each member, and the kernels check the counts against
     // the capacities. The last handshake keeps the source in place until all have fetched from it.
     unsafe {
-        exchange.launch("plan_sends", 1, &args)?;
-        exchange.handshake()?;
+        exchange.launch("plan_sends", 1, &args).and(exchange.handshake())?;
         exchange.launch("plan_receives", size.min(THREADS), &args)?;
         exchange.launch("fetch_parts", blocks * THREADS, &args)?;
         exchange.last_handshakes()
