@@ -7,12 +7,14 @@
 //! Memory is named by *heap offset*. An offset names the same object on every PE, and where a PE is
 //! mapped, the object's address is that PE's [`base`](SymmetricAlloc::base) plus the offset.
 
+mod any_memory;
 mod kernel;
 mod op;
 pub(crate) mod provider;
 mod signature;
 mod traits;
 
+pub use any_memory::{AnyCollective, Norm, Scaling};
 pub(crate) use kernel::no_kernels;
 pub use kernel::{Argument, Code, Kernel, Module};
 pub use op::{Atomic, Collective, CollectiveKind, Op, Place, SignalUpdate, Transfer, Turn, Wait};

@@ -6,7 +6,10 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Argument, Atomic, Code, Kernel, Module, Op, Place, Signature, Site, Turn, Wait};
+use super::{
+    AnyCollective, Argument, Atomic, Code, Kernel, Module, Norm, Op, Place, Signature, Site, Turn,
+    Wait,
+};
 use crate::reduce::Reducer;
 use crate::{DType, Device, Error, Grid, Operation, ReduceOp, Result, Support};
 
@@ -310,6 +313,12 @@ pub unsafe trait Team: Send + Sync {
     /// to 256, and equal on all members.
     fn staging(&self) -> Range<usize>;
 
+    /// Whether [`Stream::submit_any`] serves it, which is the same on all members. If so, the backend may
+    /// use [`staging`](Self::staging) for that. If not, the typed layer copies through there.
+    fn takes_any_memory(&self) -> bool {
+        false
+    }
+
     /// Gathers `mine` from every member's host into `all`, in rank order. Collective. It is ordered
     /// with the team's other exchanges, and with no stream.
     ///
@@ -414,6 +423,47 @@ pub unsafe trait Stream: Send + Sync {
         // SAFETY: the caller's promise is the same.
         unsafe { self.submit(op, site) }?;
         (turn.closes && !turn.is_captured).then(|| self.record_turn(site)).transpose()
+    }
+
+    /// Like [`submit_in_turn`](Self::submit_in_turn), for a collective that is a whole turn.
+    ///
+    /// # Safety
+    /// As for [`submit`](Self::submit), and the team [takes any memory](Team::takes_any_memory).
+    ///
+    /// # Errors
+    /// As for `submit`.
+    unsafe fn submit_any(
+        &self,
+        call: &AnyCollective,
+        turn: Turn,
+        site: Site,
+    ) -> Result<Option<Arc<dyn Event>>> {
+        let (_, reason) = ((turn, site), "it takes only symmetric memory".into());
+        Err(Error::Unsupported {
+            backend: "this backend",
+            operation: call.call.kind.operation(),
+            reason,
+        })
+    }
+
+    /// Like [`submit_in_turn`](Self::submit_in_turn), for the norm of `rows` rows of `sums` into `dst`,
+    /// which is not collective. It serves teams that do not [take any memory](Team::takes_any_memory).
+    ///
+    /// # Safety
+    /// As for [`submit`](Self::submit).
+    ///
+    /// # Errors
+    /// As for `submit`.
+    unsafe fn submit_norm(
+        &self,
+        norm: &Norm,
+        dst: Place,
+        (sums, rows): (Place, usize),
+        turn: Turn,
+        site: Site,
+    ) -> Result<Option<Arc<dyn Event>>> {
+        let (_, reason) = ((norm, dst, sums, rows, turn, site), "it has no norm".into());
+        Err(Error::Unsupported { backend: "this backend", operation: Operation::AllReduce, reason })
     }
 
     /// Like [`record`](Self::record), for the end of a turn. The program never sees this event.

@@ -1,0 +1,61 @@
+//! Collectives on memory that need not be symmetric.
+
+use super::{Collective, Place};
+use crate::DType;
+
+/// A broadcast, all-gather, all-to-all, reduce-scatter or all-reduce whose members each choose their own
+/// memory, symmetric or not, and whether to work in place.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct AnyCollective {
+    /// Its `dst` and `src` are zero. Its `in_place` is this member's, and its signature says nothing of
+    /// that or of memory. Its `count` is not zero.
+    pub call: Collective,
+    /// The destination, which this PE's device can address.
+    pub dst: Place,
+    /// The source, likewise.
+    pub src: Place,
+    /// With one, the call is a sum over whole rows, and `dst` gets what the norm makes of the sums.
+    pub norm: Option<Norm>,
+}
+
+/// Adding a residual to rows of sums, and their RMS norm. Each step is an IEEE operation on `f32`, none
+/// is fused, and *round* is to the nearest value of `dtype`:
+///
+/// 1. `x = round(sum + residual)`, which replaces the residual.
+/// 2. The squares of each 16 bytes of a row are added in order. Each 32 such sums are added as a tree,
+///    neighbours first, and those trees' sums in order. What the row lacks counts as zero.
+/// 3. `y = round(x * (1 / sqrt(squares / row + eps)) * w)`, where `w` is the weight, or 1 plus it.
+/// 4. The destination gets `y`, or for FP8 the nearest E4M3 value to `y * (1 / scale)`, kept within ±448.
+///    A scale that is not given is `max(largest |y| / 448, 2^-126)`, or NaN if any `y` is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Norm {
+    /// `F16`, `Bf16` or `F32`.
+    pub dtype: DType,
+    /// The elements in a row, from 1 to 16,384.
+    pub row: usize,
+    /// As many elements as the source. It overlaps nothing else.
+    pub residual: Place,
+    /// One row.
+    pub weight: Place,
+    /// Added to the mean square.
+    pub eps: f32,
+    /// Whether the weight is an offset from 1.
+    pub adds_one: bool,
+    /// If the destination has a byte for each element: which elements share a scale, and the `f32` scales
+    /// in the order of their elements.
+    pub fp8: Option<(Scaling, Place)>,
+}
+
+/// Which elements of FP8 output share a scale.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Scaling {
+    /// All. The scale is read, where the others are written.
+    Static,
+    /// Those of a row.
+    PerRow,
+    /// This many neighbours: a power of two from 8 to 128 that divides the row.
+    PerGroup(usize),
+}
