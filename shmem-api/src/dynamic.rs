@@ -7,12 +7,12 @@
 //! |---|---|
 //! | allocate elements of any type | [`alloc`] |
 //! | lend them to a framework | [`Export`], and `DlPack::of` |
-//! | borrow a framework's own memory | [`Pe::adopt_memory`] |
-//! | queue a collective, or take part in one whose arguments were bad | [`collective`], [`refuse`] |
+//! | borrow a framework's own memory | [`Pe::adopt_memory`], or [`Memory::foreign`] for a collective |
+//! | queue a collective, or take part in one whose arguments were bad | [`collective`], [`all_reduce_rms_norm`], [`refuse`] |
 //! | use memory as signals | [`signals_in`] |
 //! | share a PE among threads | [`second_handle`], [`backend_of`], [`finish_or_abandon`] |
 //!
-//! On its way to the stream, a [`collective`] allocates nothing and takes no lock.
+//! On its way to the stream, a collective allocates nothing and takes no lock.
 //!
 //! ```
 //! use anyshmem::dynamic::{self, CollectiveKind, ElementType, Memory};
@@ -46,15 +46,15 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 pub use crate::backend::CollectiveKind;
-use crate::backend::{Collective, Place};
-use crate::typed::memory::operand::{Operand, Region};
+use crate::backend::Place;
+use crate::typed::memory::operand::Region;
 use crate::typed::memory::tensor::count_of;
 pub use crate::typed::pe::{finish_or_abandon, second_handle};
-use crate::typed::stream::staged::Staged;
+use crate::typed::stream::norm::Arguments;
 pub use crate::typed::world::export::Export;
 use crate::{
-    Addressable, Buffer, DType, Error, Operation, Pe, PeStream, PeTeam, Result, Shmem, Signals,
-    View,
+    Addressable, Buffer, DType, Error, Operation, Pe, PeStream, PeTeam, Result, Scaling, Shmem,
+    Signals, View,
 };
 
 /// What the bytes of a collective hold.
@@ -66,36 +66,75 @@ pub enum ElementType {
     Opaque(usize),
 }
 
-/// One side of a [`collective`].
+/// An argument of a collective. Each member chooses its own.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Memory<'a> {
-    /// The same part of the heap on every member.
+    /// A part of the heap. Nothing is copied if every member passes the same parts.
     Symmetric(&'a Buffer<u8>),
     /// Any memory that this PE's device can address.
     Local(&'a View<u8>),
+    /// From [`Memory::foreign`].
+    Foreign(Foreign),
+}
+
+/// The address and size of memory that a framework keeps alive.
+#[derive(Clone, Copy, Debug)]
+pub struct Foreign {
+    address: usize,
+    bytes: usize,
 }
 
 impl<'a> Memory<'a> {
-    fn region(self) -> Region<'a> {
-        match self {
-            Self::Symmetric(buffer) => buffer.region(),
-            Self::Local(view) => view.region(),
-        }
+    /// A framework's own memory, with no handle to make or keep.
+    ///
+    /// # Safety
+    /// For each call that is given it, the bytes are as [`Pe::adopt_memory`] asks, and stay so until that call
+    /// and every replay of it have run, or the stream has stopped after a failure. Memory that the call only
+    /// reads need not be writable.
+    #[inline]
+    pub unsafe fn foreign(address: usize, bytes: usize) -> Self {
+        Self::Foreign(Foreign { address, bytes })
     }
 
-    /// For a staged call the offset is an address, which serves to find overlaps.
-    fn operand(
+    /// Its elements of `width` bytes. Foreign memory has no lease, so the team's stands in.
+    #[inline]
+    fn region(
         self,
-        kind: CollectiveKind,
-        element: ElementType,
-        is_staged: bool,
-    ) -> Result<Operand<'a>> {
+        team: &'a PeTeam,
+        operation: Operation,
+        name: &str,
+        width: usize,
+    ) -> Result<Region<'a>> {
+        let region = match self {
+            Self::Symmetric(buffer) => buffer.region(),
+            Self::Local(view) => view.region(),
+            Self::Foreign(Foreign { address, bytes }) => {
+                Region { lease: &team.lease, place: Place::Private { address }, len: bytes }
+            }
+        };
+        let (Place::Heap { offset: start, .. } | Place::Private { address: start }) = region.place;
+        if region.place == (Place::Private { address: 0 }) && region.len > 0 {
+            return Err(Error::invalid(operation, format!("the {name} is a null pointer")));
+        }
+        if start & (width.min(8) - 1) != 0 || region.len & (width - 1) != 0 {
+            let reason = format!(
+                "the {name} is not aligned for elements of {width} bytes; pass whole, aligned elements"
+            );
+            return Err(Error::invalid(operation, reason));
+        }
+        Ok(Region { len: region.len >> width.trailing_zeros(), ..region })
+    }
+}
+
+impl ElementType {
+    /// The width and type, if `kind` can work on them.
+    fn for_kind(self, kind: CollectiveKind) -> Result<(usize, Option<DType>)> {
         use CollectiveKind::*;
         let refused = |reason| Err(Error::invalid(kind.operation(), reason));
-        let (width, dtype) = match element {
-            ElementType::Number(dtype) => (dtype.size(), Some(dtype)),
-            ElementType::Opaque(width) => (width, None),
+        let (width, dtype) = match self {
+            Self::Number(dtype) => (dtype.size(), Some(dtype)),
+            Self::Opaque(width) => (width, None),
         };
         let is_typed = match kind {
             AllReduce(_) | ReduceScatter(_) => dtype.is_some(),
@@ -109,24 +148,13 @@ impl<'a> Memory<'a> {
                 "it cannot work on elements of {width} bytes and type {dtype:?}"
             ));
         }
-        let Region { lease, place, len } = self.region();
-        let offset = match place {
-            Place::Heap { pe, offset } if is_staged => {
-                lease.world.backend.heap().base(pe).unwrap_or(0) + offset
-            }
-            Place::Heap { offset, .. } | Place::Private { address: offset } => offset,
-        };
-        if offset % width.min(8) != 0 || len % width != 0 {
-            return refused(format!("the memory is not aligned for elements of {width} bytes"));
-        }
-        Ok(Operand { lease, offset, len: len / width, width, dtype, shape: None })
+        Ok((width, dtype))
     }
 }
 
 /// Queues a broadcast, all-gather, all-to-all, reduce-scatter or all-reduce. Collective.
 ///
-/// If both sides are symmetric it works where they lie, and otherwise through the team's scratch. That
-/// choice must be the same on every member.
+/// It is the typed call on [`View`]s: each member chooses its own memory, and whether to work in place.
 ///
 /// # Errors
 /// Those of the typed call, or [`Error::Invalid`] if `element` does not suit `kind` or the memory.
@@ -139,19 +167,69 @@ pub fn collective(
     dst: Memory,
     src: Memory,
 ) -> Result<()> {
-    let is_staged = !matches!((dst, src), (Memory::Symmetric(_), Memory::Symmetric(_)));
-    let operands = dst
-        .operand(kind, element, is_staged)
-        .and_then(|to| Ok((to, src.operand(kind, element, is_staged)?)));
-    let (to, from) = stream.or_refuse(team, kind.operation(), operands)?;
-    if !is_staged {
-        return stream.collective(team, kind, to, from);
+    let operation = kind.operation();
+    let sides = element.for_kind(kind).and_then(|element @ (width, _)| {
+        let dst = dst.region(team, operation, "destination", width)?;
+        Ok((element, dst, src.region(team, operation, "source", width)?))
+    });
+    let (element, dst, src) = stream.or_refuse(team, operation, sides)?;
+    stream.collective_on_any(team, kind, element, dst, src)
+}
+
+/// The fields of an [`RmsNorm`](crate::RmsNorm), for [`all_reduce_rms_norm`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct RmsNorm<'a> {
+    /// As many elements as the source.
+    pub residual: Memory<'a>,
+    /// One row.
+    pub weight: Memory<'a>,
+    /// What is added to a row's mean square.
+    pub eps: f32,
+    /// Whether rows are multiplied by 1 plus the weight.
+    pub adds_one: bool,
+    /// For a destination of FP8 (E4M3): the scaling, and its `f32` scales.
+    pub fp8: Option<(Scaling, Memory<'a>)>,
+}
+
+impl<'a> RmsNorm<'a> {
+    /// The plain form: the weight as it is, and no FP8.
+    #[inline]
+    pub fn new(residual: Memory<'a>, weight: Memory<'a>, eps: f32) -> Self {
+        Self { residual, weight, eps, adds_one: false, fp8: None }
     }
-    let Collective { count, width, dtype, .. } =
-        stream.or_refuse(team, kind.operation(), stream.describe(team, kind, &to, &from))?;
-    let staged = Staged { kind, count, width, dtype, src_len: from.len };
-    // SAFETY: the description was checked against both sides.
-    unsafe { stream.stage(team, &staged, &dst.region(), &src.region()) }
+}
+
+/// Queues a [`PeStream::all_reduce_rms_norm`] of elements of `dtype`. Collective.
+///
+/// # Errors
+/// Those of the typed call, or [`Error::Invalid`] if some memory is not whole, aligned elements.
+#[track_caller]
+pub fn all_reduce_rms_norm(
+    stream: &PeStream,
+    team: &PeTeam,
+    dtype: DType,
+    dst: Memory,
+    src: Memory,
+    &RmsNorm { residual, weight, eps, adds_one, fp8 }: &RmsNorm,
+) -> Result<()> {
+    let (operation, width) = (Operation::AllReduceRmsNorm, dtype.size());
+    let regions = src.region(team, operation, "source", width).and_then(|src| {
+        let dst =
+            dst.region(team, operation, "destination", if fp8.is_some() { 1 } else { width })?;
+        let residual = residual.region(team, operation, "residual", width)?;
+        let weight = weight.region(team, operation, "weight", width)?;
+        let fp8 = match fp8 {
+            Some((scaling, scales)) => Some((
+                scaling,
+                scales.region(team, operation, "buffer of scales", size_of::<f32>())?,
+            )),
+            None => None,
+        };
+        Ok((dst, src, Arguments { residual, weight, eps, adds_one, fp8 }))
+    });
+    let (dst, src, arguments) = stream.or_refuse(team, operation, regions)?;
+    stream.reduce_and_normalise(team, dtype, dst, src, &arguments)
 }
 
 /// Takes part in a collective whose arguments the binding has refused, so that no member waits for it.

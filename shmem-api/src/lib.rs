@@ -20,7 +20,7 @@ mod typed;
 mod vocabulary;
 pub mod warnings;
 
-pub use backend::{Shmem, Stream, SymmetricAlloc, Team, UniqueId};
+pub use backend::{Scaling, Shmem, Stream, SymmetricAlloc, Team, UniqueId};
 pub use bytemuck::{self, Pod, Zeroable};
 pub use element::{AtomicElement, DType, Element};
 pub use error::{Error, OtherError, Result};
@@ -32,11 +32,13 @@ pub use typed::kernel::{Kernel, KernelArg, Module};
 #[cfg(feature = "dlpack")]
 pub use typed::memory::DlPack;
 pub use typed::memory::{
-    Addressable, Buffer, Reducible, Signal, Signals, Symmetric, Tensor, TensorView, View,
+    Addressable, Buffer, Numeric, Reducible, Signal, Signals, SourceFor, Symmetric, Tensor,
+    TensorView, View,
 };
 pub use typed::pe::Pe;
 pub use typed::pe::run::run;
 pub use typed::stream::graph::Graph;
+pub use typed::stream::norm::RmsNorm;
 pub use typed::stream::transfers::Strides;
 pub use typed::stream::{Event, PeStream};
 pub use typed::team::{PeTeam, TeamRank};

@@ -240,7 +240,7 @@ operations!(
     AllGather "all_gather", AllToAll "all_to_all", AllToAllV "all_to_all_v",
     ReduceScatter "reduce_scatter", AllReduce "all_reduce",
     Event "event", Synchronize "synchronize", Graph "graph", AdoptStream "adopt_stream",
-    Kernel "kernel",
+    Kernel "kernel", AllReduceRmsNorm "all_reduce_rms_norm",
 );
 
 impl fmt::Display for Operation {

@@ -1,7 +1,7 @@
 //! Collectives on memory that need not be symmetric.
 
 use super::{Collective, Place};
-use crate::DType;
+use crate::{DType, Operation};
 
 /// A broadcast, all-gather, all-to-all, reduce-scatter or all-reduce whose members each choose their own
 /// memory, symmetric or not, and whether to work in place.
@@ -17,6 +17,14 @@ pub struct AnyCollective {
     pub src: Place,
     /// With one, the call is a sum over whole rows, and `dst` gets what the norm makes of the sums.
     pub norm: Option<Norm>,
+}
+
+impl AnyCollective {
+    /// What kind of operation this is.
+    #[inline]
+    pub fn operation(&self) -> Operation {
+        if self.norm.is_some() { Operation::AllReduceRmsNorm } else { self.call.kind.operation() }
+    }
 }
 
 /// Adding a residual to rows of sums, and their RMS norm. Each step is an IEEE operation on `f32`, none
@@ -48,6 +56,38 @@ pub struct Norm {
     pub fp8: Option<(Scaling, Place)>,
 }
 
+impl Norm {
+    /// The most elements in a row.
+    pub const LONGEST_ROW: usize = 16_384;
+
+    /// The size of a row of the source.
+    #[inline]
+    pub fn row_bytes(&self) -> usize {
+        self.row * self.dtype.size()
+    }
+
+    /// The size of a row of the destination.
+    #[inline]
+    pub fn dst_row_bytes(&self) -> usize {
+        if self.fp8.is_some() { self.row } else { self.row_bytes() }
+    }
+
+    /// The size of the scales that are written for each row.
+    #[inline]
+    pub fn scale_row_bytes(&self) -> usize {
+        let group = self.fp8.and_then(|(scaling, _)| scaling.group(self.row));
+        group.map_or(0, |group| self.row / group * size_of::<f32>())
+    }
+
+    /// The norm and the destination of what follows the first `rows` rows.
+    pub fn skip_rows(&self, rows: usize, dst: Place) -> (Self, Place) {
+        let residual = self.residual.advanced(rows * self.row_bytes());
+        let skipped = rows * self.scale_row_bytes();
+        let fp8 = self.fp8.map(|(scaling, scales)| (scaling, scales.advanced(skipped)));
+        (Self { residual, fp8, ..*self }, dst.advanced(rows * self.dst_row_bytes()))
+    }
+}
+
 /// Which elements of FP8 output share a scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -58,4 +98,16 @@ pub enum Scaling {
     PerRow,
     /// This many neighbours: a power of two from 8 to 128 that divides the row.
     PerGroup(usize),
+}
+
+impl Scaling {
+    /// How many neighbours in rows of `row` elements get a scale of their own, unless it is static.
+    #[inline]
+    pub fn group(self, row: usize) -> Option<usize> {
+        match self {
+            Self::Static => None,
+            Self::PerRow => Some(row),
+            Self::PerGroup(group) => Some(group),
+        }
+    }
 }

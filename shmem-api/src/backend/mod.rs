@@ -11,7 +11,7 @@ mod any_memory;
 mod kernel;
 mod op;
 pub(crate) mod provider;
-mod signature;
+pub(crate) mod signature;
 mod traits;
 
 pub use any_memory::{AnyCollective, Norm, Scaling};

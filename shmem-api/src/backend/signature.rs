@@ -83,7 +83,14 @@ impl Signature {
         self.with(CODES, ON_HEAP | IN_PLACE).with(DST, buffer as u64)
     }
 
-    /// A broadcast's root, or a digest of an all-to-all-v's other arguments.
+    /// The same call on any memory.
+    #[inline]
+    pub(crate) fn anywhere(mut self) -> Self {
+        self.0[CODES] &= !(ON_HEAP | IN_PLACE);
+        with_placement(self, [0; 2])
+    }
+
+    /// A broadcast's root, a norm's row length, or a digest of an all-to-all-v's other arguments.
     #[inline]
     pub(crate) fn extra(self, value: u64) -> Self {
         self.with(EXTRA, value)
@@ -97,6 +104,17 @@ impl Signature {
     fn code(&self, shift: u32) -> usize {
         usize::from((self.0[CODES] >> shift) as u8)
     }
+}
+
+/// Bit `i` is set if word `i` of a [`Signature`] holds a placement.
+pub const PLACEMENT_WORDS: u32 = 1 << DST | 1 << SRC;
+
+/// Puts two 48-bit values, which say where a member's memory is, into the signature of a call on any
+/// memory. They replace any earlier ones, which are zero at first. They are compared, but never printed.
+#[inline]
+pub fn with_placement(mut call: Signature, [dst, src]: [u64; 2]) -> Signature {
+    (call.0[DST], call.0[SRC]) = (dst & WORD_MASK, src & WORD_MASK);
+    call
 }
 
 impl fmt::Display for Signature {
@@ -126,6 +144,7 @@ impl fmt::Display for Signature {
         }
         match operation {
             Operation::Broadcast => write!(f, " with root {}", words[EXTRA]),
+            Operation::AllReduceRmsNorm => write!(f, " in rows of {}", words[EXTRA]),
             Operation::AllToAllV => {
                 write!(f, " with count buffers and capacity that hash to {:#x}", words[EXTRA])
             }

@@ -439,11 +439,7 @@ pub unsafe trait Stream: Send + Sync {
         site: Site,
     ) -> Result<Option<Arc<dyn Event>>> {
         let (_, reason) = ((turn, site), "it takes only symmetric memory".into());
-        Err(Error::Unsupported {
-            backend: "this backend",
-            operation: call.call.kind.operation(),
-            reason,
-        })
+        Err(Error::Unsupported { backend: "this backend", operation: call.operation(), reason })
     }
 
     /// Like [`submit_in_turn`](Self::submit_in_turn), for the norm of `rows` rows of `sums` into `dst`,
@@ -463,7 +459,11 @@ pub unsafe trait Stream: Send + Sync {
         site: Site,
     ) -> Result<Option<Arc<dyn Event>>> {
         let (_, reason) = ((norm, dst, sums, rows, turn, site), "it has no norm".into());
-        Err(Error::Unsupported { backend: "this backend", operation: Operation::AllReduce, reason })
+        Err(Error::Unsupported {
+            backend: "this backend",
+            operation: Operation::AllReduceRmsNorm,
+            reason,
+        })
     }
 
     /// Like [`record`](Self::record), for the end of a turn. The program never sees this event.

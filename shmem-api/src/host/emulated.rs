@@ -63,7 +63,9 @@ unsafe impl<T: Transport> Shmem for Emulated<T> {
             Start | Finish | Alloc | Free | Read | Write | Fill | Copy | Put | Get | PutStrided
             | GetStrided | PutSignal | Signal | Wait | Atomic | Fence | Quiet | Split | Destroy
             | Barrier | Sync | Broadcast | AllGather | AllToAll | AllToAllV | ReduceScatter
-            | AllReduce | Event | Synchronize | Graph => self.engine.transport.supports(operation),
+            | AllReduce | AllReduceRmsNorm | Event | Synchronize | Graph => {
+                self.engine.transport.supports(operation)
+            }
         }
     }
 

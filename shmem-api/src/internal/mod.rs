@@ -26,6 +26,7 @@ pub use sync_area::SyncArea;
 pub use wire::Wire;
 
 pub use crate::backend::provider::{Registration, Wrapped};
+pub use crate::backend::signature::{PLACEMENT_WORDS, with_placement};
 use crate::backend::{Atomic, Scope, Site, Wait};
 pub use crate::reduce::Reducer;
 pub use crate::settings::{bytes as parse_bytes, number as parse_number, variables};

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
+use super::View;
 use super::operand::{Addressable, Operand, Reducible, Region, Symmetric, within};
 use crate::backend::Place;
 use crate::typed::world::lease::Lease;
@@ -65,6 +66,12 @@ impl<T: Pod> Buffer<T> {
     /// A handle to the same memory as bytes.
     pub fn as_bytes(&self) -> Buffer<u8> {
         Buffer::new(self.lease.clone(), self.offset, self.len * size_of::<T>())
+    }
+
+    /// A handle to this PE's copy as a [`View`]. In a collective on views each member chooses its own memory,
+    /// and nothing is copied if all choose the same symmetric ranges.
+    pub fn as_view(&self) -> View<T> {
+        View::new(self.region())
     }
 
     /// The offset of one element.

@@ -4,6 +4,7 @@ mod buffer;
 #[cfg(feature = "dlpack")]
 mod dlpack;
 pub(crate) mod operand;
+pub(crate) mod sides;
 mod signal;
 pub(crate) mod tensor;
 mod view;
@@ -12,6 +13,7 @@ pub use buffer::Buffer;
 #[cfg(feature = "dlpack")]
 pub use dlpack::DlPack;
 pub use operand::{Addressable, Reducible, Symmetric};
+pub use sides::{Numeric, SourceFor};
 pub use signal::{Signal, Signals};
 pub use tensor::{Tensor, TensorView};
 pub use view::View;

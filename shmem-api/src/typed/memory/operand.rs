@@ -86,6 +86,18 @@ pub struct Region<'a> {
 }
 
 impl Region<'_> {
+    /// A number for the first byte, which serves to find overlaps: its address, where it has one.
+    #[inline]
+    pub(crate) fn position(&self) -> usize {
+        const UNMAPPED: usize = 1 << (usize::BITS - 1);
+        match self.place {
+            Place::Heap { pe, offset } => {
+                self.lease.world.backend.heap().base(pe).unwrap_or(UNMAPPED) + offset
+            }
+            Place::Private { address } => address,
+        }
+    }
+
     /// Checks that both are of this world and equally long, and share no element of `width` bytes.
     pub(crate) fn check_copy(
         world: &World,
@@ -106,10 +118,6 @@ impl Region<'_> {
             (Place::Private { address }, Place::Private { address: second }) => (address, second),
             _ => return Ok(()),
         };
-        // A reduction may be in place.
-        if first == second && operation == Operation::AllReduce {
-            return Ok(());
-        }
         let bytes = dst.len * width;
         check_disjoint(operation, first..first + bytes, second..second + bytes)
     }

@@ -16,7 +16,8 @@ use crate::typed::world::lease::Lease;
 /// ([`Pe::peer_view`](crate::Pe::peer_view)), or ordinary memory of this PE's device
 /// ([`Pe::alloc_local`](crate::Pe::alloc_local), [`Pe::adopt_memory`](crate::Pe::adopt_memory)).
 ///
-/// It keeps the memory alive. It can be read, written and copied, but not put to or got from.
+/// It keeps the memory alive. It can be read, written, copied and passed to collectives, but not put to or
+/// got from.
 ///
 /// ```
 /// anyshmem::mock::run(2, |pe| {

@@ -3,17 +3,24 @@
 use std::panic::Location;
 
 use super::PeStream;
-use super::staged::Staged;
 use crate::backend::{Collective, CollectiveKind as Kind, Op, Signature};
 use crate::internal::digest;
-use crate::typed::memory::operand::{Operand, Region, check_disjoint, check_len};
-use crate::typed::memory::{Addressable, Buffer, Reducible, Symmetric};
+use crate::typed::memory::operand::{Operand, check_disjoint, check_len};
+use crate::typed::memory::sides::Sides;
+use crate::typed::memory::{Addressable, Buffer, Numeric, SourceFor, Symmetric};
 use crate::typed::team::{PeTeam, TeamRank};
 use crate::{DType, Element, Error, Operation, ReduceOp, Result};
 
-/// Collectives. Every member of the team queues the same one with the same arguments, which includes
-/// the same ranges of the same buffers. A team's collectives take effect in the order in which the host
-/// queued them, whatever their streams, and that order must be the same on every member.
+/// Collectives. Every member of the team queues the same one with the same arguments. A team's collectives
+/// take effect in the order in which the host queued them, whatever their streams, and that order must be
+/// the same on every member.
+///
+/// | The two sides | The members |
+/// |---|---|
+/// | both symmetric | pass the same ranges of the same buffers |
+/// | a [`View`](crate::View) on either | each choose their own memory, and whether to work in place |
+///
+/// All members use the same row of that table. [`Buffer::as_view`] takes symmetric memory to the second.
 ///
 /// A collective that moves data touches a PE's buffers only while that PE's stream is inside it, so it
 /// needs no barrier before or after. It completes no earlier put.
@@ -95,14 +102,14 @@ impl PeStream {
     /// also [`Error::Shape`] and [`Error::ElementType`].
     #[doc(alias = "shmem_broadcast")]
     #[track_caller]
-    pub fn broadcast<S: Symmetric>(
+    pub fn broadcast<D>(
         &self,
         team: &PeTeam,
-        dst: &S,
-        src: &S,
+        dst: &D,
+        src: &impl SourceFor<D>,
         root: TeamRank,
     ) -> Result<()> {
-        self.collective(team, Kind::Broadcast(root.0), dst.operand(), src.operand())
+        self.collective(team, Kind::Broadcast(root.0), src.sides(dst))
     }
 
     /// Fills `dst` with every member's `src`, in rank order (`shmem_fcollect`). In place, `src` is this
@@ -128,8 +135,8 @@ impl PeStream {
     /// As for [`broadcast`](Self::broadcast).
     #[doc(alias = "shmem_fcollect")]
     #[track_caller]
-    pub fn all_gather<S: Symmetric>(&self, team: &PeTeam, dst: &S, src: &S) -> Result<()> {
-        self.collective(team, Kind::AllGather, dst.operand(), src.operand())
+    pub fn all_gather<D>(&self, team: &PeTeam, dst: &D, src: &impl SourceFor<D>) -> Result<()> {
+        self.collective(team, Kind::AllGather, src.sides(dst))
     }
 
     /// Cuts `src` into equal parts and sends part `i` to member `i`; `dst` gets the parts received, in
@@ -154,8 +161,8 @@ impl PeStream {
     /// elements, or a tensor's rows.
     #[doc(alias = "shmem_alltoall")]
     #[track_caller]
-    pub fn all_to_all<S: Symmetric>(&self, team: &PeTeam, dst: &S, src: &S) -> Result<()> {
-        self.collective(team, Kind::AllToAll, dst.operand(), src.operand())
+    pub fn all_to_all<D>(&self, team: &PeTeam, dst: &D, src: &impl SourceFor<D>) -> Result<()> {
+        self.collective(team, Kind::AllToAll, src.sides(dst))
     }
 
     /// Reduces every member's `src`, and gives part `i` of the result to member `i`. In place, `dst` is
@@ -179,14 +186,14 @@ impl PeStream {
     /// # Errors
     /// As for [`all_reduce`](Self::all_reduce).
     #[track_caller]
-    pub fn reduce_scatter<S: Reducible>(
+    pub fn reduce_scatter<D: Numeric>(
         &self,
         team: &PeTeam,
-        dst: &S,
-        src: &S,
+        dst: &D,
+        src: &impl SourceFor<D>,
         op: ReduceOp,
     ) -> Result<()> {
-        self.collective(team, Kind::ReduceScatter(op), dst.operand(), src.operand())
+        self.collective(team, Kind::ReduceScatter(op), src.sides(dst))
     }
 
     /// Reduces every member's `src` into every member's `dst` (`shmem_sum_reduce` and the like). In
@@ -215,18 +222,17 @@ impl PeStream {
     #[doc(alias = "shmem_sum_reduce")]
     #[inline]
     #[track_caller]
-    pub fn all_reduce<S: Reducible>(
+    pub fn all_reduce<D: Numeric>(
         &self,
         team: &PeTeam,
-        dst: &S,
-        src: &S,
+        dst: &D,
+        src: &impl SourceFor<D>,
         op: ReduceOp,
     ) -> Result<()> {
-        self.collective(team, Kind::AllReduce(op), dst.operand(), src.operand())
+        self.collective(team, Kind::AllReduce(op), src.sides(dst))
     }
 
-    /// An [`all_reduce`](Self::all_reduce) of memory that need not be symmetric. It passes through the
-    /// team's symmetric scratch in chunks.
+    /// An [`all_reduce`](Self::all_reduce) in which both sides count as views, even if they are buffers.
     ///
     /// Collective over the team. On return it is only queued; locally complete, this member's `dst`
     /// is filled and its `src` can be reused.
@@ -253,17 +259,7 @@ impl PeStream {
         src: &impl Addressable<T>,
         op: ReduceOp,
     ) -> Result<()> {
-        let (dst, src, width, dtype) = (dst.region(), src.region(), size_of::<T>(), Some(T::DTYPE));
-        team.in_world(&self.world)?;
-        let admitted = check_reduction(op, T::DTYPE).and_then(|()| {
-            Region::check_copy(&self.world, Operation::AllReduce, &dst, &src, width)
-        });
-        self.or_refuse(team, Operation::AllReduce, admitted)?;
-
-        let staged =
-            Staged { kind: Kind::AllReduce(op), count: src.len, width, dtype, src_len: src.len };
-        // SAFETY: both regions are this world's, and that long.
-        unsafe { self.stage(team, &staged, &dst, &src) }
+        self.collective(team, Kind::AllReduce(op), Sides::any(dst, src))
     }
 
     /// An all-to-all of uneven parts, whose sizes never visit the host.
@@ -339,9 +335,18 @@ impl PeStream {
         checked
     }
 
+    #[inline(always)]
+    #[track_caller]
+    fn collective(&self, team: &PeTeam, kind: Kind, sides: Sides) -> Result<()> {
+        match sides {
+            Sides::Symmetric(dst, src) => self.collective_on_symmetric(team, kind, dst, src),
+            Sides::Any(element, dst, src) => self.collective_on_any(team, kind, element, dst, src),
+        }
+    }
+
     #[inline]
     #[track_caller]
-    pub(crate) fn collective(
+    fn collective_on_symmetric(
         &self,
         team: &PeTeam,
         kind: Kind,

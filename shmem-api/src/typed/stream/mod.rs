@@ -1,8 +1,9 @@
 //! Streams, and the events that order and time them.
 
+mod any_memory;
 pub(crate) mod collectives;
 pub(crate) mod graph;
-pub(crate) mod staged;
+pub(crate) mod norm;
 pub(crate) mod transfers;
 pub(crate) mod turns;
 

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::PeStream;
-use crate::backend::{Event, Op, Site, Turn};
+use crate::backend::{AnyCollective, Event, Norm, Op, Place, Site, Turn};
 use crate::typed::team::{PeTeam, Turns};
 use crate::typed::world::lease::Lease;
 use crate::typed::world::timeline::NO_STREAM;
-use crate::{Error, Result};
+use crate::{Error, Operation, Result, Stream};
 
 const BEING_QUEUED: u64 = u64::MAX;
 
@@ -128,11 +128,44 @@ pub(crate) struct InTurn<'a> {
 impl InTurn<'_> {
     #[inline(always)]
     pub fn submit(&mut self, op: &Op, is_last: bool) -> Result<()> {
-        let _span = self.stream.world.span(op.operation(), self.site);
+        // SAFETY: whoever took the turn vouches for its operations, and their use is noted after it.
+        self.step(op.operation(), is_last, |stream, turn, site| unsafe {
+            stream.submit_in_turn(op, turn, site)
+        })
+    }
+
+    #[inline(always)]
+    pub fn submit_any(&mut self, call: &AnyCollective) -> Result<()> {
+        // SAFETY: as in `submit`.
+        self.step(call.operation(), true, |stream, turn, site| unsafe {
+            stream.submit_any(call, turn, site)
+        })
+    }
+
+    pub fn submit_norm(
+        &mut self,
+        norm: &Norm,
+        dst: Place,
+        sums: (Place, usize),
+        is_last: bool,
+    ) -> Result<()> {
+        // SAFETY: as in `submit`.
+        self.step(Operation::AllReduceRmsNorm, is_last, |stream, turn, site| unsafe {
+            stream.submit_norm(norm, dst, sums, turn, site)
+        })
+    }
+
+    #[inline(always)]
+    fn step(
+        &mut self,
+        operation: Operation,
+        is_last: bool,
+        submit: impl FnOnce(&dyn Stream, Turn, Site) -> Result<Option<Arc<dyn Event>>>,
+    ) -> Result<()> {
+        let _span = self.stream.world.span(operation, self.site);
         let turn = Turn { closes: is_last, ..self.next };
         self.next.opens = false;
-        // SAFETY: whoever took the turn vouches for its operations, and their use is noted after it.
-        let end = unsafe { self.stream.stream.submit_in_turn(op, turn, self.site) }?;
+        let end = submit(&*self.stream.stream, turn, self.site)?;
         if let (Some(end), Some(queueing)) = (end, self.queueing) {
             queueing.ends_with(end);
         }

@@ -1,0 +1,66 @@
+//! Which handles can be the two sides of a collective.
+
+use bytemuck::Pod;
+
+use super::operand::{Addressable, Operand, Reducible, Region, Symmetric};
+use super::{Buffer, View};
+use crate::{DType, Element};
+
+/// What a collective can take as the source for a destination `D`: [`Symmetric`] memory of the same type,
+/// or a [`View`] on either side with a `View` or [`Buffer`] of the same elements. This trait is sealed.
+#[diagnostic::on_unimplemented(
+    message = "a collective cannot have the source `{Self}` and the destination `{D}`",
+    note = "pass two tensors, or buffers or views of one element type"
+)]
+pub trait SourceFor<D> {
+    #[doc(hidden)]
+    fn sides<'a>(&'a self, dst: &'a D) -> Sides<'a>;
+}
+
+/// Memory that holds numbers: what is [`Reducible`], and a [`View`] of [`Element`]s.
+pub trait Numeric {}
+
+impl<S: Reducible> Numeric for S {}
+impl<T: Element> Numeric for View<T> {}
+
+/// A destination and a source. No other crate can name or make this, which is what seals [`SourceFor`].
+#[allow(missing_debug_implementations, reason = "it cannot be named")]
+pub enum Sides<'a> {
+    Symmetric(Operand<'a>, Operand<'a>),
+    /// With the elements' width and type.
+    Any((usize, Option<DType>), Region<'a>, Region<'a>),
+}
+
+impl<'a> Sides<'a> {
+    #[inline]
+    pub(crate) fn any<T: Pod>(dst: &'a impl Addressable<T>, src: &'a impl Addressable<T>) -> Self {
+        Self::Any((size_of::<T>(), DType::of::<T>()), dst.region(), src.region())
+    }
+}
+
+impl<S: Symmetric> SourceFor<S> for S {
+    #[inline(always)]
+    fn sides<'a>(&'a self, dst: &'a S) -> Sides<'a> {
+        Sides::Symmetric(dst.operand(), self.operand())
+    }
+}
+
+impl<S: Symmetric> SourceFor<S> for &S {
+    #[inline(always)]
+    fn sides<'a>(&'a self, dst: &'a S) -> Sides<'a> {
+        S::sides(self, dst)
+    }
+}
+
+macro_rules! any_memory {
+    ($($src:ident into $dst:ident),*) => {$(
+        impl<T: Pod> SourceFor<$dst<T>> for $src<T> {
+            #[inline(always)]
+            fn sides<'a>(&'a self, dst: &'a $dst<T>) -> Sides<'a> {
+                Sides::any(dst, self)
+            }
+        }
+    )*};
+}
+
+any_memory!(View into View, View into Buffer, Buffer into View);
