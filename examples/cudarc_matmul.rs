@@ -76,7 +76,7 @@ fn multiply(pe: &Pe, cuda: &Arc<CudaStream>) -> Result<(), Failure> {
     // SAFETY: the kernel takes one pointer, and there is an element for each thread.
     unsafe { cuda.launch_builder(&halve).arg(&mut lent).launch(grid) }?;
 
-    // Into cudarc's own memory, which passes through the team's scratch.
+    // Into cudarc's own memory.
     let mut ordinary = cuda.alloc_zeros::<f32>(SIDE * SIDE)?;
     // SAFETY: all three matrices have that shape.
     unsafe { blas.gemm(shape, &a, &b, &mut ordinary) }?;

@@ -76,11 +76,11 @@ impl CudarcStream {
         })
     }
 
-    /// An in-place [`all_reduce_staged`](PeStream::all_reduce_staged) of cudarc's own memory, such as
+    /// An in-place [`all_reduce`](PeStream::all_reduce) of cudarc's own memory, such as
     /// `slice.as_view_mut()`. Collective. cudarc orders it with other streams, as it does a kernel.
     ///
     /// # Errors
-    /// As for `all_reduce_staged`, and [`Error::Invalid`] for memory of another context.
+    /// As for `all_reduce`, and [`Error::Invalid`] for memory of another context.
     #[track_caller]
     pub fn all_reduce_slice<T: Element>(
         &self,
@@ -104,7 +104,7 @@ impl CudarcStream {
         // SAFETY: the view has that many elements, and cudarc frees and reuses them only behind the
         // write that it records.
         let view = unsafe { pe.adopt_memory(address as *mut T, len, ()) }?;
-        self.all_reduce_staged(team, &view, &view, op)
+        self.all_reduce(team, &view, &view, op)
     }
 }
 

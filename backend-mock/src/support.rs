@@ -12,7 +12,7 @@ pub(crate) fn support(operation: Operation, all_mapped: bool) -> Support {
         Start | Finish | Alloc | Free | Read | Write | Fill | Copy | Put | Get | PutStrided
         | GetStrided | PutSignal | Signal | Wait | Atomic | Fence | Quiet | Split | Destroy
         | Barrier | Sync | Broadcast | AllGather | AllToAll | AllToAllV | ReduceScatter
-        | AllReduce | Event | Synchronize | Graph => Support::Native,
+        | AllReduce | AllReduceRmsNorm | Event | Synchronize | Graph => Support::Native,
         _ => Support::Missing,
     }
 }

@@ -12,7 +12,8 @@
 //! | use memory as signals | [`signals_in`] |
 //! | share a PE among threads | [`second_handle`], [`backend_of`], [`finish_or_abandon`] |
 //!
-//! On its way to the stream, a collective allocates nothing and takes no lock.
+//! On its way to the stream, a collective allocates nothing and takes no lock. A queue on the CPU then keeps a
+//! copy of the call.
 //!
 //! ```
 //! use anyshmem::dynamic::{self, CollectiveKind, ElementType, Memory};
@@ -41,12 +42,13 @@
 //! });
 //! ```
 
+use std::panic::Location;
 use std::sync::Arc;
 
 use bytemuck::Pod;
 
 pub use crate::backend::CollectiveKind;
-use crate::backend::Place;
+use crate::backend::{Place, Site};
 use crate::typed::memory::operand::Region;
 use crate::typed::memory::tensor::count_of;
 pub use crate::typed::pe::{finish_or_abandon, second_handle};
@@ -70,7 +72,7 @@ pub enum ElementType {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Memory<'a> {
-    /// A part of the heap. Nothing is copied if every member passes the same parts.
+    /// A part of the heap, which is fastest if every member passes the same parts.
     Symmetric(&'a Buffer<u8>),
     /// Any memory that this PE's device can address.
     Local(&'a View<u8>),
@@ -101,8 +103,7 @@ impl<'a> Memory<'a> {
     #[inline]
     fn region(
         self,
-        team: &'a PeTeam,
-        operation: Operation,
+        (team, operation, site): (&'a PeTeam, Operation, Site),
         name: &str,
         width: usize,
     ) -> Result<Region<'a>> {
@@ -110,7 +111,12 @@ impl<'a> Memory<'a> {
             Self::Symmetric(buffer) => buffer.region(),
             Self::Local(view) => view.region(),
             Self::Foreign(Foreign { address, bytes }) => {
-                Region { lease: &team.lease, place: Place::Private { address }, len: bytes }
+                let place = Place::Private { address };
+                if bytes > 0 {
+                    // The address may have had another owner since the last call.
+                    team.lease.world.backend.heap().annotate(place, bytes, 1, "u8", site);
+                }
+                Region { lease: &team.lease, place, len: bytes }
             }
         };
         let (Place::Heap { offset: start, .. } | Place::Private { address: start }) = region.place;
@@ -168,9 +174,10 @@ pub fn collective(
     src: Memory,
 ) -> Result<()> {
     let operation = kind.operation();
+    let call = (team, operation, Location::caller());
     let sides = element.for_kind(kind).and_then(|element @ (width, _)| {
-        let dst = dst.region(team, operation, "destination", width)?;
-        Ok((element, dst, src.region(team, operation, "source", width)?))
+        let dst = dst.region(call, "destination", width)?;
+        Ok((element, dst, src.region(call, "source", width)?))
     });
     let (element, dst, src) = stream.or_refuse(team, operation, sides)?;
     stream.collective_on_any(team, kind, element, dst, src)
@@ -214,16 +221,15 @@ pub fn all_reduce_rms_norm(
     &RmsNorm { residual, weight, eps, adds_one, fp8 }: &RmsNorm,
 ) -> Result<()> {
     let (operation, width) = (Operation::AllReduceRmsNorm, dtype.size());
-    let regions = src.region(team, operation, "source", width).and_then(|src| {
-        let dst =
-            dst.region(team, operation, "destination", if fp8.is_some() { 1 } else { width })?;
-        let residual = residual.region(team, operation, "residual", width)?;
-        let weight = weight.region(team, operation, "weight", width)?;
+    let call = (team, operation, Location::caller());
+    let regions = src.region(call, "source", width).and_then(|src| {
+        let dst = dst.region(call, "destination", if fp8.is_some() { 1 } else { width })?;
+        let residual = residual.region(call, "residual", width)?;
+        let weight = weight.region(call, "weight", width)?;
         let fp8 = match fp8 {
-            Some((scaling, scales)) => Some((
-                scaling,
-                scales.region(team, operation, "buffer of scales", size_of::<f32>())?,
-            )),
+            Some((scaling, scales)) => {
+                Some((scaling, scales.region(call, "buffer of scales", size_of::<f32>())?))
+            }
             None => None,
         };
         Ok((dst, src, Arguments { residual, weight, eps, adds_one, fp8 }))

@@ -17,7 +17,7 @@ pub struct Reducer {
 }
 
 impl Reducer {
-    /// The most bytes that one call takes.
+    /// The most bytes that one call should take.
     pub const CHUNK: usize = 8 << 10;
 
     /// Combines `sources` inputs of `bytes` each, in order. `load` fills in the input that it is asked for.
@@ -62,19 +62,20 @@ fn room<T: Pod>(buffer: &mut Vec<T>, len: usize) -> &mut [T] {
     &mut buffer[..len]
 }
 
-fn widen(dtype: DType, wide: &mut [f32], halves: &[u8]) {
-    if dtype == DType::F16 {
-        cast_slice::<u8, f16>(halves).convert_to_f32_slice(wide);
-    } else {
-        zip(wide, cast_slice(halves), |_, half| bf16_to_f32(half));
+/// For `f16`, `bf16` and `f32`.
+pub(crate) fn widen(dtype: DType, wide: &mut [f32], packed: &[u8]) {
+    match dtype {
+        DType::F16 => cast_slice::<u8, f16>(packed).convert_to_f32_slice(wide),
+        DType::Bf16 => zip(wide, cast_slice(packed), |_, half| bf16_to_f32(half)),
+        _ => wide.copy_from_slice(cast_slice(packed)),
     }
 }
 
-fn narrow(dtype: DType, halves: &mut [u8], wide: &[f32]) {
-    if dtype == DType::F16 {
-        cast_slice_mut::<u8, f16>(halves).convert_from_f32_slice(wide);
-    } else {
-        zip(cast_slice_mut(halves), wide, |_, value| bf16_from_f32(value));
+pub(crate) fn narrow(dtype: DType, packed: &mut [u8], wide: &[f32]) {
+    match dtype {
+        DType::F16 => cast_slice_mut::<u8, f16>(packed).convert_from_f32_slice(wide),
+        DType::Bf16 => zip(cast_slice_mut(packed), wide, |_, value| bf16_from_f32(value)),
+        _ => packed.copy_from_slice(cast_slice(wide)),
     }
 }
 
@@ -146,7 +147,7 @@ fn combine(dtype: DType, op: ReduceOp, total: &mut [u8], input: &[u8]) {
 /// Sets each `total[i]` to `step(total[i], input[i])`. The one loop is also compiled for AVX2.
 /// Not for AVX-512: one such instruction lowers a Xeon's clock for the milliseconds that follow.
 #[inline]
-fn zip<T: Copy, U: Copy>(total: &mut [T], input: &[U], step: impl Fn(T, U) -> T) {
+pub(crate) fn zip<T: Copy, U: Copy>(total: &mut [T], input: &[U], step: impl Fn(T, U) -> T) {
     #[inline(always)]
     fn plain<T: Copy, U: Copy>(total: &mut [T], input: &[U], step: impl Fn(T, U) -> T) {
         for (total, input) in total.iter_mut().zip(input) {

@@ -44,7 +44,7 @@ impl Cycle {
 }
 
 /// Hands out an arena's elements.
-#[derive(Default)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Layout {
     end: usize,
 }

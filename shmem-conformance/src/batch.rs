@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use shmem_api::{
-    Buffer, DType, Element, Error, Operation, PeStream, PeTeam, Pod, ReduceOp, Result, Shmem,
-    TeamRank,
+    Addressable, Buffer, DType, Element, Error, Numeric, Operation, PeStream, PeTeam, Pod,
+    ReduceOp, Result, Shmem, SourceFor, TeamRank, View,
 };
 
 use crate::arena::{Arena, GUARD, Layout};
@@ -53,12 +53,12 @@ impl Kind {
         }
     }
 
-    pub fn queue_move<T: Pod>(
+    pub fn queue_move<M: SourceFor<M>>(
         self,
         stream: &PeStream,
         team: &PeTeam,
-        dst: &Buffer<T>,
-        src: &Buffer<T>,
+        dst: &M,
+        src: &M,
     ) -> Result<()> {
         match self {
             Self::Broadcast(root) => stream.broadcast(team, dst, src, TeamRank(root % team.size())),
@@ -68,12 +68,12 @@ impl Kind {
         }
     }
 
-    pub fn queue<T: Element>(
+    pub fn queue<T: Element, M: Addressable<T> + Numeric + SourceFor<M>>(
         self,
         stream: &PeStream,
         team: &PeTeam,
-        dst: &Buffer<T>,
-        src: &Buffer<T>,
+        dst: &M,
+        src: &M,
     ) -> Result<()> {
         match self {
             Self::ReduceScatter(op) => stream.reduce_scatter(team, dst, src, op),
@@ -105,18 +105,47 @@ impl Placing {
     ];
 }
 
+/// What a member passes. All but the first are views.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Memory {
+    Buffers,
+    Symmetric,
+    Ordinary,
+    /// In place, these two are both ordinary and both symmetric.
+    OrdinaryDst,
+    OrdinarySrc,
+}
+
+/// The members that choose their own placing and memory.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Except {
+    Nobody,
+    /// Its rank is the first field, modulo the team's size.
+    One(usize, Placing, Memory),
+    /// By this seed.
+    All(u64),
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Call {
     kind: Kind,
     /// The elements in one piece.
     count: usize,
     placing: Placing,
+    memory: Memory,
+    except: Except,
     values: Values,
 }
 
 impl Call {
     pub fn new(kind: Kind, count: usize, placing: Placing) -> Self {
-        Self { kind, count, placing, values: Values::Random }
+        let memory =
+            if matches!(kind, Kind::Staged(_)) { Memory::Ordinary } else { Memory::Buffers };
+        Self { kind, count, placing, memory, except: Except::Nobody, values: Values::Random }
+    }
+
+    pub fn on(self, memory: Memory, except: Except) -> Self {
+        Self { memory, except, ..self }
     }
 
     pub fn of_special_values(self) -> Self {
@@ -134,29 +163,70 @@ impl Call {
         calls
     }
 
-    fn place(self, layout: &mut Layout, team: &PeTeam) -> Placed {
-        let (dst_pieces, src_pieces) = self.kind.pieces(team.size());
+    fn choice_of(self, rank: usize, size: usize) -> (Placing, Memory) {
+        use Memory::*;
+        match self.except {
+            Except::One(odd, placing, memory) if odd % size == rank => (placing, memory),
+            Except::All(seed) => {
+                let drawn = mix(seed, rank) as usize;
+                let memory = [Symmetric, Ordinary, OrdinaryDst, OrdinarySrc][drawn % 4];
+                (Placing::EACH[drawn / 4 % Placing::EACH.len()], memory)
+            }
+            _ => (self.placing, self.memory),
+        }
+    }
+
+    /// A member's destination and source.
+    fn sides_of(self, rank: usize, size: usize, layout: &mut Layout) -> [Side; 2] {
+        let (dst_pieces, src_pieces) = self.kind.pieces(size);
         let (dst_len, src_len) = (dst_pieces * self.count, src_pieces * self.count);
-        let (dst, src) = match self.placing {
-            Placing::Apart { dst, src } => (layout.place(dst_len, dst), layout.place(src_len, src)),
+        let (placing, memory) = self.choice_of(rank, size);
+        let side =
+            |range, only| Side { range, is_ordinary: [Memory::Ordinary, only].contains(&memory) };
+        match placing {
+            Placing::Apart { dst, src } => [
+                side(layout.place(dst_len, dst), Memory::OrdinaryDst),
+                side(layout.place(src_len, src), Memory::OrdinarySrc),
+            ],
             Placing::InPlace { skew } => {
                 let whole = layout.place(dst_len.max(src_len), skew);
-                let mine = whole.start + team.rank().0 * self.count;
+                let mine = whole.start + rank * self.count;
                 let part = |len| if len == whole.len() { whole.clone() } else { mine..mine + len };
-                (part(dst_len), part(src_len))
+                [dst_len, src_len].map(|len| side(part(len), Memory::OrdinaryDst))
             }
-        };
-        Placed { call: self, dst, src }
+        }
     }
+
+    fn place(self, layout: &mut Layout, team: &PeTeam) -> Placed {
+        let (before, size) = (*layout, team.size());
+        let mut sides_of = |rank| {
+            let mut theirs = before;
+            let sides = self.sides_of(rank, size, &mut theirs);
+            *layout = theirs.max(*layout);
+            sides
+        };
+        let sources = (0..size).map(|rank| sides_of(rank)[1].range.start).collect();
+        let [dst, src] = sides_of(team.rank().0);
+        Placed { call: self, dst, src, sources }
+    }
+}
+
+/// Elements of the arena, or of its mirror in ordinary memory.
+struct Side {
+    range: Range<usize>,
+    is_ordinary: bool,
 }
 
 struct Placed {
     call: Call,
-    dst: Range<usize>,
-    src: Range<usize>,
+    dst: Side,
+    src: Side,
+    /// Where each member's source starts.
+    sources: Vec<usize>,
 }
 
-type Queue = Box<dyn Fn(&PeStream, &PeTeam, &Placed) -> Result<()>>;
+type Queue = Box<dyn Fn(&PeStream, &PeTeam, &[Placed]) -> Result<()>>;
+type QueueOne<M> = fn(Kind, &PeStream, &PeTeam, &M, &M) -> Result<()>;
 
 /// All PEs make, load and verify a batch. Those with no team only check that they were left alone.
 pub(crate) struct Batch {
@@ -193,24 +263,8 @@ impl Batch {
         team: Option<&PeTeam>,
         calls: &[Call],
     ) -> Result<Self> {
-        let (calls, len) = lay_out(team, calls);
-        let buffer = pe.alloc_max::<T>(len)?;
-        let is_staged = calls.iter().any(|placed| matches!(placed.call.kind, Kind::Staged(_)));
-        let mirror = is_staged.then(|| pe.alloc_local::<T>(len)).transpose()?;
-        let arena = Arena::over(&buffer);
-        let queue: Queue = Box::new(move |stream, team, Placed { call, dst, src }| {
-            let (dst, src) = (dst.clone(), src.clone());
-            let (Kind::Staged(op), Some(mirror)) = (call.kind, &mirror) else {
-                return call.kind.queue(stream, team, &buffer.slice(dst)?, &buffer.slice(src)?);
-            };
-            // The guards go to ordinary memory and back too.
-            let span = dst.start - GUARD..src.end + GUARD;
-            let (here, there) = (buffer.slice(span.clone())?, mirror.slice(span)?);
-            stream.copy(&there, &here)?;
-            stream.all_reduce_staged(team, &mirror.slice(dst)?, &mirror.slice(src)?, op)?;
-            stream.copy(&here, &there)
-        });
-        Ok(Self { team: team.cloned(), calls, dtype: Some(T::DTYPE), arena, queue })
+        let batch = Self::of::<T>(pe, team, calls, Kind::queue, Kind::queue)?;
+        Ok(Self { dtype: Some(T::DTYPE), ..batch })
     }
 
     pub fn of_structs<T: Pod>(
@@ -218,12 +272,43 @@ impl Batch {
         team: Option<&PeTeam>,
         calls: &[Call],
     ) -> Result<Self> {
+        Self::of::<T>(pe, team, calls, Kind::queue_move, Kind::queue_move)
+    }
+
+    fn of<T: Pod>(
+        pe: &Tester<impl Shmem>,
+        team: Option<&PeTeam>,
+        calls: &[Call],
+        on_buffers: QueueOne<Buffer<T>>,
+        on_views: QueueOne<View<T>>,
+    ) -> Result<Self> {
         let (calls, len) = lay_out(team, calls);
         let buffer = pe.alloc_max::<T>(len)?;
-        let arena = Arena::over(&buffer);
-        let queue: Queue = Box::new(move |stream, team, Placed { call, dst, src }| {
-            let (dst, src) = (buffer.slice(dst.clone())?, buffer.slice(src.clone())?);
-            call.kind.queue_move(stream, team, &dst, &src)
+        let (arena, symmetric) = (Arena::over(&buffer), buffer.as_view());
+        // The guards go to ordinary memory and back too.
+        let sides = calls.iter().flat_map(|placed| [&placed.dst, &placed.src]);
+        let mirrored: Vec<_> = (sides.filter(|side| side.is_ordinary))
+            .map(|Side { range, .. }| range.start - GUARD..range.end + GUARD)
+            .collect();
+        let mirror = if mirrored.is_empty() { symmetric.clone() } else { pe.alloc_local(len)? };
+        let queue: Queue = Box::new(move |stream, team, calls| {
+            if !mirrored.is_empty() {
+                stream.copy(&mirror, &symmetric.slice(..len)?)?;
+            }
+            for Placed { call, dst, src, .. } in calls {
+                if call.memory == Memory::Buffers {
+                    let [dst, src] = [dst, src].map(|side| buffer.slice(side.range.clone()));
+                    on_buffers(call.kind, stream, team, &dst?, &src?)?;
+                    continue;
+                }
+                let [dst, src] = [dst, src].map(|side| {
+                    if side.is_ordinary { &mirror } else { &symmetric }.slice(side.range.clone())
+                });
+                on_views(call.kind, stream, team, &dst?, &src?)?;
+            }
+            mirrored.iter().try_for_each(|span| {
+                stream.copy(&symmetric.slice(span.clone())?, &mirror.slice(span.clone())?)
+            })
         });
         Ok(Self { team: team.cloned(), calls, dtype: None, arena, queue })
     }
@@ -237,6 +322,20 @@ impl Batch {
         self.verify(pe)
     }
 
+    /// Captures the calls, and replays them with new inputs each time.
+    #[track_caller]
+    pub fn replay(mut self, pe: &Tester<impl Shmem>) -> Result<()> {
+        let stream = pe.stream()?;
+        let graph = stream.capture(|stream| self.queue(stream))?;
+        for _ in 0..3 {
+            self.load(pe)?;
+            stream.replay(&graph)?;
+            stream.synchronize()?;
+            self.verify(pe)?;
+        }
+        Ok(())
+    }
+
     /// Writes new inputs, and works out the results. No barrier follows: collectives need none.
     pub fn load(&mut self, pe: &Tester<impl Shmem>) -> Result<()> {
         self.arena.scramble(pe);
@@ -246,7 +345,7 @@ impl Batch {
                 dtype: self.dtype?,
                 op,
                 values: call.values,
-                len: src.len(),
+                len: src.range.len(),
                 seed: mix(seed, index),
                 in_any_order,
             }),
@@ -254,7 +353,7 @@ impl Batch {
         };
         for (index, placed) in self.calls.iter().enumerate() {
             if let Some(reduction) = reduction(index, placed) {
-                self.arena.set(placed.src.clone(), &reduction.input_of(pe.rank()), 0);
+                self.arena.set(placed.src.range.clone(), &reduction.input_of(pe.rank()), 0);
             }
         }
         self.arena.upload(pe)?;
@@ -268,7 +367,7 @@ impl Batch {
 
     pub fn queue(&self, stream: &PeStream) -> Result<()> {
         let Some(team) = &self.team else { return Ok(()) };
-        self.calls.iter().try_for_each(|placed| (self.queue)(stream, team, placed))
+        (self.queue)(stream, team, &self.calls)
     }
 
     #[track_caller]
@@ -284,24 +383,27 @@ fn lay_out(team: Option<&PeTeam>, calls: &[Call]) -> (Vec<Placed>, usize) {
 }
 
 fn expect(arena: &mut Arena, team: &PeTeam, placed: &Placed, reduction: Option<Reduction>) {
-    let Placed { call: Call { kind, count, placing, .. }, dst, src } = placed;
+    let Placed { call, dst: Side { range: dst, .. }, sources, .. } = placed;
+    let Call { kind, count, placing, memory, except, .. } = call;
     let (members, mine) = (team.members(), team.rank().0 * count);
-    let label = format!("{kind:?} of {count} a piece, {placing:?}, on PEs {members:?}");
+    let views = if *memory == Memory::Buffers {
+        String::new()
+    } else {
+        format!(", {memory:?} except {except:?}")
+    };
+    let label = format!("{kind:?} of {count} a piece, {placing:?}{views}, on PEs {members:?}");
     if let Some(reduction) = reduction {
         let from = if matches!(kind, Kind::ReduceScatter(_)) { mine } else { 0 };
         return arena.expect_reduced(dst.clone(), reduction.result(members), from, label);
     }
     if let Kind::Broadcast(root) = kind {
-        return arena.expect_from(dst.clone(), members[root % members.len()], src.start, label);
+        let root = root % members.len();
+        return arena.expect_from(dst.clone(), members[root], sources[root], label);
     }
-    for (rank, &member) in members.iter().enumerate() {
-        let piece = dst.start + rank * count;
-        let from = match (kind, placing) {
-            (Kind::AllToAll, _) => src.start + mine,
-            (_, Placing::InPlace { .. }) => piece,
-            (_, Placing::Apart { .. }) => src.start,
-        };
-        arena.set(piece..piece + count, &arena.noise_of(member), from);
+    for (rank, (&member, source)) in members.iter().zip(sources).enumerate() {
+        let (piece, from) =
+            (dst.start + rank * count, if *kind == Kind::AllToAll { mine } else { 0 });
+        arena.set(piece..piece + count, &arena.noise_of(member), source + from);
     }
     arena.label(dst.clone(), label);
 }

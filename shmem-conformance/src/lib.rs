@@ -25,6 +25,7 @@ mod cases;
 #[cfg(doctest)]
 mod compile_fail;
 mod job;
+mod norm;
 mod numbers;
 mod program;
 mod record;

@@ -52,7 +52,7 @@ pub(crate) fn to_float(dtype: DType, bits: u64) -> f64 {
     }
 }
 
-fn from_float(dtype: DType, value: f64) -> u64 {
+pub(crate) fn from_float(dtype: DType, value: f64) -> u64 {
     match dtype {
         DType::F16 => f16::from_f32(value as f32).to_bits().into(),
         DType::Bf16 => bf16::from_f32(value as f32).to_bits().into(),
@@ -80,7 +80,7 @@ pub(crate) fn show(dtype: DType, bits: u64) -> String {
 }
 
 /// The distance from 1 to the next float.
-fn epsilon(dtype: DType) -> f64 {
+pub(crate) fn epsilon(dtype: DType) -> f64 {
     to_float(dtype, from_float(dtype, 1.0) + 1) - 1.0
 }
 
@@ -90,6 +90,8 @@ pub(crate) enum Values {
     Random,
     /// NaN, infinities, both zeros and subnormals.
     Special,
+    /// Floats with so few digits that their sums are the same in any order.
+    Exact,
 }
 
 /// A reduction whose inputs every PE can work out from the seed.
@@ -114,6 +116,7 @@ impl Reduction {
         let mut random = Rng::with_seed(mix(self.seed, pe));
         let mut draw = |index| match self.values {
             Values::Special => self.special(index, &mut random),
+            Values::Exact => from_float(self.dtype, f64::from(random.i8(-15..=15)) / 16.0),
             Values::Random => self.ordinary(&mut random),
         };
         let mask = u64::MAX >> (64 - 8 * self.dtype.size());

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyshmem::{
     AtomicOp, Buffer, Cmp, DType, Error, Event, Graph, Pe, PeStream, PeTeam, ReduceOp, Result,
-    Settings, Shmem, Signal, SignalOp, Signals, Stream, Strides, SymmetricAlloc, Team, TeamRank,
-    Tensor, TensorView, UniqueId, View,
+    RmsNorm, Settings, Shmem, Signal, SignalOp, Signals, Stream, Strides, SymmetricAlloc, Team,
+    TeamRank, Tensor, TensorView, UniqueId, View,
 };
 use static_assertions::{assert_impl_all, assert_not_impl_any, assert_obj_safe};
 
@@ -78,6 +78,9 @@ fn assert_all_refused(pe: &Pe, ours: &Handles, theirs: &Handles) -> Result<()> {
             stream.reduce_scatter(team, dst, src, sum),
             stream.all_reduce(team, dst, src, sum),
             stream.all_reduce_staged(team, dst, src, sum),
+            stream.all_gather(team, &dst.as_view(), src),
+            stream.all_reduce_rms_norm(team, dst, src, RmsNorm::new(own, own)),
+            stream.all_reduce_rms_norm(team, own, own, RmsNorm::new(dst, src)),
         );
     }
     each!("buffer":

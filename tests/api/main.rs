@@ -3,6 +3,7 @@
 
 #![cfg(feature = "mock")]
 
+mod any_memory;
 mod dlpack;
 mod embedding;
 mod faults;

@@ -7,7 +7,7 @@ use std::thread;
 use std::time::Duration;
 
 use shmem_api::backend::{
-    Atomic, Event, Graph, Op, Place, PrivateMemory, Provider, Scope, Site, Turn, Wait,
+    Atomic, Event, Graph, Norm, Op, Place, PrivateMemory, Provider, Scope, Site, Turn, Wait,
 };
 use shmem_api::dynamic::Export;
 use shmem_api::{
@@ -127,6 +127,8 @@ unsafe impl Stream for AlteredStream {
         fn begin_capture() -> Result<()>;
         fn end_capture() -> Result<Arc<dyn Graph>>;
         unsafe fn replay(graph: &Arc<dyn Graph>, site: Site) -> Result<()>;
+        unsafe fn submit_norm(norm: &Norm, dst: Place, sums: (Place, usize), turn: Turn, site: Site)
+            -> Result<Option<Arc<dyn Event>>>;
     }
 
     unsafe fn submit_in_turn(
@@ -175,6 +177,12 @@ fn a_device_that_holds_on_to_lent_memory_passes_the_drop_rule() {
         let report = run(&settings("device", n_pes), false, |name| name.starts_with("drops::"));
         assert_clean(&report, n_pes);
     }
+}
+
+#[test]
+fn streams_that_take_only_symmetric_memory_get_the_rest_staged() {
+    let is_wanted = |name: &str| name.starts_with("ordinary::") || name.starts_with("norm::");
+    assert_clean(&run(&settings("device", 3), false, is_wanted), 3);
 }
 
 #[test]

@@ -297,6 +297,10 @@ unsafe impl Team for CheckTeam {
         self.slot * STAGING..(self.slot + 1) * STAGING
     }
 
+    fn takes_any_memory(&self) -> bool {
+        true
+    }
+
     unsafe fn exchange(
         &self,
         signature: &Signature,

@@ -5,8 +5,8 @@ use std::ptr;
 
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 use rustix::process::{Resource, getrlimit};
-use shmem_api::backend::Place;
-use shmem_api::internal::Room;
+use shmem_api::backend::{AnyCollective, Collective, Norm, Place};
+use shmem_api::internal::{Normaliser, Places, Room};
 use shmem_api::{Error, Result};
 
 /// The alignment of every heap, and a multiple of any page size.
@@ -39,6 +39,37 @@ impl Span {
 
     pub fn range(self) -> Range<usize> {
         self.start..self.start + self.len
+    }
+
+    pub fn part(self, offset: usize, len: usize) -> Self {
+        assert!(len <= self.len && offset <= self.len - len);
+        Self { start: self.start + offset, len, ..self }
+    }
+}
+
+/// A collective on the memory that one member chose.
+pub(super) struct Chosen {
+    any: AnyCollective,
+    pub dst: Span,
+    pub src: Span,
+}
+
+impl Chosen {
+    /// # Safety
+    /// As for [`Span::at`], of all that `any` names in a team of `size` members.
+    pub unsafe fn new(any: &AnyCollective, size: usize) -> Self {
+        let (dst, src) = (any.call.dst_range(size).len(), any.call.src_range(size).len());
+        let dst = any.norm.map_or(dst, |norm| src / norm.row_bytes() * norm.dst_row_bytes());
+        // SAFETY: the caller's promise is the same.
+        unsafe { Self { any: *any, dst: Span::at(any.dst, dst), src: Span::at(any.src, src) } }
+    }
+
+    pub fn collective(&self) -> Collective {
+        self.any.call
+    }
+
+    pub fn norm(&self) -> Option<Norm> {
+        self.any.norm
     }
 }
 
@@ -150,6 +181,23 @@ impl Memory {
         }
     }
 
+    /// Takes row `index` of a collective's norm, whose sums pass through `scratch` of `pe`'s heap.
+    pub fn normalise(
+        &mut self,
+        normaliser: &mut Normaliser,
+        chosen: &Chosen,
+        (index, sums): (usize, &[u8]),
+        (pe, scratch): (usize, usize),
+    ) {
+        let norm = chosen.any.norm.expect("it has a norm");
+        assert!(sums.len() == norm.row_bytes() && index < chosen.src.len / sums.len());
+        self.write(Span::heap(pe, scratch, sums.len()), sums);
+        let (norm, dst) = norm.skip_rows(index, chosen.any.dst);
+        // SAFETY: this is one of the rows that were vouched for.
+        unsafe { normaliser.run(self, &norm, dst, (Place::Heap { pe, offset: scratch }, 1)) }
+            .expect("loads and stores cannot fail");
+    }
+
     /// An integer of up to 8 bytes, zero-extended.
     pub fn load(&self, word: Span) -> u64 {
         let mut bytes = [0; 8];
@@ -159,6 +207,20 @@ impl Memory {
 
     pub fn store(&mut self, word: Span, value: u64) {
         self.write(word, &value.to_le_bytes()[..word.len]);
+    }
+}
+
+impl Places for Memory {
+    unsafe fn load(&mut self, dst: &mut [u8], src: Place) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        self.read(dst, unsafe { Span::at(src, dst.len()) });
+        Ok(())
+    }
+
+    unsafe fn store(&mut self, dst: Place, src: &[u8]) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        self.write(unsafe { Span::at(dst, src.len()) }, src);
+        Ok(())
     }
 }
 

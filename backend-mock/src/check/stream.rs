@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use shmem_api::backend::{Argument, Event, Graph, Kernel, Op, Place, Site};
+use shmem_api::backend::{self, AnyCollective, Argument, Event, Graph, Kernel, Op, Place, Site};
 use shmem_api::{Error, Grid, Operation, Result, Stream};
 
 use super::NAME;
 use super::engine::{Engine, Turn};
-use super::memory::Span;
+use super::memory::{Chosen, Span};
 use super::model::Call;
 use super::model::footprint::PER_RECORD;
 use super::model::hosts::Want;
@@ -96,6 +96,22 @@ unsafe impl Stream for CheckStream {
             }
         };
         self.issue_or_capture(work, self.call(operation, site))
+    }
+
+    unsafe fn submit_any(
+        &self,
+        any: &AnyCollective,
+        turn: backend::Turn,
+        site: Site,
+    ) -> Result<Option<Arc<dyn Event>>> {
+        let size = {
+            let world = &self.engine.lock().world;
+            world.teams[world.hosts[self.pe].teams[&any.call.team]].members.len()
+        };
+        // SAFETY: the caller keeps the memory allocated until the collective has run.
+        let chosen = Arc::new(unsafe { Chosen::new(any, size) });
+        self.issue_or_capture(Work::Any(chosen), self.call(any.operation(), site))?;
+        (!turn.is_captured).then(|| self.record_turn(site)).transpose()
     }
 
     unsafe fn launch(

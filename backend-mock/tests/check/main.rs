@@ -1,5 +1,6 @@
 //! The checking engine, as its users meet it. Each fault has a program and a corrected twin.
 
+mod any_memory;
 mod collectives;
 mod failures;
 mod idioms;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use shmem_api::{Cmp, Error, ReduceOp, Result, TeamRank};
+use shmem_api::{Cmp, Error, ReduceOp, Result, RmsNorm, TeamRank};
 
 use crate::{Pe, assert_has, errors, run, settings};
 
@@ -71,6 +71,28 @@ fn every_collective_of_a_large_team_is_right_with_and_without_mapped_peers() {
         })
         .unwrap();
     }
+}
+
+#[test]
+fn a_large_team_stages_views_and_normalises_them() {
+    run(&settings(SIZE), |pe| {
+        let (stream, local) = (pe.stream()?, |len| pe.alloc_local::<f32>(len));
+        let x = [pe.alloc(600)?.as_view(), local(600)?][pe.rank() % 2].clone();
+        let (residual, weight) = (local(600)?, local(100)?);
+        pe.write(&x, &[1.0; 600])?;
+        pe.write(&residual, &[4096.0 - (SIZE * SIZE) as f32; 600])?;
+        stream.all_reduce(pe.world(), &x, &x, ReduceOp::Sum)?;
+        stream.all_reduce_rms_norm(
+            pe.world(),
+            &x,
+            &x,
+            RmsNorm::new(&residual, &weight).adds_one(true),
+        )?;
+        stream.synchronize()?;
+        assert!(pe.to_vec(&residual)? == [4096.0; 600] && pe.to_vec(&x)? == [1.0; 600]);
+        Ok(())
+    })
+    .unwrap();
 }
 
 #[test]

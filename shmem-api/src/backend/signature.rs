@@ -83,6 +83,14 @@ impl Signature {
         self.with(CODES, ON_HEAP | IN_PLACE).with(DST, buffer as u64)
     }
 
+    /// Whether they differ in nothing but their placements.
+    #[inline]
+    pub(crate) fn agrees_with(&self, other: &Self) -> bool {
+        self == other
+            || self.0[CODES] & ON_HEAP == 0
+                && with_placement(*self, [0; 2]) == with_placement(*other, [0; 2])
+    }
+
     /// The same call on any memory.
     #[inline]
     pub(crate) fn anywhere(mut self) -> Self {

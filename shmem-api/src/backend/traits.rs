@@ -431,7 +431,7 @@ pub unsafe trait Stream: Send + Sync {
     /// As for [`submit`](Self::submit), and the team [takes any memory](Team::takes_any_memory).
     ///
     /// # Errors
-    /// As for `submit`.
+    /// As for `submit`. After [`Error::Unsupported`], which all members must get, the typed layer stages it.
     unsafe fn submit_any(
         &self,
         call: &AnyCollective,

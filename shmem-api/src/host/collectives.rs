@@ -15,7 +15,7 @@ use std::sync::Arc;
 use super::engine::Engine;
 use super::{BOUNCE, Transport};
 use crate::backend::{Collective, CollectiveKind as Kind};
-use crate::internal::SyncArea;
+use crate::internal::{Normaliser, SyncArea};
 use crate::reduce::Reducer;
 use crate::{Error, ReduceOp, Result};
 
@@ -27,12 +27,17 @@ const LEAST_SHARE: usize = 4 << 10;
 
 /// What one team's collectives run on.
 pub(super) struct Channel {
-    sync: SyncArea,
-    members: Arc<[usize]>,
-    rank: usize,
-    reducer: Reducer,
+    pub sync: SyncArea,
+    pub members: Arc<[usize]>,
+    pub rank: usize,
+    pub scratch: Range<usize>,
+    pub reducer: Reducer,
+    pub normaliser: Normaliser,
+    /// Room for those of a sum's sources and targets.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only vector sums use it"))]
+    pub addresses: Vec<usize>,
     /// Where each member's heap is mapped, if all are plain memory.
-    bases: Option<Vec<usize>>,
+    pub bases: Option<Vec<usize>>,
     /// The largest source that travels with the first barrier.
     eager_limit: usize,
     /// How many of the first members move the data of all.
@@ -47,6 +52,7 @@ impl Channel {
         sync: SyncArea,
         members: Arc<[usize]>,
         rank: usize,
+        scratch: Range<usize>,
     ) -> Self {
         let is_plain = transport.is_plain_memory();
         let bases = members.iter().map(|&pe| transport.base(pe).filter(|_| is_plain)).collect();
@@ -55,12 +61,47 @@ impl Channel {
         let eager_limit = eager_limit.min(SyncArea::CAPACITY);
         let has_workers = is_plain && SyncArea::is_large(members.len());
         let workers = if has_workers { SyncArea::WORKERS } else { members.len() };
-        let reducer = Reducer::default();
-        Self { sync, members, rank, reducer, bases, eager_limit, workers, arrival: None }
+        let (reducer, normaliser, addresses, arrival) = Default::default();
+        Self {
+            sync,
+            members,
+            rank,
+            scratch,
+            reducer,
+            normaliser,
+            addresses,
+            bases,
+            eager_limit,
+            workers,
+            arrival,
+        }
+    }
+
+    #[inline]
+    pub fn is_eager(&self, call: &Collective) -> bool {
+        let (size, source) = (self.members.len(), call.src_range(self.members.len()));
+        source.len() <= self.eager_limit
+            && match call.kind {
+                Kind::AllToAllV { .. } => false,
+                Kind::Broadcast(_) => true,
+                _ if SyncArea::is_large(size) => source.is_empty(),
+                Kind::AllReduce(_) => source.len() * size <= REDUNDANT_REDUCTION,
+                Kind::Barrier
+                | Kind::Sync
+                | Kind::AllGather
+                | Kind::AllToAll
+                | Kind::ReduceScatter(_) => true,
+            }
+    }
+
+    /// Whether the others need this member's source.
+    #[inline]
+    pub fn sends(&self, call: &Collective) -> bool {
+        call.piece() > 0 && !matches!(call.kind, Kind::Broadcast(root) if root != self.rank)
     }
 
     /// Each member's team rank and PE, starting with `first`, so that they do not all queue at one peer.
-    fn staggered(&self, first: usize) -> impl Iterator<Item = (usize, usize)> {
+    pub fn staggered(&self, first: usize) -> impl Iterator<Item = (usize, usize)> {
         (first..self.members.len()).chain(0..first).map(|rank| (rank, self.members[rank]))
     }
 
@@ -83,9 +124,84 @@ impl Channel {
 }
 
 /// Part `index` of `bytes` cut into `parts`, at cache lines.
-fn share(bytes: usize, parts: usize, index: usize) -> Range<usize> {
+pub(super) fn share(bytes: usize, parts: usize, index: usize) -> Range<usize> {
     let each = bytes.div_ceil(parts).next_multiple_of(64);
     (index * each).min(bytes)..((index + 1) * each).min(bytes)
+}
+
+/// A collective, on either side of the wait in its first barrier.
+pub(super) trait Steps {
+    fn call(&self) -> &Collective;
+
+    /// Enters the barrier, and gives the place of the sources that travel with it, if they do.
+    unsafe fn arrive<T: Transport>(
+        &self,
+        engine: &Engine<T>,
+        channel: &mut Channel,
+    ) -> Result<Option<usize>>;
+
+    /// All that follows it. Without a payload, `all_alike` says whether the members' placements are equal.
+    unsafe fn complete<T: Transport>(
+        &self,
+        engine: &Engine<T>,
+        channel: &mut Channel,
+        payload: Option<usize>,
+        all_alike: bool,
+    ) -> Result<()>;
+}
+
+impl Steps for Collective {
+    #[inline]
+    fn call(&self) -> &Collective {
+        self
+    }
+
+    #[inline]
+    unsafe fn arrive<T: Transport>(
+        &self,
+        engine: &Engine<T>,
+        channel: &mut Channel,
+    ) -> Result<Option<usize>> {
+        let (size, source) = (channel.members.len(), self.src_range(channel.members.len()));
+        let payload = channel.is_eager(self).then(|| channel.sync.next_payload());
+        if self.kind == Kind::Barrier {
+            engine.transport.quiet()?;
+        } else if let Some(payload) = payload.filter(|_| channel.sends(self)) {
+            // SAFETY: the source fits in the sync area's record.
+            unsafe {
+                engine.transport.copy(
+                    (engine.rank, payload),
+                    (engine.rank, source.start),
+                    source.len(),
+                )
+            }?;
+        }
+        channel.sync.arrive(engine, size, &self.signature).map(|()| payload)
+    }
+
+    unsafe fn complete<T: Transport>(
+        &self,
+        engine: &Engine<T>,
+        channel: &mut Channel,
+        payload: Option<usize>,
+        all_alike: bool,
+    ) -> Result<()> {
+        if payload.is_some() && self.piece() == 0 {
+            return Ok(());
+        }
+        if payload.is_none() && !all_alike {
+            // SAFETY: the caller's promise is the same.
+            return unsafe { engine.complete_apart(channel, self) };
+        }
+
+        // SAFETY: every member has arrived with these arguments, or has sent its source.
+        unsafe { engine.move_data(channel, self, payload) }?;
+        engine.land(channel)?;
+        if payload.is_some() {
+            return Ok(());
+        }
+        channel.sync.barrier_again(engine, &channel.members, &self.signature)
+    }
 }
 
 impl<T: Transport> Engine<T> {
@@ -93,19 +209,20 @@ impl<T: Transport> Engine<T> {
     /// it waits for a thread to run it. An eager one that finds them all there needs no thread: it is then
     /// over, and this returns true. Errors surface as those of queued work do.
     #[inline]
-    pub unsafe fn begin_collective(&self, call: &Collective) -> bool {
+    pub unsafe fn begin_collective(&self, steps: &impl Steps) -> bool {
+        let call = steps.call();
         let mut channel = self.channels[call.team].try_lock();
         let Some(Some(channel)) = channel.as_deref_mut() else { return false };
         if channel.bases.is_none() || channel.arrival.is_some() {
             return false;
         }
         // SAFETY: the caller's promise is the same.
-        let is_over = unsafe { self.arrive(channel, call) }.and_then(|payload| {
+        let is_over = unsafe { steps.arrive(self, channel) }.and_then(|payload| {
             if payload.is_some()
                 && channel.sync.fills_at_once(self, &channel.members, &call.signature)
             {
                 // SAFETY: the caller's promise is the same.
-                return unsafe { self.complete(channel, call, payload) }.map(|()| true);
+                return unsafe { steps.complete(self, channel, payload, true) }.map(|()| true);
             }
             channel.arrival = Some(payload);
             Ok(false)
@@ -116,70 +233,24 @@ impl<T: Transport> Engine<T> {
         })
     }
 
-    /// Enters the first barrier, and gives the place of the sources that travel with it, if they do.
-    #[inline]
-    unsafe fn arrive(&self, channel: &mut Channel, call: &Collective) -> Result<Option<usize>> {
-        let (size, source) = (channel.members.len(), call.src_range(channel.members.len()));
-        let is_eager = source.len() <= channel.eager_limit
-            && match call.kind {
-                Kind::AllToAllV { .. } => false,
-                Kind::Broadcast(_) => true,
-                _ if SyncArea::is_large(size) => source.is_empty(),
-                Kind::AllReduce(_) => source.len() * size <= REDUNDANT_REDUCTION,
-                Kind::Barrier
-                | Kind::Sync
-                | Kind::AllGather
-                | Kind::AllToAll
-                | Kind::ReduceScatter(_) => true,
-            };
-        let payload = is_eager.then(|| channel.sync.next_payload());
-        let sends = !source.is_empty()
-            && !matches!(call.kind, Kind::Broadcast(root) if root != channel.rank);
-        if call.kind == Kind::Barrier {
-            self.transport.quiet()?;
-        } else if let Some(payload) = payload.filter(|_| sends) {
-            // SAFETY: the source fits in the sync area's record.
-            unsafe {
-                self.transport.copy((self.rank, payload), (self.rank, source.start), source.len())
-            }?;
-        }
-        channel.sync.arrive(self, size, &call.signature).map(|()| payload)
-    }
-
-    pub unsafe fn collective(&self, call: &Collective) -> Result<()> {
+    pub unsafe fn collective(&self, steps: &impl Steps) -> Result<()> {
+        let call = steps.call();
         let mut channel = self.channels[call.team].lock();
         let channel = channel.as_mut().ok_or(Error::Finished)?;
         let payload = match channel.arrival.take() {
             Some(payload) => payload,
             // SAFETY: the caller's promise is the same.
-            None => unsafe { self.arrive(channel, call) }?,
+            None => unsafe { steps.arrive(self, channel) }?,
         };
-        channel.sync.await_members(self, &channel.members, &call.signature)?;
+        let all_alike = channel.sync.await_members(self, &channel.members, &call.signature)?;
         // SAFETY: the caller's promise is the same.
-        unsafe { self.complete(channel, call, payload) }
+        unsafe { steps.complete(self, channel, payload, all_alike) }
     }
 
-    /// All that follows the first barrier.
-    unsafe fn complete(
-        &self,
-        channel: &mut Channel,
-        call: &Collective,
-        payload: Option<usize>,
-    ) -> Result<()> {
-        if payload.is_some() && call.piece() == 0 {
-            return Ok(());
-        }
-
-        // SAFETY: every member has arrived with these arguments.
-        unsafe { self.move_data(channel, call, payload) }?;
-        // On plain memory, whoever sees a later barrier or signal sees the stores before it.
-        if channel.bases.is_none() {
-            self.transport.quiet()?;
-        }
-        if payload.is_some() {
-            return Ok(());
-        }
-        channel.sync.barrier_again(self, &channel.members, &call.signature)
+    /// On plain memory, whoever sees a later barrier or signal sees the stores before it.
+    #[inline]
+    pub(super) fn land(&self, channel: &Channel) -> Result<()> {
+        if channel.bases.is_none() { self.transport.quiet() } else { Ok(()) }
     }
 
     /// `payload` is where every member has put a copy of its source, if it has.

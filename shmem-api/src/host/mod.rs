@@ -3,6 +3,7 @@
 //! Implement [`Transport`], and wrap it in [`Emulated`]. That supplies queue-backed streams, graphs,
 //! signals, atomics, teams, collectives, mismatch detection and timeouts.
 
+mod any_memory;
 mod backlog;
 mod collectives;
 mod emulated;

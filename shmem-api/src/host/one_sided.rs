@@ -10,7 +10,7 @@ use std::{ptr, slice};
 use super::engine::Engine;
 use super::{BOUNCE, Transport, update};
 use crate::backend::{Atomic, Op, Place, SignalUpdate, Wait};
-use crate::internal::{LastCall, Wire, scan_signals};
+use crate::internal::{LastCall, Places, Wire, scan_signals};
 use crate::{Error, Result, SignalOp};
 
 impl<T: Transport> Engine<T> {
@@ -49,7 +49,10 @@ impl<T: Transport> Engine<T> {
                 }
                 Op::Fence => transport.fence(),
                 Op::Quiet => transport.quiet(),
-                Op::Copy { dst, src, bytes } => self.copy(dst, src, bytes),
+                Op::Copy { dst, src, bytes } => {
+                    self.start_copy(dst, src, bytes)?;
+                    self.finish_writing(dst)
+                }
                 Op::Fill { dst, count, width, bits } => {
                     self.fill(dst, count * width, &bits.to_le_bytes()[..width])
                 }
@@ -119,12 +122,22 @@ impl<T: Transport> Engine<T> {
 
     #[inline]
     pub unsafe fn write(&self, dst: Place, src: &[u8]) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.start_write(dst, src) }?;
+        self.finish_writing(dst)
+    }
+
+    #[inline]
+    fn finish_writing(&self, dst: Place) -> Result<()> {
+        if matches!(dst, Place::Heap { .. }) { self.transport.quiet() } else { Ok(()) }
+    }
+
+    /// It need not land before a quiet.
+    #[inline]
+    pub unsafe fn start_write(&self, dst: Place, src: &[u8]) -> Result<()> {
         match dst {
-            Place::Heap { pe, offset } => {
-                // SAFETY: the bytes are allocated.
-                unsafe { self.transport.put(pe, offset, src) }?;
-                self.transport.quiet()
-            }
+            // SAFETY: the bytes are allocated.
+            Place::Heap { pe, offset } => unsafe { self.transport.put(pe, offset, src) },
             Place::Private { address } => {
                 let _exclusive = self.private_memory.lock();
                 // SAFETY: the bytes are allocated, and the lock keeps our other accesses out.
@@ -152,18 +165,18 @@ impl<T: Transport> Engine<T> {
         }
     }
 
-    unsafe fn copy(&self, dst: Place, src: Place, bytes: usize) -> Result<()> {
+    /// It need not land before a quiet.
+    pub unsafe fn start_copy(&self, dst: Place, src: Place, bytes: usize) -> Result<()> {
         let private = |address| ptr::with_exposed_provenance_mut::<u8>(address);
         // SAFETY: both places are allocated and disjoint, and a private one is used under the lock.
         unsafe {
             match (dst, src) {
                 (Place::Heap { pe, offset }, Place::Heap { pe: from, offset: at }) => {
-                    self.transport.copy((pe, offset), (from, at), bytes)?;
-                    self.transport.quiet()
+                    self.transport.copy((pe, offset), (from, at), bytes)
                 }
                 (Place::Heap { .. }, Place::Private { address }) => {
                     let _exclusive = self.private_memory.lock();
-                    self.write(dst, slice::from_raw_parts(private(address), bytes))
+                    self.start_write(dst, slice::from_raw_parts(private(address), bytes))
                 }
                 (Place::Private { address }, Place::Heap { .. }) => {
                     let _exclusive = self.private_memory.lock();
@@ -191,5 +204,17 @@ impl<T: Transport> Engine<T> {
             }?;
         }
         self.transport.fence()
+    }
+}
+
+impl<T: Transport> Places for &Engine<T> {
+    unsafe fn load(&mut self, dst: &mut [u8], src: Place) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.read(dst, src) }
+    }
+
+    unsafe fn store(&mut self, dst: Place, src: &[u8]) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.start_write(dst, src) }
     }
 }

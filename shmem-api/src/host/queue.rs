@@ -12,12 +12,15 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use super::any_memory::on_own_heap;
 use super::backlog::Backlog;
 use super::engine::Engine;
 use super::event::{HostEvent, Pending};
 use super::{Lock, Transport};
-use crate::backend::{Argument, Event, Graph, Kernel, Op, Site, Transfer, Turn};
-use crate::internal::Prepared;
+use crate::backend::{
+    AnyCollective, Argument, Event, Graph, Kernel, Norm, Op, Place, Site, Transfer, Turn,
+};
+use crate::internal::{Normaliser, Prepared};
 use crate::{Error, Grid, Operation, Result, Stream};
 
 /// Up to this many bytes, moving them costs less than handing them to another thread.
@@ -35,6 +38,9 @@ const STUCK_AFTER: Duration = Duration::from_secs(5);
 
 enum Item {
     Op(Op),
+    /// This and the next are boxed so that they make no other item larger.
+    Any(Box<AnyCollective>),
+    Norm(Box<(Norm, Place, (Place, usize))>),
     Launch(Arc<dyn Prepared>),
     Replay(Arc<Recording>),
     WaitFor(Arc<dyn Event>, Site),
@@ -125,6 +131,17 @@ impl<T: Transport> Queue<T> {
             self.wake_worker();
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    fn note_turn(self: &Arc<Self>, turn: Turn) {
+        if turn.closes && !turn.is_captured && !self.is_clear.load(Acquire) {
+            let mut last = self.engine.last_turns[turn.team].lock();
+            if last.queue.as_ptr() != Arc::as_ptr(self) {
+                last.queue = Arc::downgrade(self);
+            }
+            last.count = self.pushed.load(Relaxed);
+        }
     }
 
     /// An event for the first `count` items, unless they have all run.
@@ -264,12 +281,21 @@ impl<T: Transport> Queue<T> {
     }
 
     fn run(&self, item: &Item) -> Result<()> {
-        // SAFETY: whoever queued the operation keeps what it names allocated until it has run.
-        let execute = |op| self.engine.status().and_then(|()| unsafe { self.engine.execute(op) });
+        let engine = &*self.engine;
         match item {
-            Item::Op(op) => execute(op),
+            // SAFETY: whoever queued the operation keeps what it names allocated until it has run.
+            Item::Op(op) => engine.status().and_then(|()| unsafe { engine.execute(op) }),
+            // SAFETY: likewise.
+            Item::Any(any) => engine.status().and_then(|()| unsafe { engine.collective(&**any) }),
+            Item::Norm(arguments) => {
+                let (norm, dst, sums) = **arguments;
+                engine.status()?;
+                // SAFETY: likewise.
+                unsafe { Normaliser::default().run(&mut &*engine, &norm, dst, sums) }?;
+                engine.transport.quiet()
+            }
             // SAFETY: whoever queued the launch vouches for it in the same way.
-            Item::Launch(launch) => unsafe { launch.run(&*self.engine) },
+            Item::Launch(launch) => unsafe { launch.run(engine) },
             Item::Replay(recording) => recording.0.iter().try_for_each(|item| self.run(item)),
             Item::WaitFor(event, site) => event.synchronize(site),
         }
@@ -348,16 +374,41 @@ unsafe impl<T: Transport> Stream for HostStream<T> {
         turn: Turn,
         _: Site,
     ) -> Result<Option<Arc<dyn Event>>> {
-        let queue = &self.0;
         // SAFETY: the caller's promise is the same.
-        unsafe { queue.run_or_enqueue(op) }?;
-        if turn.closes && !turn.is_captured && !queue.is_clear.load(Acquire) {
-            let mut last = queue.engine.last_turns[turn.team].lock();
-            if last.queue.as_ptr() != Arc::as_ptr(queue) {
-                last.queue = Arc::downgrade(queue);
-            }
-            last.count = queue.pushed.load(Relaxed);
+        unsafe { self.0.run_or_enqueue(op) }?;
+        self.0.note_turn(turn);
+        Ok(None)
+    }
+
+    unsafe fn submit_any(
+        &self,
+        any: &AnyCollective,
+        turn: Turn,
+        site: Site,
+    ) -> Result<Option<Arc<dyn Event>>> {
+        let queue = &self.0;
+        if let Some(call) = on_own_heap(any, queue.engine.rank) {
+            // SAFETY: it names the same memory.
+            return unsafe { self.submit_in_turn(&Op::Collective(call), turn, site) };
         }
+        // SAFETY: the caller's promise is the same.
+        if !(queue.is_clear.load(Acquire) && unsafe { queue.engine.begin_collective(any) }) {
+            queue.enqueue(Item::Any(Box::new(*any)))?;
+            queue.note_turn(turn);
+        }
+        Ok(None)
+    }
+
+    unsafe fn submit_norm(
+        &self,
+        norm: &Norm,
+        dst: Place,
+        sums: (Place, usize),
+        turn: Turn,
+        _: Site,
+    ) -> Result<Option<Arc<dyn Event>>> {
+        self.0.enqueue(Item::Norm(Box::new((*norm, dst, sums))))?;
+        self.0.note_turn(turn);
         Ok(None)
     }
 

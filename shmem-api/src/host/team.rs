@@ -19,6 +19,11 @@ pub(super) struct HostTeam<T> {
     sync: Lock<SyncArea>,
 }
 
+fn staging_of(slots: usize, slot: usize) -> Range<usize> {
+    let start = slots + slot * SLOT_BYTES;
+    start + STAGING..start + SLOT_BYTES
+}
+
 impl<T: Transport> HostTeam<T> {
     /// Makes the world, node and shared teams. Collective.
     pub fn builtin(engine: &Arc<Engine<T>>) -> Result<[Arc<dyn Team>; Scope::SLOTS]> {
@@ -62,6 +67,7 @@ impl<T: Transport> HostTeam<T> {
             sync(STREAM_SYNC, SyncArea::CAPACITY)?.on_stream(),
             members.clone(),
             rank,
+            staging_of(slots, slot),
         ));
         Ok(Arc::new(Self {
             engine: engine.clone(),
@@ -84,8 +90,12 @@ unsafe impl<T: Transport> Team for HostTeam<T> {
     }
 
     fn staging(&self) -> Range<usize> {
-        let start = self.slots + self.slot * SLOT_BYTES;
-        start + STAGING..start + SLOT_BYTES
+        staging_of(self.slots, self.slot)
+    }
+
+    /// In a large team a few members work for all, so the data must be where they can reach it.
+    fn takes_any_memory(&self) -> bool {
+        !SyncArea::is_large(self.members.len())
     }
 
     unsafe fn exchange(

@@ -28,6 +28,7 @@ pub use wire::Wire;
 pub use crate::backend::provider::{Registration, Wrapped};
 pub use crate::backend::signature::{PLACEMENT_WORDS, with_placement};
 use crate::backend::{Atomic, Scope, Site, Wait};
+pub use crate::norm::{Normaliser, Places};
 pub use crate::reduce::Reducer;
 pub use crate::settings::{bytes as parse_bytes, number as parse_number, variables};
 use crate::{AtomicOp, Error, Operation, Result};

@@ -3,9 +3,10 @@
 
 use std::time::Duration;
 
-use shmem_api::Operation::{AllGather, AllReduce, AllToAllV, Broadcast, Graph};
+use shmem_api::Operation::{AllGather, AllReduce, AllReduceRmsNorm, AllToAllV, Broadcast, Graph};
 use shmem_api::{
-    Buffer, Cmp, Device, Error, PeStream, ReduceOp, Result, Shmem, Signal, SignalOp, TeamRank,
+    Buffer, Cmp, Device, Error, PeStream, ReduceOp, Result, RmsNorm, Shmem, Signal, SignalOp,
+    TeamRank,
 };
 
 use crate::case::Setup::ShortTimeout;
@@ -25,7 +26,11 @@ cases! {
     different_operators_are_named: full() breaks_a_collective() needs([AllReduce]),
     different_roots_are_named: full() breaks_a_collective() needs([Broadcast]),
     different_offsets_are_named: full() breaks_a_collective() needs([AllGather]),
-    different_staged_lengths_are_named: full() breaks_a_collective() needs([AllReduce]),
+    different_ordinary_lengths_are_named: full() breaks_a_collective() needs([AllReduce]),
+    ordinary_counts_that_pick_different_algorithms_are_named: full() breaks_a_collective() needs([AllReduce]),
+    ordinary_memory_among_buffers_is_named: full() breaks_a_collective() needs([AllReduce]),
+    different_rows_of_a_norm_are_named: full() breaks_a_collective() needs([AllReduceRmsNorm]),
+    a_norm_among_plain_sums_is_named: full() breaks_a_collective() needs([AllReduceRmsNorm]),
     a_mismatch_in_a_graph_is_named: full() breaks_a_collective() needs([Graph]),
     a_mismatch_in_a_team_reaches_outsiders: full() breaks_a_collective() pes(3),
     different_host_collectives_are_named: full() ends_world() pes(2),
@@ -231,11 +236,60 @@ fn different_offsets_are_named(pe: &Tester<impl Shmem>) -> Result<()> {
     })
 }
 
-fn different_staged_lengths_are_named(pe: &Tester<impl Shmem>) -> Result<()> {
-    mismatch(pe, &["200000 x u32", "199999 x u32"], |stream, all, is_odd| {
-        let values = all.slice(usize::from(is_odd)..)?;
-        stream.all_reduce_staged(pe.world(), &values, &values, SUM)
+/// PE 0 sums `odd_len` elements of ordinary memory, and the others 200,000 of a buffer.
+#[track_caller]
+fn ordinary_mismatch(
+    pe: &Tester<impl Shmem>,
+    words: &'static [&str],
+    odd_len: usize,
+    as_views: bool,
+) -> Result<()> {
+    let ordinary = pe.alloc_local::<u32>(odd_len)?;
+    mismatch(pe, words, |stream, all, is_odd| match (is_odd, as_views) {
+        (true, _) => stream.all_reduce(pe.world(), &ordinary, &ordinary, SUM),
+        (false, true) => stream.all_reduce_staged(pe.world(), all, all, SUM),
+        (false, false) => stream.all_reduce(pe.world(), all, all, SUM),
     })
+}
+
+fn different_ordinary_lengths_are_named(pe: &Tester<impl Shmem>) -> Result<()> {
+    ordinary_mismatch(pe, &["200000 x u32", "199999 x u32"], 199_999, true)
+}
+
+fn ordinary_counts_that_pick_different_algorithms_are_named(pe: &Tester<impl Shmem>) -> Result<()> {
+    ordinary_mismatch(pe, &["200000 x u32", " 3 x u32"], 3, true)
+}
+
+fn ordinary_memory_among_buffers_is_named(pe: &Tester<impl Shmem>) -> Result<()> {
+    ordinary_mismatch(pe, &["PE 0 entered", "heap offset"], 200_000, false)
+}
+
+/// PE 0 normalises rows of 32 elements. The others have rows of `row`, or else only sum.
+#[track_caller]
+fn norm_mismatch(
+    pe: &Tester<impl Shmem>,
+    words: &'static [&str],
+    row: Option<usize>,
+) -> Result<()> {
+    let [x, residual, weight] = [(); 3].map(|()| pe.alloc_local::<f32>(64));
+    let (x, residual, weight) = (x?, residual?, weight?);
+    mismatch(pe, words, |stream, _, is_odd| match if is_odd { Some(32) } else { row } {
+        Some(row) => stream.all_reduce_rms_norm(
+            pe.world(),
+            &x,
+            &x,
+            RmsNorm::new(&residual, &weight.slice(..row)?),
+        ),
+        None => stream.all_reduce(pe.world(), &x, &x, SUM),
+    })
+}
+
+fn different_rows_of_a_norm_are_named(pe: &Tester<impl Shmem>) -> Result<()> {
+    norm_mismatch(pe, &["rows of 32", "rows of 16"], Some(16))
+}
+
+fn a_norm_among_plain_sums_is_named(pe: &Tester<impl Shmem>) -> Result<()> {
+    norm_mismatch(pe, &["all_reduce_rms_norm of 64 x f32", "all_reduce (sum) of 64 x f32"], None)
 }
 
 fn a_mismatch_in_a_graph_is_named(pe: &Tester<impl Shmem>) -> Result<()> {

@@ -43,16 +43,9 @@ fn collectives_replay_with_new_data(pe: &Tester<impl Shmem>) -> Result<()> {
     calls.extend(Call::grid(&Kind::EACH, &[(257 << 10) / 2 / pe.n_pes()], &[Placing::IN_PLACE]));
     // An odd number in all, so that a replay does not start on the same side of a double buffer.
     calls.push(Call::new(Kind::Staged(ReduceOp::Sum), 1001, Placing::SKEWED));
-    let ((_, column), stream) = (pe.split_2d(pe.world(), 2)?, pe.stream()?);
+    let (_, column) = pe.split_2d(pe.world(), 2)?;
     for team in [pe.world(), &column] {
-        let mut batch = Batch::new(pe, Some(team), DType::Bf16, &calls)?;
-        let graph = stream.capture(|stream| batch.queue(stream))?;
-        for _ in 0..3 {
-            batch.load(pe)?;
-            stream.replay(&graph)?;
-            stream.synchronize()?;
-            batch.verify(pe)?;
-        }
+        Batch::new(pe, Some(team), DType::Bf16, &calls)?.replay(pe)?;
     }
     Ok(())
 }

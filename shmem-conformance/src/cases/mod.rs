@@ -9,7 +9,9 @@ mod host_memory;
 mod kernels;
 mod limits;
 mod memory;
+mod norm;
 mod order;
+mod ordinary;
 mod reductions;
 mod refusals;
 mod signals;
@@ -37,6 +39,8 @@ pub(crate) fn all<B: Shmem>() -> Vec<Case<B>> {
         streams::cases,
         collectives::cases,
         reductions::cases,
+        ordinary::cases,
+        norm::cases,
         uneven::cases,
         teams::cases,
         tensors::cases,

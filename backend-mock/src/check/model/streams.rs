@@ -14,6 +14,7 @@ use super::order::{Clock, Epoch, Point};
 use super::schedule::Task;
 use super::shadow::Mode;
 use super::{Call, Checked, Span, Waiting, World};
+use crate::check::memory::Chosen;
 use crate::check::worker::Vouched;
 
 /// How many of a stream's synchronizing operations are kept to explain a race.
@@ -29,6 +30,8 @@ pub type Marker = Arc<OnceLock<(Clock, Instant)>>;
 pub enum Work {
     /// Any operation but a copy.
     Op(Op),
+    /// A collective on any memory.
+    Any(Arc<Chosen>),
     Copy {
         dst: Span,
         src: Span,
@@ -130,8 +133,13 @@ impl World {
     pub fn issue(&mut self, id: usize, work: Work, call: Call) -> Checked {
         self.afford(PER_RECORD, call)?;
         let (host, stream) = (&mut self.hosts[call.pe], &mut self.streams[id]);
-        if let Work::Op(Op::Collective(collective)) = work {
-            host.count_collective(host.teams[&collective.team], true);
+        let team = match &work {
+            Work::Op(Op::Collective(collective)) => Some(collective.team),
+            Work::Any(any) => Some(any.collective().team),
+            _ => None,
+        };
+        if let Some(team) = team {
+            host.count_collective(host.teams[&team], true);
         }
         let (issuer, call) =
             (self.order.clock(host.actor).clone(), Call { stream: Some(id), ..call });
@@ -204,6 +212,7 @@ impl World {
 
         match work {
             Work::Op(op) => return self.run(id, op, call, epoch),
+            Work::Any(any) => return self.enter_collective(id, any.collective(), Some(any), call),
             Work::Launch(launch) => return self.begin_launch(id, &launch, call),
             Work::Copy { dst, src } => {
                 self.touch(src, Mode::Read, call, epoch)?;
@@ -234,7 +243,7 @@ impl World {
             Op::Atomic(atomic, result) => {
                 return send(atomic.pe, None, Some(atomic), result).map(drop);
             }
-            Op::Collective(collective) => return self.enter_collective(id, collective, call),
+            Op::Collective(collective) => return self.enter_collective(id, collective, None, call),
             Op::Get(get) => self.get(get, call, epoch).map(|()| epoch.into())?,
             Op::Wait(wait, result) => {
                 let mut waiting = match self.streams[id].waiting.take() {

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use shmem_api::backend::{Collective, CollectiveKind as Kind, Scope, Signature};
-use shmem_api::internal::Reducer;
+use shmem_api::backend::{Collective, CollectiveKind as Kind, Norm, Scope, Signature};
+use shmem_api::internal::{Normaliser, Reducer};
 use shmem_api::{DType, Error, Operation, ReduceOp};
 
-use super::order::Clock;
+use super::order::{Clock, Epoch};
 use super::shadow::Mode;
-use super::{Call, Checked, Span, World};
+use super::{Call, Checked, STAGING, Span, World};
+use crate::check::memory::{Chosen, locate};
 
 /// A member that has entered a collective.
 pub struct Arrival {
@@ -20,14 +21,12 @@ pub struct Arrival {
 
 pub enum Entry {
     /// The members' bytes are gathered, unless there is a reduction.
-    Host {
-        caller: usize,
-        bytes: Vec<u8>,
-        reduction: Option<(DType, ReduceOp)>,
-    },
+    Host { caller: usize, bytes: Vec<u8>, reduction: Option<(DType, ReduceOp)> },
     Stream {
         id: usize,
         collective: Collective,
+        /// The memory that this member chose, if it could.
+        any: Option<Arc<Chosen>>,
     },
 }
 
@@ -165,6 +164,7 @@ impl World {
         &mut self,
         id: usize,
         collective: Collective,
+        any: Option<Arc<Chosen>>,
         call: Call,
     ) -> Checked {
         let (team_id, actor) =
@@ -176,15 +176,15 @@ impl World {
         let arrival = Arrival {
             call,
             signature: collective.signature,
-            entry: Entry::Stream { id, collective },
+            entry: Entry::Stream { id, collective, any },
         };
         let Some(arrivals) = self.teams[team_id].streams.arrive(rank, size, arrival) else {
             return Ok(());
         };
         let members = arrivals.iter().filter_map(|arrival| match arrival.entry {
-            Entry::Stream { id, collective } => {
+            Entry::Stream { id, collective, ref any } => {
                 let (call, actor) = (arrival.call, self.streams[id].actor);
-                Some(Member { id, actor, call, collective })
+                Some(Member { id, actor, call, collective, any: any.as_deref() })
             }
             Entry::Host { .. } => None,
         });
@@ -229,14 +229,40 @@ impl World {
                 _ => {}
             }
             self.touch(member.src(0, src), Mode::Read, call, epoch)?;
+            if let Some(norm) = member.norm() {
+                let rows = src / norm.row_bytes();
+                dst = rows * norm.dst_row_bytes();
+                self.touch_norm(norm, rows, call, epoch)?;
+            }
             self.touch(member.dst(0, dst), Mode::Write, call, epoch)?;
             self.overwrite(member.dst(0, dst));
         }
-        self.move_data(members, &counts);
+        // A PE that has failed may have unwound past the memory that it lent.
+        let is_gone = |it: &Member| it.any.is_some() && self.hosts[it.call.pe].failure.is_some();
+        if !members.iter().any(is_gone) {
+            self.move_data(members, &counts);
+        }
 
         for member in members {
             self.order.join(member.actor, &entered);
             self.complete(member.id, self.order.now(member.actor).into());
+        }
+        Ok(())
+    }
+
+    fn touch_norm(&mut self, norm: Norm, rows: usize, call: Call, epoch: Epoch) -> Checked {
+        let scales = norm.fp8.map(|(_, scales)| match norm.scale_row_bytes() {
+            0 => (scales, size_of::<f32>(), Mode::Read),
+            bytes => (scales, rows * bytes, Mode::Write),
+        });
+        let weight = (norm.weight, norm.row_bytes(), Mode::Read);
+        let residual = (norm.residual, rows * norm.row_bytes(), Mode::Write);
+        for (place, bytes, mode) in [weight, residual].into_iter().chain(scales) {
+            let (pe, start) = locate(place);
+            self.touch_bytes(pe, start..start + bytes, mode, call, epoch.into())?;
+            if mode == Mode::Write {
+                self.note_overwrite(pe, start..start + bytes);
+            }
         }
         Ok(())
     }
@@ -325,38 +351,56 @@ impl World {
         if self.vary_reductions {
             self.schedule.rng().shuffle(&mut sources);
         }
-        for at in (0..collective.piece()).step_by(Reducer::CHUNK) {
-            let bytes = Reducer::CHUNK.min(collective.piece() - at);
+        // A norm takes whole rows.
+        let step = members[0].norm().map_or(Reducer::CHUNK, |norm| norm.row_bytes());
+        let mut normaliser = Normaliser::default();
+        for (index, at) in (0..collective.piece()).step_by(step).enumerate() {
+            let bytes = step.min(collective.piece() - at);
             let load = |index: usize, input: &mut [u8]| {
                 self.memory.read(input, sources[index].src(offset + at, bytes));
                 Ok(())
             };
             let total =
                 reducer.reduce(dtype, op, sources.len(), bytes, load).expect("loads cannot fail");
-            targets.iter().for_each(|target| self.memory.write(target.dst(at, bytes), total));
+            for target in targets {
+                match target.any.filter(|any| any.norm().is_some()) {
+                    Some(any) => {
+                        let scratch = (target.call.pe, target.collective.team * STAGING);
+                        self.memory.normalise(&mut normaliser, any, (index, total), scratch);
+                    }
+                    None => self.memory.write(target.dst(at, bytes), total),
+                }
+            }
         }
     }
 }
 
 /// A stream inside a collective that all members have entered.
 #[derive(Clone, Copy)]
-struct Member {
+struct Member<'a> {
     id: usize,
     actor: u32,
     call: Call,
     collective: Collective,
+    any: Option<&'a Chosen>,
 }
 
-impl Member {
+impl Member<'_> {
+    fn norm(&self) -> Option<Norm> {
+        self.any?.norm()
+    }
+
     fn span(&self, offset: usize, bytes: usize) -> Span {
         Span::heap(self.call.pe, offset, bytes)
     }
 
     fn src(&self, offset: usize, bytes: usize) -> Span {
-        self.span(self.collective.src + offset, bytes)
+        let symmetric = self.span(self.collective.src + offset, bytes);
+        self.any.map_or(symmetric, |any| any.src.part(offset, bytes))
     }
 
     fn dst(&self, offset: usize, bytes: usize) -> Span {
-        self.span(self.collective.dst + offset, bytes)
+        let symmetric = self.span(self.collective.dst + offset, bytes);
+        self.any.map_or(symmetric, |any| any.dst.part(offset, bytes))
     }
 }

@@ -49,7 +49,7 @@ impl World {
                 continue;
             }
             self.label_call(&mut finding, *call, format_args!("entered {signature}"));
-            if let Entry::Stream { collective, .. } = entry
+            if let Entry::Stream { collective, any: None, .. } = entry
                 && collective.count > 0
             {
                 let size = team.members.len();
@@ -75,6 +75,7 @@ impl World {
             (Entry::Stream { collective: a, .. }, Entry::Stream { collective: b, .. }) => (a, b),
             _ => return "arguments",
         };
+        let is_chosen = |it: &Arrival| matches!(it.entry, Entry::Stream { any: Some(_), .. });
         let block = |pe, offset| self.block_at(Some(pe), offset).map(|(start, _)| start);
         let blocks = |call: Call, it: &Collective| [block(call.pe, it.src), block(call.pe, it.dst)];
         let is_same_kind = discriminant(&a.kind) == discriminant(&b.kind);
@@ -89,6 +90,8 @@ impl World {
             }
             _ if (a.dtype, a.width) != (b.dtype, b.width) => "element type",
             _ if a.count != b.count => "count",
+            _ if is_chosen(one) != is_chosen(other) => "whether they pass a view",
+            _ if is_chosen(one) => "row length",
             _ if blocks(one.call, a) != blocks(other.call, b) => "buffer",
             _ if (a.src, a.dst) != (b.src, b.dst) => "offset",
             _ => "arguments",

@@ -114,7 +114,7 @@ impl SyncArea {
     #[inline]
     pub fn barrier(&mut self, wire: &impl Wire, members: &[usize], call: &Signature) -> Result<()> {
         self.arrive(wire, members.len(), call)?;
-        self.await_members(wire, members, call)
+        self.await_members(wire, members, call).map(drop)
     }
 
     /// A further barrier within one call.
@@ -126,7 +126,7 @@ impl SyncArea {
         call: &Signature,
     ) -> Result<()> {
         self.advance(wire, members.len(), call)?;
-        self.await_members(wire, members, call)
+        self.await_members(wire, members, call).map(drop)
     }
 
     /// The first half of a call's first barrier, which waits for nobody.
@@ -162,7 +162,7 @@ impl SyncArea {
         let agrees = |&pe: &usize| {
             pe == wire.rank()
                 || matches!(self.has_arrived(wire, pe), Ok(true))
-                    && self.call_of(wire, pe).is_ok_and(|theirs| theirs == *call)
+                    && self.call_of(wire, pe).is_ok_and(|theirs| theirs.agrees_with(call))
         };
         !Self::is_large(members.len())
             && wire.polling().0.holds_at_once(|| members.iter().all(agrees))
@@ -182,26 +182,31 @@ impl SyncArea {
         unsafe { wire.fetch(pe, offset, bytes_of_mut(&mut call)) }.map(|()| call)
     }
 
-    /// The second half.
+    /// The second half. Unless the team is large, it gives whether the placements are equal too.
     #[inline]
     pub(crate) fn await_members(
         &self,
         wire: &impl Wire,
         members: &[usize],
         call: &Signature,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let (rank, is_large) = (wire.rank(), Self::is_large(members.len()));
         if is_large && rank != members[0] {
-            return self.await_leader(wire, members, call);
+            return self.await_leader(wire, members, call).map(|()| true);
         }
-        let (next, mut agreed) = (Cell::new(0), true);
+        let (next, mut agreed, mut all_alike) = (Cell::new(0), true, true);
         let awaited = || members[next.get()];
         self.wait(wire, members, call, awaited, || {
             while let Some(&pe) = members.get(next.get()) {
                 if !self.has_arrived(wire, pe)? {
                     return Ok(false);
                 }
-                agreed &= pe == rank || self.call_of(wire, pe)? == *call;
+                if pe != rank
+                    && let theirs = self.call_of(wire, pe)?
+                    && theirs != *call
+                {
+                    (agreed, all_alike) = (agreed && theirs.agrees_with(call), false);
+                }
                 next.set(next.get() + 1);
             }
             Ok(true)
@@ -209,8 +214,8 @@ impl SyncArea {
         match (agreed, is_large) {
             (false, _) => Err(self.mismatch(wire, members, call)?),
             // SAFETY: the word lies in the sync area.
-            (true, true) => unsafe { wire.publish(self.released(), self.epoch) },
-            (true, false) => Ok(()),
+            (true, true) => unsafe { wire.publish(self.released(), self.epoch) }.map(|()| true),
+            (true, false) => Ok(all_alike),
         }
     }
 

@@ -68,8 +68,8 @@ impl<T: Pod> Buffer<T> {
         Buffer::new(self.lease.clone(), self.offset, self.len * size_of::<T>())
     }
 
-    /// A handle to this PE's copy as a [`View`]. In a collective on views each member chooses its own memory,
-    /// and nothing is copied if all choose the same symmetric ranges.
+    /// A handle to this PE's copy as a [`View`]. In a collective on views each member chooses its own memory.
+    /// If all choose the same symmetric ranges, a team that need not stage works where they lie.
     pub fn as_view(&self) -> View<T> {
         View::new(self.region())
     }

@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 use std::panic::Location;
+use std::sync::Arc;
 
 use super::PeStream;
 use super::collectives::without_data;
@@ -10,6 +11,7 @@ use super::turns::InTurn;
 use crate::backend::{AnyCollective, Collective, CollectiveKind as Kind, Op, Place};
 use crate::typed::memory::operand::{Operand, Region};
 use crate::typed::team::PeTeam;
+use crate::typed::world::lease::Lease;
 use crate::{DType, Error, Result};
 
 impl PeStream {
@@ -23,7 +25,7 @@ impl PeStream {
         dst: Region,
         src: Region,
     ) -> Result<()> {
-        let backend = team.in_world(&self.world)?;
+        team.in_world(&self.world)?;
         let [to, from] = [dst, src].map(|region| {
             let Region { lease, len, .. } = region;
             Operand { lease, offset: region.position(), len, width, dtype, shape: None }
@@ -34,19 +36,37 @@ impl PeStream {
             return self.handshake(team, Kind::Sync, call.signature);
         }
         let call = AnyCollective { call, dst: dst.place, src: src.place, norm: None };
-        let (leases, site) = ([&team.lease, dst.lease, src.lease], Location::caller());
-        if backend.takes_any_memory() {
-            // SAFETY: the description was checked against both sides and the team.
-            return unsafe { self.take_turn(team, &leases, site, |turn| turn.submit_any(&call)) };
+        // SAFETY: the description was checked against both sides and the team.
+        unsafe { self.submit_on_any(team, &call, &[&team.lease, dst.lease, src.lease]) }
+    }
+
+    /// # Safety
+    /// As for [`take_turn`](Self::take_turn).
+    #[inline]
+    #[track_caller]
+    pub(super) unsafe fn submit_on_any(
+        &self,
+        team: &PeTeam,
+        call: &AnyCollective,
+        leases: &[&Arc<Lease>],
+    ) -> Result<()> {
+        let site = Location::caller();
+        if team.backend().takes_any_memory() {
+            // SAFETY: the caller's promise is the same.
+            match unsafe { self.take_turn(team, leases, site, |turn| turn.submit_any(call)) } {
+                // A backend may lend another's teams to streams of its own.
+                Err(Error::Unsupported { .. }) => {}
+                queued => return queued,
+            }
         }
-        let staged = self.or_refuse(team, kind.operation(), Staged::new(team, &call))?;
+        let staged = self.or_refuse(team, call.operation(), Staged::new(team, call))?;
         // SAFETY: each piece lies within its part of a side, and within the team's scratch.
-        unsafe { self.take_turn(team, &leases, site, |turn| staged.queue(turn)) }
+        unsafe { self.take_turn(team, leases, site, |turn| staged.queue(turn)) }
     }
 }
 
 /// A collective that runs in place in the team's scratch, on a piece of every part at a time.
-pub(super) struct Staged<'a> {
+struct Staged<'a> {
     team: &'a PeTeam,
     any: &'a AnyCollective,
     /// Which places of the scratch are filled before, and read after.
@@ -57,7 +77,7 @@ pub(super) struct Staged<'a> {
 }
 
 impl<'a> Staged<'a> {
-    pub fn new(team: &'a PeTeam, any: &'a AnyCollective) -> Result<Self> {
+    fn new(team: &'a PeTeam, any: &'a AnyCollective) -> Result<Self> {
         let (me, kind) = (team.rank().0, any.call.kind);
         let (all, mine, only) = (0..team.size(), me..me + 1, 0..1);
         let (before, after) = match kind {
@@ -88,7 +108,7 @@ impl<'a> Staged<'a> {
     }
 
     /// Each piece carries the whole call's signature, so that unequal lengths already differ in the first.
-    pub fn queue(&self, turn: &mut InTurn) -> Result<()> {
+    fn queue(&self, turn: &mut InTurn) -> Result<()> {
         let Self { team, any: &AnyCollective { call, dst, src, norm }, piece, .. } = *self;
         let (part, start) = (call.piece(), team.backend().staging().start);
         let scratch = |offset| Place::Heap { pe: team.lease.world.rank, offset };

@@ -2,10 +2,8 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::panic::Location;
 
 use super::PeStream;
-use super::any_memory::Staged;
 use super::collectives::without_data;
 use crate::backend::{AnyCollective, Collective, CollectiveKind as Kind, Norm, Scaling, Signature};
 use crate::typed::memory::Addressable;
@@ -137,7 +135,7 @@ impl PeStream {
         src: Region,
         arguments: &Arguments,
     ) -> Result<()> {
-        let backend = team.in_world(&self.world)?;
+        team.in_world(&self.world)?;
         let Arguments { residual, weight, eps, adds_one, fp8 } = *arguments;
         let scales = fp8.map_or(weight, |(_, scales)| scales);
         let leases =
@@ -159,15 +157,9 @@ impl PeStream {
         let (residual, weight) = (residual.place, weight.place);
         let fp8 = fp8.map(|(scaling, scales)| (scaling, scales.place));
         let norm = Some(Norm { dtype, row, residual, weight, eps, adds_one, fp8 });
-        let (call, site) =
-            (AnyCollective { call, dst: dst.place, src: src.place, norm }, Location::caller());
-        if backend.takes_any_memory() {
-            // SAFETY: every size was checked.
-            return unsafe { self.take_turn(team, &leases, site, |turn| turn.submit_any(&call)) };
-        }
-        let staged = self.or_refuse(team, OPERATION, Staged::new(team, &call))?;
-        // SAFETY: every size was checked, and each piece's rows fit the team's scratch.
-        unsafe { self.take_turn(team, &leases, site, |turn| staged.queue(turn)) }
+        let call = AnyCollective { call, dst: dst.place, src: src.place, norm };
+        // SAFETY: every size was checked.
+        unsafe { self.submit_on_any(team, &call, &leases) }
     }
 }
 
