@@ -1,5 +1,6 @@
 //! `anyshmem bench`: times operations through the public API, and checks their results.
 
+mod bulk;
 mod output;
 mod plot;
 mod timing;
@@ -10,7 +11,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
-use anyshmem::{Error, Pe, ReduceOp, Settings};
+use anyshmem::{Device, Error, Pe, ReduceOp, Settings};
 use clap::ValueEnum;
 
 use crate::arguments;
@@ -33,6 +34,14 @@ pub struct Args {
     /// Time the replay of a graph of many calls
     #[arg(long)]
     graph: bool,
+
+    /// Give the collectives ordinary memory in place of symmetric buffers
+    #[arg(long)]
+    ordinary: bool,
+
+    /// On a GPU, use this algorithm wherever it can run, such as one-shot-push [default: SHMEM_ALGORITHM]
+    #[arg(long, value_name = "NAME")]
+    algorithm: Option<String>,
 
     /// Print rows of op,bytes,ns in place of the table
     #[arg(long)]
@@ -69,6 +78,9 @@ fn parse_size(text: &str) -> Result<usize, String> {
 pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     let mut settings = Settings::from_env()?;
     settings.backend = args.options.backend.clone().or(settings.backend);
+    if let Some(name) = args.algorithm.as_deref().map(str::trim) {
+        settings.algorithm = (!name.eq_ignore_ascii_case("auto")).then(|| name.into());
+    }
     let is_checker = |name: &str| name.trim().eq_ignore_ascii_case("check");
     ensure!(
         !settings.backend.as_deref().is_some_and(is_checker),
@@ -76,7 +88,7 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     );
     if let Some(launch) = job_to_join(args.size.n_pes)? {
         check_size(&launch, args.size.n_pes.unwrap_or(launch.n_pes()))?;
-        anyshmem::run_with(&settings, |pe| sweep(pe, &args))?;
+        anyshmem::run_with(&settings, |pe| sweep(pe, &args, settings.algorithm.as_deref()))?;
         return Ok(ExitCode::SUCCESS);
     }
     if let Some(path) = &args.plot {
@@ -100,7 +112,13 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::from(Launcher::new(args.options)?.run(&job)?.exit_code()))
 }
 
-fn sweep(pe: &Pe, args: &Args) -> anyshmem::Result<()> {
+fn sweep(pe: &Pe, args: &Args, algorithm: Option<&str>) -> anyshmem::Result<()> {
+    if let (Some(name), Device::Cpu) = (algorithm, pe.device()) {
+        let backend = pe.backend_name();
+        return Err(Error::other(format!(
+            "only a GPU can be made to use {name}, and {backend} runs on the CPU; pass --algorithm auto"
+        )));
+    }
     let ops = if args.ops.is_empty() { Op::value_variants() } else { &args.ops };
     let sizes = if args.sizes.is_empty() {
         (3..=27).map(|power| 1 << power).collect()
@@ -108,7 +126,9 @@ fn sweep(pe: &Pe, args: &Args) -> anyshmem::Result<()> {
         args.sizes.clone()
     };
     let how = if args.graph { "graph replay" } else { "direct calls" };
-    let title = format!("{}, {} PEs, {how}", pe.backend_name(), pe.n_pes());
+    let memory = if args.ordinary { ", ordinary memory" } else { "" };
+    let forced = algorithm.map_or(String::new(), |name| format!(", {name} where it can run"));
+    let title = format!("{}, {} PEs, {how}{memory}{forced}", pe.backend_name(), pe.n_pes());
     let mut printer = (pe.rank() == 0).then(|| Printer::start(&title, args.csv)).transpose()?;
     let note = |text: String| {
         if pe.rank() == 0 {
@@ -116,7 +136,7 @@ fn sweep(pe: &Pe, args: &Args) -> anyshmem::Result<()> {
         }
     };
 
-    let bench = Bench::new(pe, args.graph)?;
+    let bench = Bench::new(pe, args.graph, args.ordinary)?;
     for (index, &op) in ops.iter().enumerate() {
         if std::env::var_os(SHOW_PROGRESS).is_some() && args.csv {
             note(format!("measuring {op} ({} of {})", index + 1, ops.len()));

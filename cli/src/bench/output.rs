@@ -23,7 +23,7 @@ impl Printer {
         printer.print(&if csv {
             "op,bytes,ns".into()
         } else {
-            format!("{title}\n{:<16}{:>9}{:>12}{:>10}", "op", "size", "latency", "GB/s")
+            format!("{title}\n{:<20}{:>9}{:>12}{:>10}", "op", "size", "latency", "GB/s")
         })?;
         Ok(printer)
     }
@@ -39,7 +39,7 @@ impl Printer {
         } else {
             "-".into()
         };
-        self.print(&format!("{op:<16}{:>9}{:>12}{bandwidth:>10}", size(bytes), time(nanoseconds)))
+        self.print(&format!("{op:<20}{:>9}{:>12}{bandwidth:>10}", size(bytes), time(nanoseconds)))
     }
 
     fn print(&mut self, line: &str) -> io::Result<()> {

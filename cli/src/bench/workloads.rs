@@ -1,14 +1,14 @@
-//! What each operation does, and what it must leave behind.
+//! The operations, and how those that move at most a word are measured.
 
 use std::fmt;
 use std::time::Duration;
 
 use anyshmem::{
-    AtomicOp, Buffer, Cmp, Element, Error, Operation, Pe, PeStream, ReduceOp, Result, SignalOp,
-    Support, TeamRank, bf16,
+    AtomicOp, Buffer, Cmp, Error, Operation, Pe, Result, SignalOp, Support, View, bf16,
 };
 use clap::ValueEnum;
 
+use super::bulk::{self, ROW_BYTES};
 use super::timing::Timer;
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -24,6 +24,8 @@ pub enum Op {
     Copy,
     AllReduceF32,
     AllReduceBf16,
+    /// With a residual and the norm, on rows of 7,168 bf16, or on one shorter row
+    AllReduceRmsNorm,
     AllToAll,
     AllGather,
     ReduceScatter,
@@ -47,6 +49,9 @@ impl Op {
             Self::AllToAll | Self::ReduceScatter => {
                 asked.iter().map(|bytes| bytes - bytes % (4 * n_pes)).collect()
             }
+            Self::AllReduceRmsNorm => {
+                asked.iter().map(|&bytes| bytes - bytes % bytes.min(ROW_BYTES)).collect()
+            }
             _ => asked.to_vec(),
         }
     }
@@ -64,26 +69,23 @@ impl Op {
     }
 }
 
-/// Element `index` of PE `rank`'s source: a scattered whole number from 1 to 16, so that sums are exact
-/// in any order and no result is zero.
-fn input(rank: usize, index: usize) -> f32 {
-    (((index as u32 ^ (rank as u32).wrapping_mul(0x632b_e5ab)).wrapping_mul(0x9e37_79b1) >> 28) + 1)
-        as f32
-}
-
 pub struct Bench<'a> {
     pe: &'a Pe,
     timer: Timer<'a>,
+    is_ordinary: bool,
 }
 
 impl<'a> Bench<'a> {
-    pub fn new(pe: &'a Pe, graph: bool) -> Result<Self> {
-        Ok(Self { pe, timer: Timer { pe, stream: pe.stream()?, graph } })
+    pub fn new(pe: &'a Pe, graph: bool, is_ordinary: bool) -> Result<Self> {
+        Ok(Self { pe, timer: Timer { pe, stream: pe.stream()?, graph }, is_ordinary })
     }
 
     /// Why `op` cannot be measured in this job, if it cannot.
     pub fn obstacle(&self, op: Op) -> Option<&'static str> {
         match op {
+            _ if self.is_ordinary && (op == Op::PutBw || !op.has_bandwidth()) => {
+                Some("it takes no ordinary memory")
+            }
             Op::PutQuiet | Op::Get | Op::FetchAdd | Op::PingpongRtt | Op::PutBw
                 if self.pe.n_pes() < 2 =>
             {
@@ -92,6 +94,11 @@ impl<'a> Bench<'a> {
             Op::FetchAdd if self.pe.supports(Operation::Atomic) == Support::Missing => {
                 Some("this job has no atomics")
             }
+            Op::AllReduceRmsNorm
+                if self.pe.supports(Operation::AllReduceRmsNorm) == Support::Missing =>
+            {
+                Some("this job has no fused norm")
+            }
             Op::AllocFree if self.timer.graph => Some("a graph cannot allocate"),
             _ => None,
         }
@@ -99,10 +106,16 @@ impl<'a> Bench<'a> {
 
     /// The nanoseconds of one call. One-sided operations go from PE 0 to PE 1.
     pub fn measure(&self, op: Op, bytes: usize) -> Result<f64> {
-        let (pe, world, len) = (self.pe, self.pe.world(), bytes / 4);
-        let (rank, n_pes, part) = (pe.rank(), pe.n_pes(), len / pe.n_pes());
-        let sum = |index| (0..n_pes).map(|rank| input(rank, index)).sum();
-        let exact = |value| value;
+        macro_rules! on_memory {
+            ($measure:ident::<$element:ty>) => {
+                if self.is_ordinary {
+                    bulk::$measure::<View<$element>>(&self.timer, bytes)
+                } else {
+                    bulk::$measure::<Buffer<$element>>(&self.timer, bytes)
+                }
+            };
+        }
+        let (pe, world) = (self.pe, self.pe.world());
         let measured = match op {
             Op::PutQuiet | Op::Get | Op::FetchAdd => self.word(op),
             Op::PingpongRtt => self.ping_pong(),
@@ -115,93 +128,20 @@ impl<'a> Bench<'a> {
             Op::AllocFree => {
                 self.timer.on_host(|| pe.free(pe.alloc::<u8>(bytes)?)).map(|timed| timed.0)
             }
-            Op::PutBw => self.bandwidth(
-                [len, len],
-                exact,
-                |stream, dst, src| if rank == 0 { stream.put(dst, src, 1) } else { Ok(()) },
-                |index| if rank == 1 { input(0, index) } else { 0.0 },
-            ),
-            Op::Copy => self.bandwidth(
-                [len, len],
-                exact,
-                |stream, dst, src| stream.copy(dst, src),
-                |index| input(rank, index),
-            ),
-            Op::AllReduceF32 => self.bandwidth(
-                [len, len],
-                exact,
-                |stream, dst, src| stream.all_reduce(world, dst, src, ReduceOp::Sum),
-                sum,
-            ),
-            Op::AllReduceBf16 => self.bandwidth(
-                [2 * len; 2],
-                bf16::from_f32,
-                |stream, dst, src| stream.all_reduce(world, dst, src, ReduceOp::Sum),
-                sum,
-            ),
-            Op::AllToAll => self.bandwidth(
-                [len, len],
-                exact,
-                |stream, dst, src| stream.all_to_all(world, dst, src),
-                |index| input(index / part, rank * part + index % part),
-            ),
-            Op::AllGather => self.bandwidth(
-                [len.saturating_mul(n_pes), len],
-                exact,
-                |stream, dst, src| stream.all_gather(world, dst, src),
-                |index| input(index / len, index % len),
-            ),
-            Op::ReduceScatter => self.bandwidth(
-                [part, len],
-                exact,
-                |stream, dst, src| stream.reduce_scatter(world, dst, src, ReduceOp::Sum),
-                |index| sum(rank * part + index),
-            ),
-            Op::Broadcast => self.bandwidth(
-                [len, len],
-                exact,
-                |stream, dst, src| stream.broadcast(world, dst, src, TeamRank(0)),
-                |index| input(0, index),
-            ),
+            Op::PutBw => bulk::put(&self.timer, bytes),
+            Op::Copy => on_memory!(copy::<f32>),
+            Op::AllReduceF32 => on_memory!(all_reduce::<f32>),
+            Op::AllReduceBf16 => on_memory!(all_reduce::<bf16>),
+            Op::AllReduceRmsNorm => on_memory!(all_reduce_rms_norm::<bf16>),
+            Op::AllToAll => on_memory!(all_to_all::<f32>),
+            Op::AllGather => on_memory!(all_gather::<f32>),
+            Op::ReduceScatter => on_memory!(reduce_scatter::<f32>),
+            Op::Broadcast => on_memory!(broadcast::<f32>),
         };
         measured.map_err(|error| match error {
             Error::Other(wrong) => Error::other(format!("{op} of {bytes} bytes: {wrong}")),
             error => error,
         })
-    }
-
-    /// `lens` are those of the destination and the source.
-    fn bandwidth<T: Element>(
-        &self,
-        lens: [usize; 2],
-        round: impl Fn(f32) -> T,
-        queue: impl Fn(&PeStream, &Buffer<T>, &Buffer<T>) -> Result<()>,
-        expected: impl Fn(usize) -> f32,
-    ) -> Result<f64> {
-        const CHUNK: usize = 1 << 18;
-        let pe = self.pe;
-        let (dst, src) = (pe.alloc::<T>(lens[0])?, pe.alloc::<T>(lens[1])?);
-        let chunks =
-            |len: usize| (0..len).step_by(CHUNK).map(move |start| start..len.min(start + CHUNK));
-        for chunk in chunks(src.len()) {
-            pe.write(
-                &src.slice(chunk.clone())?,
-                &chunk.map(|index| round(input(pe.rank(), index))).collect::<Vec<_>>(),
-            )?;
-        }
-        let (nanoseconds, _) = self.timer.on_stream(|stream| queue(stream, &dst, &src))?;
-        for chunk in chunks(dst.len()) {
-            let mut found = chunk.clone().zip(pe.to_vec(&dst.slice(chunk)?)?);
-            if let Some((index, found)) =
-                found.find(|&(index, found)| found != round(expected(index)))
-            {
-                return Err(Error::other(format!(
-                    "element {index} is {found:?}, not {}",
-                    expected(index)
-                )));
-            }
-        }
-        Ok(nanoseconds)
     }
 
     fn word(&self, op: Op) -> Result<f64> {

@@ -20,12 +20,14 @@ fn rows(args: &str) -> Vec<String> {
     stdout.lines().skip(1).map(row).collect()
 }
 
+const ON_ANY_MEMORY: &str = "copy all_reduce_f32 all_reduce_bf16 all_reduce_rms_norm all_to_all \
+    all_gather reduce_scatter broadcast";
+
 #[test]
 fn every_operation_has_a_row_and_all_but_allocation_replay() {
     let words = ["put_quiet,8", "get,8", "fetch_add,8", "pingpong_rtt,8", "barrier_all,0"];
     let bulk =
-        "put_bw copy all_reduce_f32 all_reduce_bf16 all_to_all all_gather reduce_scatter broadcast";
-    let bulk = bulk.split(' ').map(|op| format!("{op},4096"));
+        ["put_bw"].into_iter().chain(ON_ANY_MEMORY.split(' ')).map(|op| format!("{op},4096"));
     let mut expected: Vec<_> = words.map(String::from).into_iter().chain(bulk).collect();
     assert_eq!(rows("--sizes 4K --graph"), expected);
     expected.push("alloc_free,4096".into());
@@ -33,7 +35,15 @@ fn every_operation_has_a_row_and_all_but_allocation_replay() {
 }
 
 #[test]
+fn ordinary_memory_has_a_row_for_each_operation_that_takes_it() {
+    let expected: Vec<_> = ON_ANY_MEMORY.split(' ').map(|op| format!("{op},4096")).collect();
+    assert_eq!(rows("--sizes 4K --ordinary --algorithm auto"), expected);
+}
+
+#[test]
 fn sizes_are_cut_to_whole_parts() {
+    let norm = rows("-n 3 --ops all_reduce_rms_norm --sizes 8,32K");
+    assert_eq!(norm, ["all_reduce_rms_norm,8", "all_reduce_rms_norm,28672"]);
     assert_eq!(rows("-n 3 --ops all_to_all --sizes 8,64"), ["all_to_all,60"]);
 }
 
@@ -67,6 +77,8 @@ fn a_run_that_would_measure_nothing_fails_and_says_why() {
     for (args, why) in [
         ("-n 1 --ops pingpong_rtt", "it needs 2 PEs"),
         ("-n 3 --ops all_to_all --sizes 8", "less than 4 bytes"),
+        ("--ordinary --ops put_bw", "it takes no ordinary memory"),
+        ("--algorithm one-shot-push", "only a GPU can be made to use one-shot-push"),
         ("--backend check", "simulates time"),
         ("--sizes 7", "a multiple of 8"),
     ] {
