@@ -13,7 +13,6 @@ mod grid;
 pub mod host;
 #[doc(hidden)]
 pub mod internal;
-mod norm;
 pub mod platform;
 mod reduce;
 mod settings;
