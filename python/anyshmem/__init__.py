@@ -6,6 +6,7 @@ Importing this package needs no GPU, and imports neither PyTorch nor Triton.
 from ._collectives import (
     all_gather,
     all_reduce,
+    all_reduce_rms_norm,
     all_to_all,
     barrier,
     broadcast,
@@ -29,6 +30,7 @@ __all__ = [
     "Team",
     "all_gather",
     "all_reduce",
+    "all_reduce_rms_norm",
     "all_to_all",
     "backend_name",
     "barrier",

@@ -1,16 +1,15 @@
 """Collectives. Every member of `team`, by default the world, makes the same call.
 
-Tensors are contiguous. If both are symmetric, every member passes the same ranges and nothing is
-staged. Otherwise the data goes through the team's scratch, which all members must then do.
+Tensors are contiguous. Each member chooses its own: symmetric or ordinary, and in place or not.
 """
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
-from . import _eager
+from . import _eager, _native, _tensors, _world
 from ._teams import Team, number_of
-from ._tensors import Tensor, is_compiling, untraced
+from ._tensors import Tensor, untraced
 
 if TYPE_CHECKING:
     from torch.cuda import Stream
@@ -20,12 +19,12 @@ Reduction: TypeAlias = Literal["sum", "product", "min", "max", "and", "or", "xor
 
 def barrier(*, team: Team | None = None, stream: Stream | None = None) -> None:
     """A `quiet`, after which later work waits until every member's stream has arrived."""
-    untraced(_eager.sync_or_barrier, "barrier", number_of(team), stream)
+    _run("barrier", (), (), team, stream)
 
 
 def sync(*, team: Team | None = None, stream: Stream | None = None) -> None:
     """Later work waits until every member's stream has arrived. It completes no put."""
-    untraced(_eager.sync_or_barrier, "sync", number_of(team), stream)
+    _run("sync", (), (), team, stream)
 
 
 def broadcast(
@@ -37,14 +36,14 @@ def broadcast(
     stream: Stream | None = None,
 ) -> None:
     """Copies the `src` of the member with team rank `root` into every `dst`; with none, its `dst`."""
-    _run("broadcast", dst, src, team, stream, root=root)
+    _run("broadcast", (dst, src), ("", root), team, stream)
 
 
 def all_gather(
     dst: Tensor, src: Tensor, *, team: Team | None = None, stream: Stream | None = None
 ) -> None:
     """Fills `dst` with every member's `src`, in rank order. `src` may be this member's part of it."""
-    _run("all_gather", dst, src, team, stream)
+    _run("all_gather", (dst, src), ("", 0), team, stream)
 
 
 def all_to_all(
@@ -55,7 +54,7 @@ def all_to_all(
     stream: Stream | None = None,
 ) -> None:
     """Cuts the rows of `src` into a part for each member; `dst` gets the parts in rank order."""
-    _run("all_to_all", dst, src, team, stream)
+    _run("all_to_all", (dst, src), ("", 0), team, stream)
 
 
 def reduce_scatter(
@@ -67,7 +66,7 @@ def reduce_scatter(
     stream: Stream | None = None,
 ) -> None:
     """Reduces every member's `src`, and gives part `i` of the result to member `i`."""
-    _run("reduce_scatter", dst, src, team, stream, op=op)
+    _run("reduce_scatter", (dst, src), (op, 0), team, stream)
 
 
 def all_reduce(
@@ -82,21 +81,50 @@ def all_reduce(
 
     Elements are combined in rank order. Half types accumulate in float32 and round once.
     """
-    _run("all_reduce", dst, src, team, stream, op=op)
+    _run("all_reduce", (dst, src), (op, 0), team, stream)
+
+
+def all_reduce_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    *,
+    out: Tensor | None = None,
+    weight_bias: float = 0.0,
+    scale: Tensor | None = None,
+    scale_out: Tensor | None = None,
+    group_size: int | None = None,
+    team: Team | None = None,
+    stream: Stream | None = None,
+) -> None:
+    """Adds the sum of every member's `x` to `residual`, and gives that its RMS norm in `x` or `out`.
+
+    A row is the last dimension, of at most 16,384 elements, and its bits do not depend on the others.
+    It is multiplied by `weight_bias + weight`, where the bias is 0, or 1 as in Gemma.
+
+    An `out` of `float8_e4m3fn` gets the rows divided by a float32 scale. That is the one element of
+    `scale`, or else `scale_out` gets one for each row, or for each `group_size` elements.
+    """
+    tensors = x, residual, weight, out, scale, scale_out
+    _run("all_reduce_rms_norm", tensors, (eps, weight_bias, group_size), team, stream)
 
 
 def _run(
     name: str,
-    dst: Tensor,
-    src: Tensor | None,
+    tensors: tuple[Tensor | None, ...],
+    options: tuple[object, ...],
     team: Team | None,
     stream: Stream | None,
-    op: str = "",
-    root: int = 0,
 ) -> None:
-    if stream is None and is_compiling():
+    number = 0 if team is None else number_of(team)
+    if not _tensors.is_compiling():
+        # Not through `_eager`, to save two of Python's calls.
+        world = _world.current or _world.running()
+        _native.collective(world, name, tensors, options, number, stream)
+    elif stream is None and tensors:
         from . import _operators
 
-        _operators.trace(name, dst, src, number_of(team), op, root)
+        _operators.trace(name, tensors, options, number)
     else:
-        untraced(_eager.collective, name, dst, src, number_of(team), op, root, stream)
+        untraced(_eager.collective, name, tensors, options, number, stream)

@@ -1,8 +1,11 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias, final
+from typing import Any, TypeAlias, TypeVar, final
 
 _Description: TypeAlias = tuple[int, Sequence[int], str, int, str, str | None, object]
+# A thread, and the name of the collective that it is in.
+_Caller: TypeAlias = tuple[int, str]
+_Result = TypeVar("_Result")
 
 class ShmemError(RuntimeError): ...
 
@@ -85,13 +88,19 @@ def send_signal(
 def wait_until(world: World, stream: int, signals: _Description, cmp: str, value: int) -> None: ...
 def fence(world: World, stream: int) -> None: ...
 def quiet(world: World, stream: int) -> None: ...
-def barrier(world: World, stream: int, team: int, quiets: bool) -> None: ...
-def refuse(world: World, stream: int, team: int, name: str) -> None: ...
+def set_hooks(
+    raw_stream: Callable[[Any, str], int],
+    describe: Callable[[Any, Any, int, bool], _Description],
+    note_written: Callable[[Any], None],
+    collide: Callable[[int | None, _Caller, _Caller], None],
+) -> None: ...
+def host_collective(name: str, call: Callable[[], _Result]) -> _Result: ...
 def collective(
     world: World,
-    stream: int,
-    dst: _Description,
-    src: _Description,
+    name: str,
+    tensors: tuple[object, ...],
+    options: tuple[object, ...],
     team: int,
-    call: tuple[str, str, int],
-) -> bool: ...
+    stream: object,
+    /,
+) -> None: ...

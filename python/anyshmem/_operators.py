@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from . import _eager, _world
 from ._tensors import untraced
+
+_Kernel: TypeAlias = Callable[..., None]
 
 # Every operator claims to write this tensor. A compiler can then neither reorder two collectives nor
 # drop one whose result this PE ignores, which would leave the members in different calls. As a
@@ -18,36 +21,92 @@ with torch.inference_mode(False), torch._C._DisableTorchDispatch():
     _order = torch.nn.Parameter(torch.zeros(1, device=_world.device()), requires_grad=False)
 
 _library = torch.library.Library("anyshmem", "DEF")
-_SCHEMA = "(Tensor(a!) dst, Tensor? src, Tensor(b!) order, int team, str op, int root) -> ()"
 # With only the order of its strides fixed, Inductor would pad a long row, and so leave gaps.
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
 
 
-def _run(name: str, dst: Tensor, src: Tensor | None, order: Tensor, *call: Any) -> None:
-    _eager.collective(name, dst, src, *call)
+def _define(
+    name: str, parameters: str, run: _Kernel, expand: _Kernel, run_new: _Kernel | None = None
+) -> None:
+    """A compiler misplaces some views that a custom operator writes, but none that `copy_` does.
 
+    So while it traces `{name}_into`, `expand` calls `{name}_into_new` on new tensors and copies those.
+    """
+    outer, inner = f"{name}_into", f"{name}_into_new"
+    # The inner one always has an `out`, and so only reads `x`.
+    for operator, rest in (outer, parameters), (inner, parameters.replace("(x!)", "")):
+        _library.define(f"{operator}(Tensor(a!) order, int team, {rest}) -> ()", tags=_TAGS)
+    new = getattr(torch.ops.anyshmem, inner)
 
-def _run_or_expand(name: str, dst: Tensor, src: Tensor | None, order: Tensor, *call: Any) -> None:
-    """A compiler misplaces some views that a custom operator writes, but none that `copy_` does."""
-    if type(dst).__torch_dispatch__ is Tensor.__torch_dispatch__:
-        _eager.collective(name, dst, src, *call)
-    else:
-        result, src = dst.new_empty(dst.shape), dst if src is None else src
-        getattr(torch.ops.anyshmem, f"{name}_into_new")(result, src, order, *call)
-        dst.copy_(result)
+    def run_or_expand(order: Tensor, team: int, *arguments: Any) -> None:
+        if type(arguments[0]).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            expand(functools.partial(new, order, team), *arguments)
+        else:
+            run(order, team, *arguments)
+
+    _library.impl(outer, run_or_expand, "CompositeImplicitAutograd")
+    _library.impl(inner, run_new or run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"anyshmem::{inner}", _fake, lib=_library)
 
 
 def _fake(*arguments: object) -> None:
     """There is no result to describe. Arguments are checked when the graph runs."""
 
 
+def _move(name: str, order: Tensor, team: int, *arguments: Any) -> None:
+    _eager.collective(name, arguments[:2], arguments[2:], team)
+
+
+def _expand_move(call: _Kernel, dst: Tensor, src: Tensor | None, *options: Any) -> None:
+    result = dst.new_empty(dst.shape)
+    call(result, dst if src is None else src, *options)
+    dst.copy_(result)
+
+
+def _norm(order: Tensor, team: int, *arguments: Any) -> None:
+    _eager.collective("all_reduce_rms_norm", arguments[:6], arguments[6:], team)
+
+
+def _norm_into_new(order: Tensor, team: int, x: Tensor, residual: Tensor, *rest: Any) -> None:
+    """Inductor drops the copy in `residual = x.clone()`, though this call then gets one tensor twice."""
+    is_shared = x.untyped_storage() is residual.untyped_storage()
+    _norm(order, team, x.clone() if is_shared else x, residual, *rest)
+
+
+def _expand_norm(
+    call: _Kernel,
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    out: Tensor | None,
+    scale: Tensor | None,
+    scale_out: Tensor | None,
+    *options: Any,
+) -> None:
+    out = x if out is None else out
+    new_residual, new_out = residual.clone(), out.new_empty(out.shape)
+    new_scales = None if scale_out is None else scale_out.new_empty(scale_out.shape)
+    call(x, new_residual, weight, new_out, scale, new_scales, *options)
+    for tensor, new in (residual, new_residual), (out, new_out), (scale_out, new_scales):
+        if tensor is not None and new is not None:
+            tensor.copy_(new)
+
+
 for _name in ("broadcast", "all_gather", "all_to_all", "reduce_scatter", "all_reduce"):
-    _outer, _inner = f"{_name}_into", f"{_name}_into_new"
-    _library.define(_outer + _SCHEMA, tags=_TAGS)
-    _library.impl(_outer, functools.partial(_run_or_expand, _name), "CompositeImplicitAutograd")
-    _library.define(_inner + _SCHEMA, tags=_TAGS)
-    _library.impl(_inner, functools.partial(_run, _name), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"anyshmem::{_inner}", _fake, lib=_library)
+    _define(
+        _name,
+        "Tensor(b!) dst, Tensor? src, str op, int root",
+        functools.partial(_move, _name),
+        _expand_move,
+    )
+_define(
+    "all_reduce_rms_norm",
+    "Tensor(x!) x, Tensor(c!) residual, Tensor weight, Tensor(d!)? out, Tensor? scale, "
+    "Tensor(e!)? scale_out, float eps, float weight_bias, int? group_size",
+    _norm,
+    _expand_norm,
+    _norm_into_new,
+)
 
 
 def _is_traceable(tensor: object) -> bool:
@@ -60,8 +119,10 @@ def _is_traceable(tensor: object) -> bool:
     )
 
 
-def trace(name: str, dst: object, src: object, team: int, op: str, root: int) -> None:
-    if _is_traceable(dst) and (src is None or _is_traceable(src)):
-        getattr(torch.ops.anyshmem, f"{name}_into")(dst, src, _order, team, op, root)
+def trace(name: str, tensors: tuple[object, ...], options: tuple[object, ...], team: int) -> None:
+    # The norm's operator works on a copy of the residual, which would hide that it is given twice.
+    is_repeated = name == "all_reduce_rms_norm" and sum(each is tensors[1] for each in tensors) > 1
+    if not is_repeated and all(each is None or _is_traceable(each) for each in tensors):
+        getattr(torch.ops.anyshmem, f"{name}_into")(_order, team, *tensors, *options)
     else:
-        untraced(_eager.collective, name, dst, src, team, op, root)
+        untraced(_eager.collective, name, tensors, options, team)

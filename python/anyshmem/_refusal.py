@@ -1,4 +1,4 @@
-"""Keeps the PEs in step when Python refuses a collective's arguments.
+"""Keeps the PEs in step when Python refuses the arguments of an allocation or a split.
 
 A PE that only raised would pair its next call with the others' current one, and get wrong data.
 """
@@ -12,12 +12,6 @@ from contextlib import contextmanager, suppress
 from ._native import ShmemError
 
 
-def take_part(refused_call: Callable[..., object], *arguments: object) -> None:
-    """Makes a native call that tells the others of the refusal. Our own error says more than its."""
-    with suppress(ValueError, ShmemError):
-        refused_call(*arguments)
-
-
 @contextmanager
 def taking_part_if_refused(
     refused_call: Callable[..., object], *arguments: object
@@ -25,7 +19,9 @@ def taking_part_if_refused(
     try:
         yield
     except Exception:
-        take_part(refused_call, *arguments)
+        # This tells the others. Our own error says more than its.
+        with suppress(ValueError, ShmemError):
+            refused_call(*arguments)
         raise
 
 

@@ -8,7 +8,7 @@ import socket
 import sys
 from typing import TYPE_CHECKING, Any
 
-from . import _compiler_hook, _hip, _native, _teams, _threads, _world
+from . import _compiler_hook, _hip, _native, _teams, _tensors, _threads, _world
 from ._native import ShmemError
 
 if TYPE_CHECKING:
@@ -57,6 +57,8 @@ def init(
     _compiler_hook.install()
     if sys.modules.get("torch") is not None:
         from . import _operators  # noqa: F401
+
+        _tensors.bind_to_torch()
 
 
 def unique_id() -> bytes:

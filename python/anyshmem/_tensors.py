@@ -1,4 +1,7 @@
-"""Describes tensors and streams to the native half, which checks them."""
+"""Describes tensors and streams to the native half, which checks them.
+
+For a collective, `torch.rs` reads the plainest itself. It must accept nothing that is a flaw here.
+"""
 
 from __future__ import annotations
 
@@ -41,6 +44,12 @@ def require_torch() -> Any:
 def is_compiling() -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and bool(torch.compiler.is_compiling())
+
+
+def bind_to_torch() -> None:
+    """Spares each collective the search for PyTorch, once that has been imported."""
+    global is_compiling
+    is_compiling = sys.modules["torch"].compiler.is_compiling
 
 
 def is_capturing() -> bool:

@@ -16,46 +16,25 @@ from ._tensors import untraced
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-# In place of a team's number: allocations and splits have an order of their own.
-_HOST = -1
-
-# By team, the thread that is in a collective, and that call's name.
-_callers: dict[int, tuple[int, str]] = {}
-
-
-def exclusively(team: int, name: str, call: Callable[..., _Result], *arguments: object) -> _Result:
-    """Makes a collective call, or ends the world if another thread is in one on this team.
-
-    A lock would let each PE pick its own order, and so pair one thread's data with another's.
-    """
-    mine = threading.get_ident(), name
-    try:
-        first = _callers.setdefault(team, mine)
-        if first is not mine:
-            _collide(team, first, mine)
-        return call(*arguments)
-    finally:
-        if _callers.get(team) is mine:
-            del _callers[team]
-
 
 def host_collective(call: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """Marks a call that allocates, frees or splits."""
 
     @functools.wraps(call)
     def marked(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
-        return untraced(exclusively, _HOST, call.__name__, lambda: call(*arguments, **options))
+        return untraced(_native.host_collective, call.__name__, lambda: call(*arguments, **options))
 
     return marked
 
 
-def _collide(team: int, *callers: tuple[int, str]) -> None:
+def collide(team: int | None, *callers: tuple[int, str]) -> None:
+    """Ends the world for two threads in collectives on a team, or with none in host collectives."""
     frames, world = sys._current_frames(), _world.running()
     calls = " and ".join(f"{name} at {_site(frames.pop(thread, None))}" for thread, name in callers)
     frames.clear()
-    if len(_native.team_members(world, 0 if team == _HOST else team)) > 1:
+    if len(_native.team_members(world, team or 0)) > 1:
         where, other_fix = " on one team", ", or give each a team of its own"
-        if team == _HOST:
+        if team is None:
             where = other_fix = ""
         world.mismatch(
             f"two threads of PE {world.rank} called collectives{where} at once, {calls}; "

@@ -7,6 +7,7 @@ use anyshmem::DlPack;
 use dlpack_ffi::{
     DLDeviceType, DLManagedTensor, DLManagedTensorVersioned,
     DLPACK_FLAG_BITMASK_IS_COPIED as IS_COPIED, DLPACK_FLAG_BITMASK_READ_ONLY as READ_ONLY,
+    DLTensor,
 };
 use pyo3::exceptions::PyValueError;
 use pyo3::ffi;
@@ -64,15 +65,8 @@ pub fn describe(capsule: &Bound<'_, PyCapsule>) -> PyResult<Layout> {
             }
         }
     };
-    // SAFETY: the tensor's arrays have `ndim` entries.
-    let (shape, strides) = unsafe {
-        let entries = |first| {
-            NonNull::new(first).map(|first| NonNull::slice_from_raw_parts(first, tensor.ndim as _))
-        };
-        let [shape, strides] =
-            [tensor.shape, tensor.strides].map(|first| Some(entries(first)?.as_ref()));
-        (shape.unwrap_or_default(), strides.unwrap_or_default())
-    };
+    // SAFETY: the capsule keeps the tensor.
+    let (shape, strides) = unsafe { shape_and_strides(&tensor) };
     let (code, bits) = (tensor.dtype.code, usize::from(tensor.dtype.bits));
     let known = (KNOWN.iter())
         .find(|known| (known.code, 8 * known.width, 1) == (code, bits, tensor.dtype.lanes))
@@ -88,14 +82,34 @@ pub fn describe(capsule: &Bound<'_, PyCapsule>) -> PyResult<Layout> {
         }
         other => format!("{other:?}"),
     };
-    let packed = shape.iter().zip(strides).rev().try_fold(1, |expected, (&len, &stride)| {
-        (len == 1 || stride == expected).then_some(expected * len)
-    });
     if tensor.data.is_null() && !shape.contains(&0) {
         return Err(PyValueError::new_err("the DLPack array has no memory; pass one that has"));
     }
-    let address = tensor.data.expose_provenance() + tensor.byte_offset as usize;
-    let is_contiguous = packed.is_some() || shape.contains(&0);
+    let (address, is_contiguous) = (address(&tensor), is_contiguous(shape, strides));
     let is_read_only = flags & u64::from(READ_ONLY | IS_COPIED) != 0;
     Ok((address, shape.to_vec(), known.name, known.width, device, is_contiguous, is_read_only))
+}
+
+/// A packed tensor may have no strides.
+///
+/// # Safety
+/// The tensor's arrays are live for as long as it is borrowed.
+pub unsafe fn shape_and_strides(tensor: &DLTensor) -> (&[i64], &[i64]) {
+    let entries = |first| match NonNull::new(first) {
+        // SAFETY: each array has `ndim` entries.
+        Some(first) => unsafe { NonNull::slice_from_raw_parts(first, tensor.ndim as _).as_ref() },
+        None => &[],
+    };
+    (entries(tensor.shape), entries(tensor.strides))
+}
+
+pub fn is_contiguous(shape: &[i64], strides: &[i64]) -> bool {
+    let packed = shape.iter().zip(strides).rev().try_fold(1, |expected, (&len, &stride)| {
+        (len == 1 || stride == expected).then_some(expected * len)
+    });
+    packed.is_some() || shape.contains(&0)
+}
+
+pub fn address(tensor: &DLTensor) -> usize {
+    tensor.data.expose_provenance() + tensor.byte_offset as usize
 }

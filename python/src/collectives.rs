@@ -1,124 +1,168 @@
-//! Collectives, of symmetric tensors where they lie and of others through the team's scratch.
+//! The way of every collective from Python's objects to a stream.
 
-use anyshmem::dynamic::{self, CollectiveKind as Kind, Memory, refuse};
-use anyshmem::{Operation, PeTeam, ReduceOp, Result};
-use pyo3::exceptions::PyValueError;
+use anyshmem::dynamic::refuse;
+use anyshmem::{Device, Operation, PeStream, PeTeam, Result, Shmem};
+use pyo3::exceptions::{PyException, PyTypeError, PyValueError};
 use pyo3::prelude::*;
+use pyo3::types::{PyString, PyTuple};
 
-use crate::errors::{invalid, natural};
-use crate::operand::{Description, Operand};
-use crate::world::World;
+use crate::call::{Call, Parameter};
+use crate::callers::Claim;
+use crate::errors::{exception, invalid};
+use crate::hooks::{Hooks, run};
+use crate::moves::Move;
+use crate::norm::Norm;
+use crate::operand::Operand;
+use crate::torch::Torch;
+use crate::world::{Local, World};
 
+/// Queues the collective `name`, whose [`Call`] says what `tensors` and `options` hold.
 #[pyfunction]
-pub fn barrier(
-    py: Python<'_>,
+#[pyo3(signature = (world, name, tensors, options, team, stream, /))]
+pub fn collective<'py>(
     world: &World,
-    stream: usize,
+    name: &Bound<'py, PyString>,
+    tensors: &Bound<'py, PyTuple>,
+    options: &Bound<'py, PyTuple>,
     team: usize,
-    quiets: bool,
+    stream: &Bound<'py, PyAny>,
 ) -> PyResult<()> {
-    world.submit(py, stream, |local, stream| match quiets {
-        true => stream.barrier(local.teams.get(Operation::Barrier, team)?),
-        false => stream.sync(local.teams.get(Operation::Sync, team)?),
-    })
-}
+    use Operation::*;
+    let (py, text) = (name.py(), name.to_str()?);
+    let all =
+        [AllReduce, AllReduceRmsNorm, AllGather, ReduceScatter, AllToAll, Broadcast, Barrier, Sync];
+    let operation = (all.into_iter().find(|operation| operation.name() == text))
+        .ok_or_else(|| PyValueError::new_err(format!("there is no collective called {text:?}")))?;
 
-/// Takes part in a collective whose arguments Python has refused. It always raises.
-#[pyfunction(name = "refuse")]
-pub fn refuse_named(
-    py: Python<'_>,
-    world: &World,
-    stream: usize,
-    team: usize,
-    name: &str,
-) -> PyResult<()> {
-    let operation = named(name)?;
-    world.submit(py, stream, |local, stream| {
-        refuse(stream, local.teams.get(operation, team)?, operation, invalid(operation, "refused"))
-    })
-}
-
-fn named(name: &str) -> PyResult<Operation> {
-    (Operation::ALL.iter().copied().find(|operation| operation.name() == name))
-        .ok_or_else(|| PyValueError::new_err(format!("there is no collective called {name:?}")))
-}
-
-/// `call` is the collective's name, its reduction's, and its root. It says whether `dst` is written, which
-/// the root's is not in a broadcast in place.
-#[pyfunction]
-pub fn collective(
-    py: Python<'_>,
-    world: &World,
-    stream: usize,
-    dst: Description,
-    src: Description,
-    team: usize,
-    call: (String, String, i64),
-) -> PyResult<bool> {
-    let (name, op, root) = call;
-    let (is_in_place, mut is_written) = (dst.0 == src.0, true);
-    let operation = named(&name)?;
-    world.submit(py, stream, |local, stream| {
-        let team = local.teams.get(operation, team)?;
-        let admitted = || {
-            let dst = Operand::new(operation, "dst", dst, &world.0.device)?;
-            let src = Operand::new(operation, "src", src, &world.0.device)?;
-            dst.check_same_dtype(&src)?;
-            Ok((kind(operation, &op, root, &src, team)?, dst, src))
-        };
-        let (kind, dst, src) =
-            admitted().or_else(|error| refuse(stream, team, operation, error))?;
-        is_written = !(is_in_place && kind == Kind::Broadcast(team.rank().0));
-        let element = src.element();
-        let queue =
-            |dst: Memory, src: Memory| dynamic::collective(stream, team, kind, element, dst, src);
-        if let (Some(to), Some(from)) = (dst.if_symmetric(local), src.if_symmetric(local)) {
-            return queue(Memory::Symmetric(&to), Memory::Symmetric(&from));
-        }
-        let adopted = dst.into_ordinary(local).and_then(|dst| Ok((dst, src.into_ordinary(local)?)));
-        let (dst, src) = adopted.or_else(|error| refuse(stream, team, operation, error))?;
-        queue(Memory::Local(&dst), Memory::Local(&src))
+    let _claim = Claim::new(Some(team), name)?;
+    let mut request = Request { py, world, torch: Torch::get(py), operation, team, raw: 0 };
+    request.raw = request.raw_stream(stream).or_else(|error| {
+        request.raw = request.raw_stream(py.None().bind(py))?;
+        Err(request.refuse(error))
     })?;
-    Ok(is_written)
-}
-
-fn kind(operation: Operation, op: &str, root: i64, src: &Operand, team: &PeTeam) -> Result<Kind> {
-    let (rows, size) = (src.shape.first().copied().unwrap_or(1), team.size());
     match operation {
-        Operation::Broadcast => natural(operation, "root", root).map(Kind::Broadcast),
-        Operation::AllGather => Ok(Kind::AllGather),
-        Operation::AllToAll if rows % size != 0 => {
-            let reason = format!("{rows} rows do not divide among {size} members; pad them");
-            Err(invalid(operation, reason))
-        }
-        Operation::AllToAll => Ok(Kind::AllToAll),
-        Operation::ReduceScatter => reduction(operation, op, src).map(Kind::ReduceScatter),
-        Operation::AllReduce => reduction(operation, op, src).map(Kind::AllReduce),
-        _ => Err(invalid(operation, "this is not a collective that moves data")),
+        Barrier => request.submit(|_, stream, team| stream.barrier(team)),
+        Sync => request.submit(|_, stream, team| stream.sync(team)),
+        AllReduceRmsNorm => request.make(Norm::new(tensors, options), tensors, stream),
+        _ => request.make(Move::new(operation, options), tensors, stream),
     }
 }
 
-fn reduction(operation: Operation, op: &str, src: &Operand) -> Result<ReduceOp> {
-    if src.number().is_none() {
-        let reason = format!(
-            "dtype {} cannot be reduced; convert to an integer type, float16, bfloat16, float32 or \
-             float64",
-            src.dtype
-        );
-        return Err(invalid(operation, reason));
-    }
-    Ok(match op {
-        "sum" => ReduceOp::Sum,
-        "product" => ReduceOp::Product,
-        "min" => ReduceOp::Min,
-        "max" => ReduceOp::Max,
-        "and" => ReduceOp::And,
-        "or" => ReduceOp::Or,
-        "xor" => ReduceOp::Xor,
-        _ => {
-            let reason =
-                format!("op is {op:?}, but must be sum, product, min, max, and, or or xor");
-            return Err(invalid(operation, reason));
+struct Request<'a, 'py> {
+    py: Python<'py>,
+    world: &'a World,
+    torch: Option<&'static Torch>,
+    operation: Operation,
+    team: usize,
+    /// The stream's handle.
+    raw: usize,
+}
+
+impl Request<'_, '_> {
+    fn make<const N: usize>(
+        &self,
+        call: PyResult<impl Call<N>>,
+        tensors: &Bound<'_, PyTuple>,
+        stream: &Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        let mut operands = [const { None }; N];
+        let call = call
+            .and_then(|call| {
+                self.read(call.parameters(), tensors, stream, &mut operands).map(|()| call)
+            })
+            .map_err(|error| self.refuse(error))?;
+        let mut has_written = false;
+        self.submit(|local, stream, team| {
+            call.queue(local, stream, team, &mut operands).map(|written| has_written = written)
+        })?;
+        for (tensor, parameter) in tensors.iter_borrowed().zip(call.parameters()) {
+            if has_written && parameter.is_written && !tensor.is_none() {
+                self.note_written(&tensor)?;
+            }
         }
-    })
+        Ok(())
+    }
+
+    fn submit(
+        &self,
+        queue: impl FnOnce(&Local, &PeStream, &PeTeam) -> Result<()> + Send,
+    ) -> PyResult<()> {
+        let Self { operation, team, .. } = *self;
+        self.world.submit(self.py, self.raw, |local, stream| {
+            queue(local, stream, local.teams.get(operation, team)?)
+        })
+    }
+
+    /// A PE that only raised would pair its next call with the others' current one, and get wrong data.
+    #[cold]
+    fn refuse(&self, error: PyErr) -> PyErr {
+        if !error.is_instance_of::<PyException>(self.py) {
+            return error;
+        }
+        let operation = self.operation;
+        let refusal = invalid(operation, "refused");
+        match self.submit(|_, stream, team| refuse(stream, team, operation, refusal)) {
+            Err(ended) if !ended.is_instance_of::<PyValueError>(self.py) => ended,
+            _ => error,
+        }
+    }
+
+    fn raw_stream(&self, stream: &Bound<'_, PyAny>) -> PyResult<usize> {
+        let plain = match (self.world.0.backend.device(), self.torch) {
+            (Device::Cuda(ordinal) | Device::Hip(ordinal), Some(torch)) => {
+                torch.raw_stream(stream, ordinal)?
+            }
+            (Device::Cpu, _) if stream.is_none() => Some(0),
+            _ => None,
+        };
+        match plain {
+            Some(raw) => Ok(raw),
+            None => {
+                let hook = &Hooks::get(self.py)?.raw_stream;
+                run(self.py, hook, (stream, &self.world.0.device))?.extract()
+            }
+        }
+    }
+
+    fn read<const N: usize>(
+        &self,
+        parameters: [Parameter; N],
+        tensors: &Bound<'_, PyTuple>,
+        stream: &Bound<'_, PyAny>,
+        operands: &mut [Option<Operand>; N],
+    ) -> PyResult<()> {
+        let Self { py, operation, .. } = *self;
+        let device = self.world.0.backend.device();
+        let reader = self.torch.map(|torch| torch.reader(py)).transpose()?.flatten();
+        for ((tensor, parameter), operand) in tensors.iter_borrowed().zip(parameters).zip(operands)
+        {
+            let Parameter { name, is_written, is_optional } = parameter;
+            if is_optional && tensor.is_none() {
+                continue;
+            }
+            let plain = reader.as_ref().map(|reader| reader.read(&tensor, device, stream));
+            if let Some(contents) = plain.transpose()?.flatten() {
+                *operand = Some(Operand::plain(operation, name, contents));
+                continue;
+            }
+            let describe = &Hooks::get(py)?.describe;
+            let described = run(py, describe, (tensor, stream, self.raw, !is_written));
+            let described = described.map_err(|error| match error.get_type(py) {
+                kind if kind.is(py.get_type::<PyTypeError>()) => {
+                    PyTypeError::new_err(format!("{operation}: {name}: {}", error.value(py)))
+                }
+                _ => error,
+            })?;
+            let checked = Operand::new(operation, name, described.extract()?, &self.world.0.device);
+            *operand = Some(checked.map_err(exception)?);
+        }
+        Ok(())
+    }
+
+    fn note_written(&self, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
+        if !self.torch.map_or(Ok(false), |torch| torch.note_written(tensor))? {
+            run(self.py, &Hooks::get(self.py)?.note_written, (tensor,))?;
+        }
+        Ok(())
+    }
 }

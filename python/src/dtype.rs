@@ -11,6 +11,12 @@ pub struct Known {
     pub number: Option<DType>,
 }
 
+impl Known {
+    pub fn is_complex(&self) -> bool {
+        self.code == Code::kDLComplex.0 as u8
+    }
+}
+
 const fn number(name: &'static str, code: Code, dtype: DType) -> Known {
     Known { name, code: code.0 as u8, width: dtype.size(), number: Some(dtype) }
 }

@@ -1,18 +1,25 @@
-//! `anyshmem._native`: the checks and calls behind the Python package, which only describes tensors
-//! to it. `anyshmem/_native.pyi` has its types. It trusts the addresses that the package gives it.
+//! `anyshmem._native`: the checks and calls behind the Python package. `anyshmem/_native.pyi` has its
+//! types. It trusts the addresses in the package's descriptions of tensors.
 
+mod call;
+mod callers;
 mod capsule;
 mod collectives;
+mod direct;
 mod dtype;
 mod errors;
 mod exit;
+mod hooks;
 mod machine;
 mod memory;
+mod moves;
+mod norm;
 mod one_sided;
 mod operand;
 mod start;
 mod streams;
 mod teams;
+mod torch;
 mod warnings;
 mod watchdog;
 mod world;
@@ -21,9 +28,11 @@ mod world;
 mod _native {
     #[pymodule_export]
     use crate::{
+        callers::host_collective,
         capsule::describe,
-        collectives::{barrier, collective, refuse_named},
+        collectives::collective,
         errors::ShmemError,
+        hooks::set_hooks,
         machine::{device_bitcode, platform, vendor_variables},
         memory::{
             Array, HostRegistration, allocate, free, heap_bases, hold, in_heaps, peer_array,

@@ -1,13 +1,13 @@
 //! The streams that calls run on, and which thread's work each of them holds.
 
-use std::collections::hash_map::{Entry, HashMap};
+use std::collections::btree_map::{BTreeMap, Entry};
 
 use anyshmem::{Event, Pe, PeStream, Result};
 
 /// What Python's `threading.get_ident` gives.
 pub type ThreadId = libc::pthread_t;
 
-fn this_thread() -> ThreadId {
+pub fn this_thread() -> ThreadId {
     // SAFETY: it has no precondition.
     unsafe { libc::pthread_self() }
 }
@@ -15,11 +15,11 @@ fn this_thread() -> ThreadId {
 #[derive(Default)]
 pub struct Streams {
     /// On a GPU, by their raw handles, with the thread that used each last.
-    adopted: HashMap<usize, (PeStream, ThreadId)>,
+    adopted: BTreeMap<usize, (PeStream, ThreadId)>,
     /// On the CPU each call has one to itself, so that one thread's wait holds up no other.
     idle: Vec<PeStream>,
     /// The ends of the calls in progress on the CPU, by number.
-    calls: HashMap<u64, (Event, ThreadId)>,
+    calls: BTreeMap<u64, (Event, ThreadId)>,
     last_call: u64,
 }
 

@@ -1,6 +1,6 @@
 //! Teams, which Python and its compiled graphs name by number.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use anyshmem::{Error, Operation, Pe, PeTeam, Result, TeamRank};
 use pyo3::prelude::*;
@@ -12,7 +12,7 @@ use crate::world::{Shared, World};
 const BUILT_IN: usize = 3;
 
 pub struct Teams {
-    by_number: HashMap<usize, PeTeam>,
+    by_number: BTreeMap<usize, PeTeam>,
     /// A number is never reused, so that a stale one names no other team.
     next: usize,
 }

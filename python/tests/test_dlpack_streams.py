@@ -1,9 +1,12 @@
 """What a call tells a DLPack producer about the stream that will use its array."""
 
+from types import SimpleNamespace
+
 import anyshmem
 import numpy
 import pytest
-from anyshmem import _eager, _one_sided, _tensors
+import torch
+from anyshmem import _one_sided, _tensors
 
 CPU, CUDA, ROCM = 1, 2, 10
 
@@ -26,6 +29,12 @@ class Producer:
 class OldProducer(Producer):
     def __dlpack__(self, *, stream=None):
         return super().__dlpack__(stream=stream)
+
+
+def pretend_stream(monkeypatch, raw):
+    """A stream with this handle on the mock's device, which ignores handles."""
+    monkeypatch.setattr(torch.cuda, "Stream", SimpleNamespace)
+    return SimpleNamespace(device="cpu", cuda_stream=raw)
 
 
 @pytest.fixture(autouse=True)
@@ -51,11 +60,10 @@ def world(monkeypatch):
 )
 def test_the_producer_hears_of_the_stream(monkeypatch, kind, device_type, raw, is_capturing, named):
     dst, src = kind(device_type), kind(device_type)
-    for module in (_eager, _one_sided):
-        monkeypatch.setattr(module, "raw_stream", lambda stream, device: raw)
+    monkeypatch.setattr(_one_sided, "raw_stream", lambda stream, device: raw)
     monkeypatch.setattr(_tensors, "is_capturing", lambda: is_capturing)
     anyshmem.put(dst, src, 0)
-    anyshmem.all_reduce(dst, src)
+    anyshmem.all_reduce(dst, src, stream=pretend_stream(monkeypatch, raw))
     assert dst.streams == src.streams == [named, named]
 
 

@@ -61,6 +61,22 @@ def test_a_wrong_type_on_one_pe_never_pairs_two_different_calls(mock_jobs, wrong
     assert status == 1 and "were refused" in output and "got a sum" not in output
 
 
+@pytest.mark.parametrize("wrong", ["residual=x[:1]", "residual=None", "eps='1'", "weight_bias=2"])
+def test_a_norm_refused_on_one_pe_never_pairs_two_different_calls(mock_jobs, wrong):
+    program = f"""
+        import contextlib, numpy
+        x = numpy.ones((2, 4), "float32")
+        right = dict(residual=x + 1, weight=x[0] + 1)
+        if me == 1:
+            with contextlib.suppress(TypeError, ValueError):
+                anyshmem.all_reduce_rms_norm(x, **right | dict({wrong}))
+        anyshmem.all_reduce_rms_norm(x, **right)
+        print("got a norm")
+    """
+    status, output = mock_jobs.run(2, START + program)
+    assert status == 1 and "were refused" in output and "got a norm" not in output
+
+
 def test_the_watchdog_ends_a_pe_that_makes_no_call(mock_jobs):
     program = """
         if me == 1:

@@ -101,3 +101,21 @@ def test_a_daemon_thread_in_a_wait_does_not_hold_up_the_end(jobs, waiters, endin
     status, output = jobs.run(2, START + program)
     assert status == 0 and not re.search(r"woken|Traceback|anyshmem(?!: 2 PEs share)", output)
     assert time.monotonic() - start < 90
+
+
+def test_a_daemon_thread_inside_a_call_does_not_crash_the_exit(mock_jobs):
+    """The interpreter ends it wherever it next asks for the GIL."""
+    program = """
+        import sys
+        class Slow:
+            def __dlpack__(self, **options):
+                while True:
+                    time.sleep(0.001)
+        threading.Thread(target=anyshmem.all_reduce, args=[Slow()], daemon=True).start()
+        class Lingering:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.1)
+        sys.modules["lingering"] = Lingering()
+        time.sleep(0.1)
+    """
+    assert mock_jobs.run(1, START + program) == (0, "")

@@ -1,6 +1,7 @@
 """Each collective against `torch.distributed` over gloo, on small integers, whose sums are exact."""
 
 import gc
+import itertools
 
 import anyshmem
 import pytest
@@ -18,15 +19,20 @@ FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 INTEGERS = [torch.int8, torch.uint8, torch.int32, torch.int64]
 
 
-@pytest.fixture(params=["symmetric", "ordinary"])
-def place(request, device):
-    """Copies a CPU tensor to the device."""
+@pytest.fixture(params=["symmetric", "ordinary", "mixed"])
+def place(request, me, device):
+    """Copies a CPU tensor to the device. Mixed, each member has its own offset or ordinary memory."""
+    turns = itertools.count(me)
 
     def place(values):
         if request.param == "ordinary":
             tensor = values.to(device, copy=True)
-        else:
+        elif request.param == "symmetric":
             tensor = anyshmem.zeros(values.shape, values.dtype).copy_(values)
+        else:
+            offset, memory = next(turns) % 3, anyshmem.zeros(values.numel() + 2, values.dtype)
+            memory = memory.clone() if offset == 1 else memory
+            tensor = memory[offset:][: values.numel()].view(values.shape).copy_(values)
         anyshmem.synchronize()
         return tensor
 
@@ -123,6 +129,12 @@ def test_one_side_symmetric_and_an_odd_offset(me, n, device):
     symmetric = anyshmem.zeros(9, torch.float16)
     anyshmem.all_reduce(symmetric[3:], ordinary[1:7])
     assert symmetric.tolist() == [0] * 3 + [n * (n + 1) / 2] * 6
+
+
+def test_one_member_alone_works_in_place(place, me, n):
+    src, dst = place(torch.full((7,), me + 1.0)), place(torch.zeros(7))
+    anyshmem.all_reduce(*([src] if me == 0 else [dst, src]))
+    check(src if me == 0 else dst, torch.full((7,), n * (n + 1) / 2))
 
 
 def test_teams(place, me, n):

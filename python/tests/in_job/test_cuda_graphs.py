@@ -1,5 +1,6 @@
 import anyshmem
 import mlp
+import norms
 import pytest
 import torch
 
@@ -45,6 +46,20 @@ def test_the_compilers_own_graphs_around_a_symmetric_workspace(n, device):
     for value in range(5):
         found = step(workspace, torch.full((8,), float(value), device=device))
         assert found.tolist() == [(2 * (value + 1) * n + 1) * n + value + 1] * 8
+
+
+@pytest.mark.parametrize("form", ["in place", "per group"])
+def test_the_norm_is_captured(form):
+    captured, graph = norms.arguments(form, (3, 256)), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        anyshmem.all_reduce_rms_norm(**captured)
+    for seed in range(1, 4):
+        eager = norms.arguments(form, (3, 256), seed=seed)
+        for name in "x", "residual", "weight":
+            captured[name].copy_(eager[name])
+        graph.replay()
+        anyshmem.all_reduce_rms_norm(**eager)
+        norms.check_same_bits(captured, eager)
 
 
 def test_symmetric_and_one_sided_calls_are_captured(me, n, left, right):

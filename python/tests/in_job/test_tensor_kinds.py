@@ -1,6 +1,7 @@
 """Whatever PyTorch can hand to a call gives the right result, or an error that names the argument."""
 
 import contextlib
+import sys
 
 import anyshmem
 import pytest
@@ -55,6 +56,8 @@ HOLLOW = {
     "nested": (lambda: torch.nested.nested_tensor([ones(2), ones(3)]), "is not contiguous"),
     "expanded": (lambda: ones(1).expand(1 << 20), "is not contiguous"),
     "negated": (lambda: ones(4)._neg_view(), "is a lazily conjugated or negated"),
+    "conjugated": (lambda: ones(4).cfloat().conj(), "is a lazily conjugated or negated"),
+    "sparse rows": (lambda: ones(2, 2).to_sparse_csr(), "is not contiguous"),
     "quantized": (
         lambda: torch.quantize_per_tensor(ones(4), 0.5, 0, torch.qint8),
         "is quantized",
@@ -105,6 +108,44 @@ def test_a_subclass_is_not_believed_about_its_memory(n):
     plain = ones(8)
     all_reduce(plain[2:6].as_subclass(Boastful))
     assert plain.tolist() == [1, 1, n, n, n, n, 1, 1]
+
+
+def test_a_mode_is_not_believed_and_is_left_on(n):
+    class Boastful(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.Tensor.storage_offset:
+                return 1 << 30
+            return function(*args, **kwargs or {})
+
+    plain = ones(8)
+    middle = plain[2:6]
+    with Boastful():
+        all_reduce(middle)
+        assert middle.storage_offset() == 1 << 30
+    assert plain.tolist() == [1, 1, n, n, n, n, 1, 1]
+
+
+def test_a_dtype_that_dlpack_calls_uint8_is_not_reduced():
+    with pytest.raises(ValueError, match="dtype uint4 cannot be reduced"):
+        all_reduce(ones(4).view(torch.uint4))
+
+
+def test_only_an_uncommon_tensor_is_left_to_python(stream, device):
+    def is_described(tensor):
+        called = []
+        anyshmem.synchronize()
+        sys.setprofile(lambda frame, event, _: called.append(frame.f_code.co_name))
+        try:
+            all_reduce(tensor, stream=stream)
+        finally:
+            sys.setprofile(None)
+        anyshmem.synchronize(stream=stream)
+        assert device == "cpu" or "raw_stream" not in called
+        return "describe" in called
+
+    frozen = torch.nn.Parameter(ones(4), requires_grad=False)
+    assert not any(map(is_described, [ones(2, 3)[1], zeros(4), frozen]))
+    assert is_described(ones(4).as_subclass(type("Other", (torch.Tensor,), {})))
 
 
 def with_a_tangent():
