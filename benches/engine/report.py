@@ -51,7 +51,7 @@ def preamble(results: Results) -> Iterator[str]:
     if results.borrowed:
         yield f"**From another run, and marked †:** {origin(results.borrowed)}."
     if results.failures:
-        yield from ("", "**Rows are missing, so a better rival may be:**", "")
+        yield from ("", "**Some rows are missing:**", "")
         yield from (f"- {failure}" for failure in results.failures)
 
 

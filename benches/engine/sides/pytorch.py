@@ -14,7 +14,7 @@ from .values import Sum, ordinary
 
 DEVICE = torch.device("cuda:0")
 # Its kernels have no deadline.
-SECONDS_EACH = 10
+SECONDS_EACH = 15
 
 
 @functools.cache
