@@ -13,7 +13,7 @@ pub(crate) const KERNEL_SYNC: usize = 1280;
 pub(crate) const LAST_CALL: usize = 1536;
 /// A table of where each PE's heap is mapped, for kernels that report a failure.
 pub(crate) const CONTROL_BASES: usize = 2048;
-pub(crate) const CHANNEL_BYTES: usize = 192 << 10;
+pub(crate) const CHANNEL_BYTES: usize = 256 << 10;
 pub(crate) const TURNS_BYTES: usize = 48;
 
 const MIB: usize = 1 << 20;
@@ -33,6 +33,7 @@ pub(crate) struct Slot {
     pub turns: usize,
     /// The world rank of each member, as words; it comes next.
     pub members: usize,
+    /// The ring of direct collectives, or what the typed layer stages through.
     pub staging: Range<usize>,
 }
 
@@ -68,8 +69,11 @@ impl Layout {
         take(CONTROL_BASES + 8 * n_pes);
         let relay = take(MIB);
         let mut slot = |index| {
-            let (work, staging) =
-                if index == Scope::World as usize { (8 * MIB, 16 * MIB) } else { (MIB, MIB) };
+            let (work, staging) = if index == Scope::World as usize {
+                (14 * MIB, 17 * MIB)
+            } else {
+                (2 * MIB, 4 * MIB)
+            };
             Slot {
                 sync_area: take(SyncArea::BYTES).start,
                 channel: take(CHANNEL_BYTES).start,

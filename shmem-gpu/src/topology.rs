@@ -23,6 +23,8 @@ pub(crate) struct Topology {
     pub maps_other_gpus: bool,
     /// Whether some PE on another GPU is not mapped, and so may write to this one by a network.
     pub has_remote_gpus: bool,
+    /// For each PE, the first one that uses the same GPU.
+    pub gpus: Vec<usize>,
     /// How many PEs use this PE's GPU.
     pub sharers: usize,
     /// The most blocks in one launch. It is the same on all PEs, whose collectives need equal grids.

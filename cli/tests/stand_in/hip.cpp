@@ -157,6 +157,8 @@ static void run_grid(const Kernel* kernel, const Launch& launch, bool is_coopera
   if (traces) fprintf(stderr, "PE %ld runs %s.\n", setting("ANYSHMEM_RANK", 0), kernel->name.c_str());
   u64 blocks = (u64)launch.blocks.x * launch.blocks.y * launch.blocks.z;
   std::vector<std::thread> others;
+  // The exception: the few blocks that share a row of a norm wait for each other.
+  is_cooperative |= kernel->name.find("spread_norm") != std::string::npos;
   for (; (is_cooperative || all_at_once) && blocks > 1; blocks--) others.emplace_back(run_blocks, kernel, launch, blocks - 1, blocks);
   run_blocks(kernel, launch, 0, blocks);
   for (std::thread& other : others) other.join();

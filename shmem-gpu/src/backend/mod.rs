@@ -10,14 +10,16 @@ mod stream;
 mod support;
 mod survey;
 mod team;
+mod toolchain;
 mod vendor_teams;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 pub use shmem::GpuShmem;
-pub use start::{Toolchain, start};
+pub use start::start;
 pub use support::expected_support;
+pub use toolchain::Toolchain;
 
 use crate::collectives::Collectives;
 use crate::device::{Context, Recycler, Registered};

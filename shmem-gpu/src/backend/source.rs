@@ -1,4 +1,4 @@
-//! The source of our three modules.
+//! The source of our modules.
 
 use crate::kernels::prelude;
 pub use crate::kernels::{vendor_definitions, vendor_shim};
@@ -9,9 +9,11 @@ pub fn basic() -> String {
     prelude() + &device::source() + &one_sided::source() + &collectives::basic_source()
 }
 
-/// The collectives over peer pointers.
-pub fn direct() -> String {
-    prelude() + &collectives::direct_source()
+/// The name and source of each module of the collectives over peer pointers.
+pub fn direct() -> Vec<(String, String)> {
+    let (start, modules) = collectives::direct_sources();
+    let start = prelude() + &start;
+    modules.into_iter().map(|(name, rest)| (name, [&*start, &rest].concat())).collect()
 }
 
 /// What needs the vendor's device calls, for [`Builder::linked`](crate::kernels::Builder::linked).

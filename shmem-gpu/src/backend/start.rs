@@ -8,13 +8,12 @@ use bytemuck::{Zeroable, bytes_of, cast_slice};
 use parking_lot::{Mutex, RwLock};
 use shmem_api::backend::Scope;
 use shmem_api::internal::{Cache, SyncArea, Wire};
-use shmem_api::warnings::warn;
 use shmem_api::{Error, Result, Settings};
 
 use super::heap::Heap;
 use super::survey::Survey;
 use super::team::GpuTeam;
-use super::{Gpu, GpuShmem, source};
+use super::{Gpu, GpuShmem, Toolchain, source};
 use crate::collectives::{Collectives, forced_row};
 use crate::device::{Context, MemoryKernels, Teams};
 use crate::failure::Health;
@@ -23,19 +22,10 @@ use crate::layout::{CONTROL_BASES, Layout};
 use crate::modules::Modules;
 use crate::one_sided::OneSided;
 use crate::vendor::deadline::{COMPILING, Deadline};
-use crate::vendor::{Compiler, Driver, Library, LibraryFacts};
+use crate::vendor::{Driver, Library, LibraryFacts};
 
 /// How long a failed stream waits for the program to hear of the error: see `hold_stream` in `failure.cuh`.
 const LONGEST_HOLD: Duration = Duration::from_secs(5);
-
-/// Where a backend's kernels come from.
-#[allow(missing_debug_implementations, reason = "a compiler has nothing to show")]
-pub struct Toolchain {
-    /// The run-time compiler, or why there is none.
-    pub compiler: Result<Box<dyn Compiler>>,
-    /// [`source::basic`] in a form that the driver can load with no compiler.
-    pub prebuilt_basic: Option<&'static [u8]>,
-}
 
 /// Loads our kernels and agrees with the other PEs on how to reach each other. Collective, once the
 /// vendor's library has started on this driver's device.
@@ -54,7 +44,7 @@ pub unsafe fn start(
 ) -> Result<GpuShmem> {
     let forced = settings.algorithm.as_deref().map(forced_row).transpose()?;
     let cache = Cache::new(settings);
-    let (basic, direct) = load_kernels(&*driver, &toolchain, &cache)?;
+    let (basic, direct) = toolchain.load(&*driver, &cache, library.facts().rank)?;
     let context = Arc::new(allocate_scratch(driver, library, &basic, settings)?);
     let health = Arc::new(Health::new(context.clone(), settings.timeout)?);
     let mut sync_area = write_control_block(&health)?;
@@ -89,35 +79,6 @@ pub unsafe fn start(
     // Nobody may use a team before all its members have cleared its slot.
     gpu.health.host_barrier()?;
     Ok(GpuShmem { heap: Heap(gpu.clone()), gpu, teams })
-}
-
-/// Gives the basic kernels, and the direct collectives or the reason that there are none.
-///
-/// All are loaded at the start. Loading one later can wait for the whole device, and so for a kernel
-/// that is spinning until a peer hears from this very PE.
-fn load_kernels(
-    driver: &dyn Driver,
-    toolchain: &Toolchain,
-    cache: &Cache,
-) -> Result<(KernelTable, Result<KernelTable>)> {
-    let compile = |name, source: &str| {
-        let compiler = toolchain.compiler.as_deref().map_err(Clone::clone)?;
-        cache.get_or_make(name, &[&compiler.identity(), source], || {
-            if name == "direct" {
-                warn("compiling the collectives for this GPU, which takes about 15 s once");
-            }
-            compiler.compile(name, source)
-        })
-    };
-    let load = |source: &str, image: &[u8]| {
-        // SAFETY: the image is our own source, compiled.
-        KernelTable::new(source, |names| unsafe { driver.load(image, names) })
-    };
-    let (basic, direct) = (&source::basic(), &source::direct());
-    let basic = compile("basic", basic)
-        .and_then(|image| load(basic, &image))
-        .or_else(|error| load(basic, toolchain.prebuilt_basic.ok_or(error)?))?;
-    Ok((basic, compile("direct", direct).and_then(|image| load(direct, &image))))
 }
 
 fn allocate_scratch(

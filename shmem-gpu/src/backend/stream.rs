@@ -6,7 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use shmem_api::backend::{Argument, Event, Graph, Kernel, Op, Site, Turn};
+use shmem_api::backend::{
+    AnyCollective, Argument, Event, Graph, Kernel, Norm, Op, Place, Site, Turn,
+};
 use shmem_api::{Error, Grid, Operation, Result, Stream};
 
 use super::{Gpu, kernel};
@@ -89,6 +91,30 @@ unsafe impl Stream for GpuStream {
         let _open = self.gpu.context.open()?;
         // SAFETY: the caller's promise is the same.
         unsafe { self.gpu.collectives.submit_in_turn(op, turn, self.raw) }.map(|()| None)
+    }
+
+    unsafe fn submit_any(
+        &self,
+        call: &AnyCollective,
+        turn: Turn,
+        _: Site,
+    ) -> Result<Option<Arc<dyn Event>>> {
+        let _open = self.gpu.context.open()?;
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.gpu.collectives.submit_any(call, turn, self.raw) }.map(|()| None)
+    }
+
+    unsafe fn submit_norm(
+        &self,
+        norm: &Norm,
+        dst: Place,
+        sums: (Place, usize),
+        turn: Turn,
+        _: Site,
+    ) -> Result<Option<Arc<dyn Event>>> {
+        let _open = self.gpu.context.open()?;
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.gpu.collectives.submit_norm(norm, dst, sums, turn, self.raw) }.map(|()| None)
     }
 
     unsafe fn await_turns(&self, team: usize, _: Site) -> Result<()> {

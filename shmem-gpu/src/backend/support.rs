@@ -4,7 +4,7 @@ use shmem_api::backend::Scope;
 use shmem_api::{Operation, Support};
 
 use super::Gpu;
-use crate::collectives::{self, Kind, Request};
+use crate::collectives::{self, Kind, Request, TeamFacts};
 use crate::vendor::Atomics;
 
 struct Abilities {
@@ -12,15 +12,14 @@ struct Abilities {
     /// Whether there are atomics, and whether the program's kernels compile, by either route.
     has_atomics: bool,
     has_kernels: bool,
-    /// A collective on the world.
-    world: Request,
+    world: TeamFacts,
 }
 
 impl Abilities {
     fn support(&self, operation: Operation) -> Support {
         use Operation as Op;
         let native_or = |is_native, otherwise| if is_native { Support::Native } else { otherwise };
-        let planned = |kind| collectives::support(&Request { kind, ..self.world });
+        let planned = |kind| collectives::support(&Request::new(kind, 0, self.world));
         match operation {
             Op::PeerAccess => native_or(self.all_mapped, Support::Missing),
             Op::Atomic => native_or(self.has_atomics, Support::Missing),
@@ -32,7 +31,7 @@ impl Abilities {
             Op::AllToAll => planned(Kind::AllToAll),
             Op::AllToAllV => planned(Kind::AllToAllV),
             Op::ReduceScatter => planned(Kind::ReduceScatter),
-            Op::AllReduce => planned(Kind::AllReduce),
+            Op::AllReduce | Op::AllReduceRmsNorm => planned(Kind::AllReduce),
             Op::Start
             | Op::Finish
             | Op::Alloc
@@ -61,8 +60,7 @@ impl Abilities {
 
 pub(super) fn support(gpu: &Gpu, operation: Operation) -> Support {
     let Ok(world) = gpu.context.teams.get(Scope::World as usize) else { return Support::Missing };
-    let (topology, world) =
-        (gpu.context.topology(), gpu.collectives.request(&world, Kind::Barrier, 0, false));
+    let (topology, world) = (gpu.context.topology(), gpu.collectives.facts(&world));
     let abilities = Abilities {
         all_mapped: gpu.context.bases.iter().all(Option::is_some),
         has_atomics: topology.has_atomics || world.is_linked && topology.atomics == Atomics::All,
@@ -75,16 +73,12 @@ pub(super) fn support(gpu: &Gpu, operation: Operation) -> Support {
 /// A GPU backend's answer to [`Provider::supports`](shmem_api::backend::Provider::supports). It takes
 /// the PEs to have a compiler and a linker, and mapped ones to have links with atomics.
 pub fn expected_support(operation: Operation, all_mapped: bool) -> Support {
-    let world = Request {
-        kind: Kind::Barrier,
-        piece: 0,
-        in_place: false,
+    let world = TeamFacts {
         size: 2,
         is_direct: all_mapped,
-        scratch: 0,
-        fences: false,
         is_linked: !all_mapped,
-        vendor: None,
+        max_blocks: 1,
+        ..TeamFacts::default()
     };
     Abilities { all_mapped, has_atomics: true, has_kernels: true, world }.support(operation)
 }

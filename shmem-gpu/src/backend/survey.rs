@@ -98,6 +98,10 @@ impl Survey<'_> {
             uses_vendor: true,
             maps_other_gpus: world.iter().any(|&pe| is_elsewhere(pe) && is_mapped(pe)),
             has_remote_gpus: world.iter().any(|&pe| is_elsewhere(pe) && !is_mapped(pe)),
+            gpus: world
+                .iter()
+                .map(|&pe| if are_separate { pe } else { sharers_of(pe)[0] })
+                .collect(),
             sharers,
             max_blocks: self.gather(room)?.into_iter().fold(MAX_BLOCKS, usize::min),
             has_direct_kernels: all.iter().all(|facts| facts.has_direct_kernels != 0),

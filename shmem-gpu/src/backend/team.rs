@@ -71,10 +71,20 @@ impl GpuTeam {
         let base_of = |&pe: &usize| context.bases[pe].expect("a direct team's members are mapped");
         let bases = (context.topology().can_be_direct(&members))
             .then(|| array::from_fn(|rank| members.get(rank).map_or(0, base_of)));
+        let gpus = &context.topology().gpus;
+        let has_links = members.iter().any(|&pe| gpus[pe] != gpus[members[0]]);
         let limits = context.library()?.limits(members.len());
         let vendor = vendor.map(|raw| VendorTeam { raw, limits });
-        let state =
-            Arc::new(TeamState { members, rank, slot, scratch, bases, vendor, turns: 0.into() });
+        let state = Arc::new(TeamState {
+            members,
+            rank,
+            slot,
+            scratch,
+            bases,
+            has_links,
+            vendor,
+            turns: 0.into(),
+        });
         context.teams.insert(state.clone());
         Ok(Arc::new(Self { gpu: gpu.clone(), state, sync_area: Mutex::new(sync_area) }))
     }
@@ -92,6 +102,10 @@ unsafe impl Team for GpuTeam {
 
     fn staging(&self) -> Range<usize> {
         self.state.scratch.staging.clone()
+    }
+
+    fn takes_any_memory(&self) -> bool {
+        self.state.bases.is_some() && self.state.vendor.is_none()
     }
 
     unsafe fn exchange(

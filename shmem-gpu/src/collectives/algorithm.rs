@@ -4,7 +4,8 @@ use shmem_api::Result;
 use shmem_api::backend::{Collective, CollectiveKind, Signature};
 
 use super::exchange::Exchange;
-use crate::kernels::{codes, shared_structs};
+use super::norm::NormArgs;
+use crate::kernels::{SIGNATURE_WORDS, codes, shared_structs};
 use crate::topology::MAX_MEMBERS;
 use crate::vendor::CollectiveLimits;
 
@@ -28,15 +29,14 @@ pub(crate) struct Algorithm {
 pub(crate) enum Method {
     /// One kernel over peer pointers, for a team whose members are all mapped.
     Direct {
-        /// It follows `handshake.cuh`, `tiles.cuh` and `reduce.cuh`.
-        source: &'static str,
-        /// The name after `anyshmem_` of the `KERNEL` for the kinds that do not reduce.
-        moves: Option<&'static str>,
-        /// The name of a `template <class T, bool TUNED> void(const Call&, u32 op)` for those that do.
-        reduces: Option<&'static str>,
-        /// Given the most blocks, gives the blocks and threads wanted, and sets any arguments of its own.
-        /// The launch keeps both within their limits.
-        grid: fn(&Request, usize, &mut CallArgs) -> (usize, usize),
+        /// They follow the headers in this folder.
+        sources: &'static [&'static str],
+        entry: Entry,
+        /// The largest block. A smaller one leaves each thread more registers.
+        max_threads: usize,
+        /// Gives the blocks and threads wanted, and sets the arguments that are its own. The launch keeps
+        /// both within their limits.
+        grid: fn(&Request, &mut CallArgs) -> (usize, usize),
     },
     /// Calls of the vendor's library and kernels, between handshakes.
     Exchange {
@@ -48,6 +48,15 @@ pub(crate) enum Method {
     },
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Entry {
+    /// The name after `anyshmem_` of a `KERNEL` in the sources.
+    Kernel(&'static str),
+    /// The name of a `template <class Reduction, class Output> void(const Call&)`, which becomes a kernel
+    /// for each [`Variant`](super::source::Variant).
+    Template(&'static str),
+}
+
 codes!(Kind {
     Barrier = "KIND_BARRIER",
     Broadcast = "KIND_BROADCAST",
@@ -56,6 +65,7 @@ codes!(Kind {
     AllToAllV = "KIND_ALL_TO_ALL_V",
     ReduceScatter = "KIND_REDUCE_SCATTER",
     AllReduce = "KIND_ALL_REDUCE",
+    Norm = "KIND_NORM",
 });
 
 impl Kind {
@@ -77,48 +87,83 @@ impl Kind {
     }
 }
 
-/// All that the choice of an algorithm depends on. Members must choose alike, so it holds nothing that
-/// differs between them, apart from `fences`.
+/// All that the choice of an algorithm depends on.
+///
+/// Members must choose alike. They can differ in `fences`, and if they may `mix`, in `in_place` and
+/// `is_symmetric`. Algorithms between which those decide must therefore share a protocol and a grid.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Request {
     pub kind: Kind,
     /// The bytes that one member has for, or gets from, one other.
     pub piece: usize,
+    /// The bytes of a row, for a [`Kind::Norm`]: an all-reduce that ends in one.
+    pub row: usize,
     pub in_place: bool,
-    /// The team's.
+    /// Whether this member's source and destination are in its heap.
+    pub is_symmetric: bool,
+    /// Whether members choose their memory for themselves.
+    pub mixes: bool,
+    pub team: TeamFacts,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct TeamFacts {
     pub size: usize,
     /// Whether the members are all mapped, and have our kernels.
     pub is_direct: bool,
-    /// The size of the team's work area.
-    pub scratch: usize,
+    /// Whether they are on more than one GPU.
+    pub has_links: bool,
     /// Whether this PE's earlier kernels may have stored to another GPU.
     pub fences: bool,
     /// Whether the vendor's device calls are linked.
     pub is_linked: bool,
     /// What the vendor's collectives can do, if they are the ones to use.
     pub vendor: Option<CollectiveLimits>,
+    pub max_blocks: usize,
+    /// The units of 16 bytes in each of the two inboxes, and in the ring.
+    pub inbox_units: usize,
+    pub ring_units: usize,
+}
+
+impl TeamFacts {
+    /// The handshake needs a thread for each word, and one more.
+    pub fn least_threads(&self) -> usize {
+        self.size * SIGNATURE_WORDS + 1
+    }
 }
 
 impl Request {
-    /// The lines, of 8 bytes of data and 8 of flags, in each of the two inboxes for each sender. It is a
-    /// power of two, so that the kernels need no division.
-    pub fn inbox_lines(&self) -> usize {
-        1 << (self.scratch / (2 * self.size * 16)).clamp(1, 32 << 10).ilog2()
+    /// One on symmetric memory that is the same on all members.
+    pub fn new(kind: Kind, piece: usize, team: TeamFacts) -> Self {
+        Self { kind, piece, row: 0, in_place: false, is_symmetric: true, mixes: false, team }
+    }
+
+    pub fn scatters(&self) -> bool {
+        matches!(self.kind, Kind::AllToAll | Kind::ReduceScatter)
     }
 }
 
 shared_structs! {
-    /// The argument of a direct collective. Memory is named by heap offset. Each 64 bytes that a kernel
-    /// reads of this cost it a cache miss, so what few need comes last.
+    /// The argument of a direct collective. Each 64 bytes that a kernel reads of this cost it a cache
+    /// miss, so what few need comes last.
     CallArgs {
-        channel, inbox, inbox_lines, rank, size, kind, op, root,
-        /// As in [`Collective`]. A member's destination is at `bases[member] + dst`.
-        dst, src, piece, in_place,
-        /// An algorithm's `grid` sets these if its kernel reads them.
-        is_two_shot, tile,
+        own_base,
+        /// Addresses. If they are symmetric, `Call::on` gives a member's.
+        src, dst, piece,
+        /// The piece, if the source has one for each member.
+        part,
         /// If it is a whole turn outside a graph.
         counted_in as "Turns*",
-        own_base, signature: Signature, bases: [usize; MAX_MEMBERS], slot, keepers, linger: u64,
+        /// Heap offsets.
+        channel: u32, inbox: u32, ring: u32,
+        inbox_units: u32, rank: u32, size: u32, kind: u32, dtype: u32, op: u32, root: u32,
+        /// See [`Tiling`](super::tiling::Tiling).
+        tile: u32, tile_units: u32, tiles: u32, share: u32, split: u32, share_reciprocal: u32,
+        is_early: u32, is_streamed: u32, in_place: u32,
+        /// Whether the algorithm will use the peers' own buffers, if the handshake allows it.
+        is_symmetric: u32,
+        mixes: u32, pull_tile: u32, pull_tiles: u32, is_two_shot_pull: u32, slot: u32, keepers: u32,
+        signature: Signature, bases: [usize; MAX_MEMBERS], norm: NormArgs as "NormArgs", linger: u64,
         send_counts, recv_counts, width, src_capacity, dst_capacity,
     }
 }

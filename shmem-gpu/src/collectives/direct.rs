@@ -3,14 +3,16 @@
 use std::time::Duration;
 
 use bytemuck::Zeroable;
+use shmem_api::Result;
 use shmem_api::backend::{Collective, CollectiveKind};
-use shmem_api::{DType, ReduceOp, Result};
+use shmem_api::internal::with_placement;
 
-use super::algorithm::{CallArgs, Kind, Method, Request};
+use super::algorithm::{CallArgs, Entry, Kind, Method, Request};
 use super::algorithms::PLAN;
-use super::source::{TUNED_SUMS, instances};
+use super::norm::NormArgs;
+use super::source::Variant;
 use crate::device::{Context, TeamState};
-use crate::kernels::{KernelTable, SIGNATURE_WORDS, THREADS};
+use crate::kernels::KernelTable;
 use crate::vendor::{RawKernel, RawStream};
 
 /// Beyond this many bytes, one block makes a handshake first, whose 2 µs no longer count. The grid then
@@ -28,104 +30,116 @@ fn linger(bytes: usize, blocks: usize, keepers: usize) -> Duration {
     Duration::from_nanos(8 * alone as u64).min(Duration::from_millis(10))
 }
 
-/// One algorithm's kernels.
-#[derive(Default)]
-struct Kernels {
-    moves: Option<RawKernel>,
-    /// In the order of [`instances`].
-    reduces: Vec<RawKernel>,
+/// A collective whose memory has addresses.
+pub(super) struct Resolved<'a> {
+    pub call: &'a Collective,
+    pub request: Request,
+    pub dst: usize,
+    pub src: usize,
+    pub norm: NormArgs,
 }
 
 pub(super) struct Direct {
     /// By the row of the plan.
-    rows: Vec<Kernels>,
+    rows: Vec<Vec<(Variant, RawKernel)>>,
     handshake: RawKernel,
 }
 
 impl Direct {
     pub fn find(table: &KernelTable) -> Self {
+        let kernel = |entry, variant: Variant| match entry {
+            Entry::Kernel(name) => (variant, table.get(name)),
+            Entry::Template(name) => (variant, table.get(&variant.instance(name).0)),
+        };
         let rows = PLAN.iter().map(|(algorithm, _)| match algorithm.method {
-            Method::Direct { moves, reduces, .. } => Kernels {
-                moves: moves.map(|name| table.get(name)),
-                reduces: reduces
-                    .into_iter()
-                    .flat_map(instances)
-                    .map(|(name, _)| table.get(&name))
-                    .collect(),
-            },
-            Method::Exchange { .. } => Kernels::default(),
+            Method::Direct { entry, .. } => {
+                Variant::all(algorithm.kinds).map(|variant| kernel(entry, variant)).collect()
+            }
+            Method::Exchange { .. } => Vec::new(),
         });
         Self { rows: rows.collect(), handshake: table.get("barrier") }
     }
 
-    fn kernel(&self, row: usize, reduction: Option<(DType, ReduceOp)>) -> Option<RawKernel> {
-        let Some((dtype, op)) = reduction else { return self.rows[row].moves };
-        let tuned = TUNED_SUMS.iter().position(|&tuned| tuned == dtype && op == ReduceOp::Sum);
-        self.rows[row]
-            .reduces
-            .get(tuned.map_or(dtype as usize, |index| DType::ALL.len() + index))
-            .copied()
-    }
-
-    /// `counted_in` is the address of the team's `Turns`, or zero.
+    /// `row` is a direct one. `counted_in` is the address of the team's `Turns`, or zero.
     pub unsafe fn launch(
         &self,
         context: &Context,
         team: &TeamState,
-        (call, request, row): (&Collective, &Request, usize),
+        (&Resolved { call, ref request, dst, src, norm }, row): (&Resolved, usize),
         counted_in: usize,
         on: RawStream,
     ) -> Result<()> {
-        let (size, max_blocks) = (request.size, context.topology().max_blocks);
+        let Method::Direct { grid, max_threads, .. } = PLAN[row].0.method else {
+            unreachable!("the caller has looked")
+        };
+        let (size, piece) = (request.team.size, request.piece);
+        let has_pieces = request.scatters() || request.kind == Kind::AllGather;
+        let alignment = dst | src | norm.alignment() | if has_pieces { piece } else { 0 };
         let mut args = CallArgs {
-            channel: team.scratch.channel,
-            inbox: team.scratch.work.start,
-            inbox_lines: request.inbox_lines(),
-            rank: team.rank,
-            size,
             own_base: context.base,
+            src,
+            dst,
+            piece,
+            part: if request.scatters() { piece } else { 0 },
+            channel: team.scratch.channel as u32,
+            inbox: team.scratch.work.start as u32,
+            ring: team.scratch.staging.start as u32,
+            inbox_units: request.team.inbox_units as u32,
+            rank: team.rank as u32,
+            size: size as u32,
+            kind: request.kind as u32,
+            in_place: request.in_place.into(),
+            mixes: request.mixes.into(),
+            slot: team.slot as u32,
             signature: call.signature,
             bases: team.bases.expect("the plan has seen that the members are mapped"),
-            slot: team.slot,
-            keepers: (max_blocks / BLOCKS_PER_KEEPER).max(1),
+            norm,
+            keepers: (request.team.max_blocks / BLOCKS_PER_KEEPER).max(1) as u32,
             ..CallArgs::zeroed()
         };
-        let mut bytes = call.src_range(size).len().max(call.dst_range(size).len());
-        let mut reduction = None;
+        let (bytes, mut reduction) = (if has_pieces { piece * size } else { piece }, None);
         if let CollectiveKind::AllToAllV { send_counts, recv_counts, capacity, .. } = call.kind {
             (args.send_counts, args.recv_counts, args.width) =
                 (send_counts, recv_counts, call.width);
-            // Its buffers may hold far more than is sent.
-            (args.src_capacity, args.dst_capacity, bytes) = (call.count, capacity, request.piece);
+            (args.src_capacity, args.dst_capacity) = (call.count, capacity);
         } else if bytes > HANDSHAKE_FIRST_BEYOND {
-            args.kind = Kind::Barrier as usize;
             // SAFETY: it touches only the team's channel.
-            unsafe { start(context, self.handshake, (1, 1), 0, &mut args, on) }?;
+            unsafe {
+                start(context, self.handshake, (1, request.team.least_threads()), 0, &mut args, on)
+            }?;
         }
         if let CollectiveKind::Broadcast(root) = call.kind {
-            args.root = root;
-        } else if let CollectiveKind::AllReduce(op) | CollectiveKind::ReduceScatter(op) = call.kind
+            args.root = root as u32;
+        } else if let (
+            CollectiveKind::AllReduce(op) | CollectiveKind::ReduceScatter(op),
+            Some(dtype),
+        ) = (call.kind, call.dtype)
         {
-            (args.op, reduction) = (op as usize, call.dtype.zip(Some(op)));
+            (args.dtype, args.op, reduction) = (dtype as u32, op as u32, Some((dtype, op)));
         }
-        (args.kind, args.dst, args.src) = (request.kind as usize, call.dst, call.src);
-        (args.piece, args.in_place, args.counted_in) =
-            (request.piece, call.in_place.into(), counted_in);
-
-        let algorithm = &PLAN[row].0;
-        let (&Method::Direct { grid, .. }, Some(kernel)) =
-            (&algorithm.method, self.kernel(row, reduction))
-        else {
-            let reason = format!("{} has no kernel for it", algorithm.name);
-            return Err(context.unsupported(call.kind.operation(), reason));
-        };
-        let grid = grid(request, max_blocks, &mut args);
+        let (blocks, threads) = grid(request, &mut args);
+        let grid = (blocks, threads.max(request.team.least_threads()).min(max_threads));
+        if request.mixes && args.is_symmetric != 0 {
+            // In place, one of the two lies at another offset on each member.
+            let (dst, src) = (dst - context.base, src - context.base);
+            let whole = if request.kind == Kind::ReduceScatter { src } else { dst };
+            let placement = if request.in_place { [whole, 0] } else { [dst, src] };
+            args.signature = with_placement(call.signature, placement.map(|offset| offset as u64));
+        }
+        args.counted_in = counted_in;
+        let variant = Variant::of(reduction, request.kind == Kind::Norm, alignment % 16 == 0);
+        let &(_, kernel) = self.rows[row]
+            .iter()
+            .find(|(known, _)| *known == variant)
+            .expect("each variant has one");
         // SAFETY: a kernel touches a peer's buffers only once it has seen the same signature there, and an
         // all-to-all-v checks the counts against the capacities.
         unsafe { start(context, kernel, grid, bytes, &mut args, on) }
     }
 }
 
+/// # Safety
+/// `args` describes a checked collective, for this kernel.
 unsafe fn start(
     context: &Context,
     kernel: RawKernel,
@@ -135,10 +149,9 @@ unsafe fn start(
     on: RawStream,
 ) -> Result<()> {
     let blocks = blocks.clamp(1, context.topology().max_blocks);
-    args.linger = context.ticks(linger(bytes, blocks, args.keepers));
+    args.linger = context.ticks(linger(bytes, blocks, args.keepers as usize));
     let blocks = blocks as u32;
-    let threads =
-        threads.max(args.size * SIGNATURE_WORDS + 1).min(THREADS).next_multiple_of(64) as u32;
+    let threads = threads.next_multiple_of(64) as u32;
     // SAFETY: the caller vouches for the argument, and these kernels wait for the one before them.
     unsafe {
         context.driver.launch_overlapping(kernel, blocks, threads, bytemuck::bytes_of(args), on)

@@ -8,11 +8,13 @@ mod algorithm;
 mod algorithms;
 mod direct;
 mod exchange;
+mod norm;
 mod queue;
 mod source;
+mod tiling;
 mod turns;
 
-pub(crate) use algorithm::{Kind, Request};
+pub(crate) use algorithm::{Kind, Request, TeamFacts};
 pub(crate) use algorithms::{forced_row, support};
 pub(crate) use queue::Collectives;
-pub(crate) use source::{basic_source, direct_source, linked_source};
+pub(crate) use source::{basic_source, direct_sources, linked_source};

@@ -4,16 +4,18 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use bytemuck::Zeroable;
 use shmem_api::Result;
-use shmem_api::backend::{self, Collective, CollectiveKind, Op};
+use shmem_api::backend::{self, AnyCollective, Collective, CollectiveKind, Norm, Op, Place};
 
-use super::algorithm::{Kind, Method, Request};
+use super::algorithm::{Kind, Method, Request, TeamFacts};
 use super::algorithms::{PLAN, plan};
-use super::direct::Direct;
+use super::direct::{Direct, Resolved};
 use super::exchange::Exchange;
+use super::norm::{NormAloneArgs, NormArgs, rows_in_tile};
 use super::turns::{Turn, TurnOrder};
 use crate::device::{Context, TeamState};
-use crate::kernels::KernelTable;
+use crate::kernels::{KernelTable, THREADS};
 use crate::one_sided::OneSided;
 use crate::vendor::RawStream;
 
@@ -58,21 +60,122 @@ impl Collectives {
     }
 
     #[inline]
-    pub fn request(&self, team: &TeamState, kind: Kind, piece: usize, in_place: bool) -> Request {
-        Request {
-            kind,
-            piece,
-            in_place,
+    pub fn facts(&self, team: &TeamState) -> TeamFacts {
+        let topology = self.context.topology();
+        TeamFacts {
             size: team.members.len(),
             is_direct: team.bases.is_some(),
-            scratch: team.scratch.work.len(),
-            fences: self.context.topology().maps_other_gpus,
+            has_links: team.has_links,
+            fences: topology.maps_other_gpus,
             is_linked: self.linked.is_some(),
             vendor: team.vendor.map(|vendor| vendor.limits),
+            max_blocks: topology.max_blocks,
+            // Each unit has two more bytes on the side.
+            inbox_units: team.scratch.work.len() / (2 * (16 + 2)) / 8 * 8,
+            ring_units: team.scratch.staging.len() / 16,
         }
     }
 
     pub unsafe fn submit_in_turn(&self, op: &Op, turn: backend::Turn, on: RawStream) -> Result<()> {
+        let context = &*self.context;
+        // SAFETY: the caller's promise is the same.
+        unsafe {
+            self.in_turn(turn, on, |team, turn| match *op {
+                Op::Collective(ref call) => {
+                    let resolved =
+                        self.resolve(team, call, context.base + call.dst, context.base + call.src);
+                    self.collective(team, resolved, turn, on)
+                }
+                Op::Copy { dst, src, bytes, .. } => context
+                    .copy_ends(dst, src)
+                    .and_then(|(dst, src)| self.turns.copy(dst, src, bytes, turn, on)),
+                _ => Err(context.unsupported(op.operation(), "it is no part of a collective")),
+            })
+        }
+    }
+
+    pub unsafe fn submit_any(
+        &self,
+        any: &AnyCollective,
+        turn: backend::Turn,
+        on: RawStream,
+    ) -> Result<()> {
+        let context = &*self.context;
+        let resolve = |team: &TeamState| {
+            let (dst, src) = context.copy_ends(any.dst, any.src)?;
+            let mut resolved = self.resolve(team, &any.call, dst, src)?;
+            let is_own = |place| matches!(place, Place::Heap { pe, .. } if pe == context.rank);
+            (resolved.request.is_symmetric, resolved.request.mixes) =
+                (is_own(any.dst) && is_own(any.src), true);
+            if let Some(norm) = &any.norm {
+                resolved.norm = NormArgs::new(context, norm)?;
+                (resolved.request.kind, resolved.request.row) =
+                    (Kind::Norm, resolved.norm.row as usize);
+            }
+            Ok(resolved)
+        };
+        // SAFETY: the caller's promise is the same.
+        unsafe {
+            self.in_turn(turn, on, |team, turn| self.collective(team, resolve(team), turn, on))
+        }
+    }
+
+    pub unsafe fn submit_norm(
+        &self,
+        norm: &Norm,
+        dst: Place,
+        (sums, rows): (Place, usize),
+        turn: backend::Turn,
+        on: RawStream,
+    ) -> Result<()> {
+        let context = &*self.context;
+        // SAFETY: the caller's promise is the same, and the kernel copes with any grid.
+        unsafe {
+            self.in_turn(turn, on, |_, turn| {
+                self.turns.mark(turn.start(), on)?;
+                let ((dst, sums), dtype, norm) = (
+                    context.copy_ends(dst, sums)?,
+                    norm.dtype as usize,
+                    NormArgs::new(context, norm)?,
+                );
+                let row = norm.row as usize;
+                let (bytes, tile) = (rows * row, rows_in_tile(row, 16 * THREADS) * row);
+                let args = NormAloneArgs { dst, sums, bytes, tile, dtype, norm };
+                context.launch(
+                    self.basic.get("norm"),
+                    bytes.div_ceil(tile) * THREADS,
+                    &args,
+                    on,
+                )?;
+                self.turns.mark(turn.end(), on)
+            })
+        }
+    }
+
+    #[inline]
+    fn resolve<'a>(
+        &self,
+        team: &TeamState,
+        call: &'a Collective,
+        dst: usize,
+        src: usize,
+    ) -> Result<Resolved<'a>> {
+        let unknown =
+            || self.context.unsupported(call.kind.operation(), "this version does not know it");
+        let request =
+            Request::new(Kind::of(call.kind).ok_or_else(unknown)?, call.piece(), self.facts(team));
+        let request = Request { in_place: call.in_place, ..request };
+        Ok(Resolved { call, request, dst, src, norm: NormArgs::zeroed() })
+    }
+
+    /// If `queue` fails, it must have opened the turn if it was to, and not have closed it.
+    #[inline]
+    unsafe fn in_turn(
+        &self,
+        turn: backend::Turn,
+        on: RawStream,
+        queue: impl FnOnce(&TeamState, Turn) -> Result<()>,
+    ) -> Result<()> {
         let team = self.context.teams.get(turn.team)?;
         let args = Turn {
             turns: self.context.base + team.scratch.turns,
@@ -86,14 +189,7 @@ impl Collectives {
             if turn.is_captured && turn.opens {
                 self.turns.follow_in_capture(turn.team, on)?;
             }
-            let queued = match *op {
-                Op::Collective(ref call) => self.collective(&team, call, args, on),
-                Op::Copy { dst, src, bytes, .. } => self
-                    .context
-                    .copy_ends(dst, src)
-                    .and_then(|(dst, src)| self.turns.copy(dst, src, bytes, args, on)),
-                _ => Err(self.context.unsupported(op.operation(), "it is no part of a collective")),
-            };
+            let queued = queue(&team, args);
             // A turn that stayed open would make the next one look like an overlap.
             if queued.is_err() {
                 self.turns.mark(Turn { closes: 1, ..args.end() }, on)?;
@@ -107,29 +203,27 @@ impl Collectives {
         }
     }
 
-    /// If it fails, it has opened the turn if it was to, and has not closed it.
     unsafe fn collective(
         &self,
         team: &TeamState,
-        call: &Collective,
+        resolved: Result<Resolved>,
         turn: Turn,
         on: RawStream,
     ) -> Result<()> {
-        let (context, operation) = (&*self.context, call.kind.operation());
-        let request =
-            Kind::of(call.kind).map(|kind| self.request(team, kind, call.piece(), call.in_place));
-        let planned = request.and_then(|request| Some((request, plan(&request, self.forced)?)));
+        let context = &*self.context;
+        let planned = resolved.and_then(|resolved| {
+            let operation = resolved.call.kind.operation();
+            let Some(row) = plan(&resolved.request, self.forced) else {
+                self.one_sided.linked(operation)?;
+                return Err(context.unsupported(operation, "it has no algorithm for it"));
+            };
+            Ok((resolved, row))
+        });
         // SAFETY: the caller's promise is the same.
         unsafe {
             let open = || self.turns.mark(turn.start(), on);
-            let Some((ref request, row)) = planned else {
-                open()?;
-                request.map(|_| self.one_sided.linked(operation)).transpose()?;
-                return Err(context.unsupported(operation, "it has no algorithm for it"));
-            };
-            if self.forced == Some(row) {
-                self.has_run_forced.store(true, Relaxed);
-            }
+            let (ref resolved @ Resolved { call, .. }, row) =
+                planned.or_else(|error| open().and(Err(error)))?;
             if call.kind == CollectiveKind::Barrier {
                 self.one_sided.quiet(on)?;
             }
@@ -137,9 +231,8 @@ impl Collectives {
                 Method::Direct { .. } => {
                     let direct =
                         self.direct.as_ref().expect("a direct team's members have the kernels");
-                    let launch = |counted_in| {
-                        direct.launch(context, team, (call, request, row), counted_in, on)
-                    };
+                    let launch =
+                        |counted_in| direct.launch(context, team, (resolved, row), counted_in, on);
                     if turn.opens != 0 && turn.closes != 0 {
                         return launch(turn.turns * turn.is_counted)
                             .or_else(|error| open().and(Err(error)));

@@ -1,27 +1,96 @@
 //! The source of the collectives' kernels.
 
-use shmem_api::DType;
+use shmem_api::internal::PLACEMENT_WORDS;
+use shmem_api::{DType, ReduceOp};
 
-use super::algorithm::{CallArgs, Kind, Method};
-use super::algorithms::PLAN;
+use super::algorithm::{CallArgs, Entry, Kind, Method};
+use super::algorithms::{INBOX_MASK, PLAN, RING_SLOTS};
 use super::exchange::{AnnounceArgs, HandshakeArgs};
+use super::norm::{self, NormAloneArgs};
 use super::turns::{AwaitTurnsArgs, Turn, TurnCopyArgs, WHOLE_LAUNCH};
 use crate::kernels::{MAX_BLOCKS, Turns, defines};
 use crate::layout::CHANNEL_BYTES;
 use crate::topology::MAX_MEMBERS;
 
-/// The types whose sums have kernels of their own, because most of the world's traffic is theirs.
-pub(super) const TUNED_SUMS: [DType; 3] = [DType::F32, DType::F16, DType::Bf16];
+/// Only the sums of these types have kernels of their own, because most of the world's traffic is theirs.
+const FLOATS: [DType; 3] = [DType::F32, DType::F16, DType::Bf16];
 
-/// The name of each kernel that is made from a reducing `template`, and the call in it: one for each of
-/// [`DType::ALL`], then one for each of [`TUNED_SUMS`].
-pub(super) fn instances(template: &str) -> impl Iterator<Item = (String, String)> {
-    let any = DType::ALL.iter().map(move |dtype| {
-        (format!("{template}_{dtype}"), format!("{template}<{dtype}, false>(call, call.op)"))
-    });
-    any.chain(TUNED_SUMS.map(|dtype| {
-        (format!("{template}_sum_{dtype}"), format!("{template}<{dtype}, true>(call, OP_SUM)"))
-    }))
+/// What one kernel of a template is made for. Those of one template can work with each other.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Variant {
+    Move {
+        is_aligned: bool,
+    },
+    Reduce {
+        is_aligned: bool,
+    },
+    /// It needs aligned memory.
+    Sum(DType),
+    Norm {
+        dtype: DType,
+        is_aligned: bool,
+    },
+}
+
+impl Variant {
+    /// Those that an algorithm of these kinds needs.
+    pub fn all(kinds: &[Kind]) -> impl Iterator<Item = Self> {
+        let either = |is_aligned| {
+            FLOATS
+                .map(|dtype| Self::Norm { dtype, is_aligned })
+                .into_iter()
+                .chain([Self::Move { is_aligned }, Self::Reduce { is_aligned }])
+        };
+        let all = FLOATS.map(Self::Sum).into_iter().chain(either(true)).chain(either(false));
+        all.filter(|variant| {
+            kinds.iter().any(|&kind| match variant {
+                Self::Move { .. } => {
+                    !matches!(kind, Kind::ReduceScatter | Kind::AllReduce | Kind::Norm)
+                }
+                Self::Reduce { .. } | Self::Sum(_) => {
+                    matches!(kind, Kind::ReduceScatter | Kind::AllReduce)
+                }
+                Self::Norm { .. } => kind == Kind::Norm,
+            })
+        })
+    }
+
+    #[inline]
+    pub fn of(reduction: Option<(DType, ReduceOp)>, has_norm: bool, is_aligned: bool) -> Self {
+        match reduction {
+            None => Self::Move { is_aligned },
+            Some((dtype, _)) if has_norm => Self::Norm { dtype, is_aligned },
+            Some((dtype, ReduceOp::Sum)) if is_aligned && FLOATS.contains(&dtype) => {
+                Self::Sum(dtype)
+            }
+            Some(_) => Self::Reduce { is_aligned },
+        }
+    }
+
+    /// The name of its kernel after `anyshmem_`, and the call in that.
+    pub fn instance(self, template: &str) -> (String, String) {
+        let (name, arguments) = match self {
+            Self::Move { is_aligned: true } => ("move".into(), "Move, Destination<true>".into()),
+            Self::Move { .. } => ("move_unaligned".into(), "Move, Destination<false>".into()),
+            Self::Reduce { is_aligned: true } => {
+                ("reduce".into(), "AnyReduction, Destination<true>".into())
+            }
+            Self::Reduce { .. } => {
+                ("reduce_unaligned".into(), "AnyReduction, Destination<false>".into())
+            }
+            Self::Sum(dtype) => {
+                (format!("sum_{dtype}"), format!("Sum<{dtype}>, Destination<true>"))
+            }
+            Self::Norm { dtype, is_aligned: true } => {
+                (format!("norm_{dtype}"), format!("Sum<{dtype}>, RmsNorm<{dtype}, true>"))
+            }
+            Self::Norm { dtype, .. } => (
+                format!("norm_{dtype}_unaligned"),
+                format!("AnyReduction, RmsNorm<{dtype}, false>"),
+            ),
+        };
+        (format!("{template}_{name}"), format!("{template}<{arguments}>(call)"))
+    }
 }
 
 fn common() -> String {
@@ -30,6 +99,8 @@ fn common() -> String {
         + &Turn::cpp()
         + include_str!("turns.cuh")
         + include_str!("reduce.cuh")
+        + include_str!("units.cuh")
+        + &norm::source()
 }
 
 fn exchanges(linked: bool) -> String {
@@ -48,6 +119,8 @@ pub(crate) fn basic_source() -> String {
         + include_str!("turns.cu")
         + &HandshakeArgs::cpp()
         + include_str!("exchange.cu")
+        + &NormAloneArgs::cpp()
+        + include_str!("norm.cu")
         + &exchanges(false)
 }
 
@@ -56,29 +129,44 @@ pub(crate) fn linked_source() -> String {
     AnnounceArgs::cpp() + include_str!("exchange_linked.cu") + &exchanges(true)
 }
 
-/// The collectives over peer pointers.
-pub(crate) fn direct_source() -> String {
-    let limits = [
+/// The collectives over peer pointers: what they all start with, and the name and the rest of each module.
+/// They are many, so that they compile side by side.
+pub(crate) fn direct_sources() -> (String, Vec<(String, String)>) {
+    let constants = [
         ("MAX_MEMBERS", MAX_MEMBERS),
         ("MAX_BLOCKS", MAX_BLOCKS),
         ("CHANNEL_BYTES", CHANNEL_BYTES),
+        ("PLACEMENT_WORDS", PLACEMENT_WORDS as usize),
+        ("INBOX_MASK", INBOX_MASK),
+        ("RING_SLOTS", RING_SLOTS),
     ];
-    let mut all = common()
-        + &defines(limits)
+    let start = common()
+        + &defines(constants)
         + &Kind::cpp()
         + &CallArgs::cpp()
         + include_str!("handshake.cuh")
-        + include_str!("tiles.cuh");
+        + include_str!("zero_copy.cuh")
+        + include_str!("shares.cuh");
+    let mut modules = Vec::<(String, String)>::new();
     for (algorithm, _) in PLAN {
-        let Method::Direct { source, reduces, .. } = algorithm.method else { continue };
-        let kernels = (reduces.into_iter().flat_map(instances))
-            .map(|(name, call)| format!("KERNEL anyshmem_{name}(const Call call) {{ {call}; }}\n"));
-        // Algorithms can share a source and its kernels.
-        for part in [source.into()].into_iter().chain(kernels) {
-            if !all.contains(&part) {
-                all += &part;
+        let Method::Direct { sources, entry, max_threads, .. } = algorithm.method else { continue };
+        let kernels = match entry {
+            Entry::Kernel(name) => vec![(name.into(), String::new())],
+            Entry::Template(template) => Variant::all(algorithm.kinds)
+                .map(|variant| {
+                    let (name, call) = variant.instance(template);
+                    let kernel = format!("#undef THREADS\n#define THREADS {max_threads}\nKERNEL anyshmem_{name}(const Call call) {{ {call}; }}\n");
+                    (name, kernel)
+                })
+                .collect(),
+        };
+        for (name, kernel) in kernels {
+            let source = sources.concat() + &kernel;
+            // Algorithms can share their kernels.
+            if modules.iter().all(|(_, other)| *other != source) {
+                modules.push((name, source));
             }
         }
     }
-    all
+    (start, modules)
 }

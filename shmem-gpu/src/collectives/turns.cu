@@ -24,7 +24,7 @@ KERNEL anyshmem_await_turns(AwaitTurnsArgs a) {
   acquire_polled();
   const Turns last = *a.turns;
   for (u64 i = threadIdx.x; i < last.flag_count; i += blockDim.x) {
-    if (!reaches(last.flags + i, last.flag_epoch)) return hold_stream(a.control);
+    if (!reaches(last.flags + i, last.flag_value)) return hold_stream(a.control);
   }
   acquire_polled();
 }

@@ -18,6 +18,8 @@ pub(crate) struct TeamState {
     pub scratch: Slot,
     /// Each member's heap, if the team can have direct collectives.
     pub bases: Option<[usize; MAX_MEMBERS]>,
+    /// Whether the members are on more than one GPU.
+    pub has_links: bool,
     /// The vendor's team, if its collectives are the ones to use.
     pub vendor: Option<VendorTeam>,
     /// How many turns were queued outside graphs. The typed layer lets one thread queue at a time.

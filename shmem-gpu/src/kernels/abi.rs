@@ -23,8 +23,8 @@ macro_rules! codes {
     };
 }
 
-/// Structs of 64-bit words. A field is a `usize` unless it has a type. Kernels see it as the C++ type after
-/// `as`, or else as one `u64` or an array of them.
+/// Structs without padding. A field is a `usize` unless it has a type. Kernels see it as the C++ type after
+/// `as`, or else as a `u32`, a `u64` or an array of those.
 macro_rules! shared_structs {
     (@type) => { usize };
     (@type $ty:ty) => { $ty };
@@ -51,11 +51,17 @@ pub(crate) use {codes, shared_structs};
 /// Each field has a name, a size, and a C++ type unless it is plain words.
 pub(crate) fn cpp_struct(name: &str, fields: &[(&str, usize, &str)]) -> String {
     let declare = |&(field, size, cpp): &(&str, usize, &str)| match (cpp, size) {
+        ("", 4) => format!("u32 {field}; "),
         ("", 8) => format!("u64 {field}; "),
         ("", _) => format!("u64 {field}[{}]; ", size / 8),
         _ => format!("{cpp} {field}; static_assert(sizeof({cpp}) == {size}, \"{field}\"); "),
     };
     format!("struct {name} {{ {}}};\n", fields.iter().map(declare).collect::<String>())
+}
+
+/// `x * reciprocal(d) >> 31` is `x / d`, while `x * d` is below 2^31.
+pub(crate) fn reciprocal(divisor: usize) -> u32 {
+    (1 << 31) / divisor as u32 + 1
 }
 
 pub(crate) fn defines(values: impl IntoIterator<Item = (impl AsRef<str>, usize)>) -> String {
@@ -126,8 +132,8 @@ shared_structs! {
         counted,
         /// These leave out turns that are one direct collective, which watches for an overlap by itself.
         begun, ended,
-        /// The last counted turn is over only once all of these have reached that epoch.
-        flags as "const u64*", flag_count, flag_epoch,
+        /// The last counted turn is over only once all of these have reached that value.
+        flags as "const u64*", flag_count, flag_value,
     }
     /// What a module of the program's knows of its PE.
     ModuleContext { control as "Control*", rank, n_pes, atomics }

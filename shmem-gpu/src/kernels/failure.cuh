@@ -44,6 +44,15 @@ COLD void hold_stream(Control* control) {
 
 enum Verdict { GO_ON, GIVE_UP, TIMED_OUT };
 
+struct Expiry { u64 time; Verdict verdict; };
+
+// A call keeps this out of the way of the loops that poll.
+COLD Expiry look_up(Control* control, u64 time) {
+  if (has_failed(control)) return system_fence(), Expiry{time, GIVE_UP};
+  if (!time) time = now() + control->timeout;
+  return {time, is_aborted(control) ? GIVE_UP : now() > time ? TIMED_OUT : GO_ON};
+}
+
 // Bounds one thread's polling.
 struct Deadline {
   Control* control;
@@ -58,15 +67,8 @@ struct Deadline {
   INLINE bool is_over() {
     if (verdict != GO_ON) return true;
     if (++polls % 256) return false;
-    if (!expiry) expiry = now() + control->timeout;
-    if (has_failed(control)) {
-      system_fence();
-      verdict = GIVE_UP;
-    } else if (is_aborted(control)) {
-      verdict = GIVE_UP;
-    } else if (now() > expiry) {
-      verdict = TIMED_OUT;
-    }
+    const Expiry found = look_up(control, expiry);
+    expiry = found.time, verdict = found.verdict;
     return false;
   }
 };

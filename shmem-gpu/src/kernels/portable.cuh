@@ -18,7 +18,7 @@ struct bf16 { u16 bits; };
 struct alignas(16) Pair { u64 low, high; };
 
 #define INLINE __device__ inline __attribute__((always_inline))
-#define COLD static __device__ inline __attribute__((noinline))
+#define COLD static __device__ inline __attribute__((noinline, unused))
 
 template <class To, class From> INLINE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From), "sizes differ");
@@ -45,6 +45,13 @@ INLINE void pause() { __builtin_amdgcn_s_sleep(127); }
 INLINE void trap() { __builtin_trap(); }
 INLINE void end_thread() { __builtin_amdgcn_endpgm(); }
 INLINE u64 launch_id() { return (u64)__builtin_amdgcn_dispatch_ptr(); }
+// Threads exchange values within aligned groups of 32, all of which make the call.
+INLINE u32 shuffle_xor(u32 value, u32 mask) { return __shfl_xor(value, mask); }
+INLINE Widest load_global(const Widest* at, bool = false) { return *at; }
+INLINE void store_global(Widest* at, Widest unit, bool = false) { *at = unit; }
+INLINE void converge() {}
+INLINE void prefetch(u64) {}
+template <class T> INLINE void settle(T&) {}
 INLINE f32 widen(f16 value) { return bit_cast<_Float16>(value); }
 INLINE void narrow(f16& to, f32 value) { to = bit_cast<f16>((_Float16)value); }
 
@@ -70,6 +77,24 @@ INLINE u64 now() {
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
   return nanoseconds;
 }
+INLINE u32 shuffle_xor(u32 value, u32 mask) { return __shfl_xor_sync(~0u, value, mask); }
+// Comes between a loop that threads leave at different times and a shuffle, which otherwise takes 20 times as long.
+INLINE void converge() { __syncwarp(); }
+// An address that was a number could be of shared memory, for all that the compiler knows.
+// What `is_streamed` is the first to leave the cache.
+INLINE Widest load_global(const Widest* at, bool is_streamed = false) {
+  Widest unit;
+  if (is_streamed) asm volatile("ld.global.cs.v2.u64 {%0, %1}, [%2];" : "=l"(unit.low), "=l"(unit.high) : "l"(at) : "memory");
+  else asm volatile("ld.global.v2.u64 {%0, %1}, [%2];" : "=l"(unit.low), "=l"(unit.high) : "l"(at) : "memory");
+  return unit;
+}
+INLINE void store_global(Widest* at, Widest unit, bool is_streamed = false) {
+  if (is_streamed) asm volatile("st.global.cs.v2.u64 [%0], {%1, %2};" ::"l"(at), "l"(unit.low), "l"(unit.high) : "memory");
+  else asm volatile("st.global.v2.u64 [%0], {%1, %2};" ::"l"(at), "l"(unit.low), "l"(unit.high) : "memory");
+}
+// Keeps the compiler from putting off a value's computation until it is used.
+template <class T> INLINE void settle(T& value) { asm volatile("" : "+l"(value)); }
+INLINE void prefetch(u64 at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
 INLINE f32 widen(f16 value) {
   f32 wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
@@ -89,9 +114,25 @@ INLINE void narrow(bf16& to, f32 value) {
 #endif
 }
 
-// Every other type accumulates as itself.
-template <class T> INLINE T widen(T value) { return value; }
-template <class T> INLINE void narrow(T& to, T value) { to = value; }
+// Two halves of the type of the first argument, packed.
+template <class T> INLINE u32 narrow_two(T half, f32 low, f32 high) {
+  const u32 first = (narrow(half, low), half.bits);
+  return narrow(half, high), first | (u32)half.bits << 16;
+}
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+INLINE u32 narrow_two(f16, f32 low, f32 high) {
+  u32 bits;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+INLINE u32 narrow_two(bf16, f32 low, f32 high) {
+  u32 bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+#endif
+
+INLINE f32 widen(f32 value) { return value; }
 
 template <class T> INLINE T least(T a, T b) { return a < b ? a : b; }
 INLINE u64 saturating_add(u64 a, u64 b) { return a + b < a ? ~0ull : a + b; }

@@ -10,6 +10,7 @@ use crate::vendor::RawKernel;
 const PREFIX: &str = "anyshmem_";
 
 /// The kernels of one source, by their names after `anyshmem_`.
+#[derive(Default)]
 pub(crate) struct KernelTable(HashMap<String, RawKernel>);
 
 impl KernelTable {
@@ -25,6 +26,10 @@ impl KernelTable {
         let symbols: Vec<_> = names.iter().map(symbol).collect();
         let kernels = find(&symbols.iter().map(CString::as_c_str).collect::<Vec<_>>())?;
         Ok(Self(names.into_iter().map(String::from).zip(kernels).collect()))
+    }
+
+    pub fn extend(&mut self, other: Self) {
+        self.0.extend(other.0);
     }
 
     pub fn has(&self, name: &str) -> bool {

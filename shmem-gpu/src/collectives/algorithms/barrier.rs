@@ -1,11 +1,12 @@
 //! The barrier and the sync: a handshake and no data.
 
-use crate::collectives::algorithm::{Algorithm, Kind, Method, kernel_file};
+use crate::collectives::algorithm::{Algorithm, Entry, Kind, Method, kernel_file};
+use crate::kernels::THREADS;
 
 pub(super) const BARRIER: Algorithm = Algorithm {
     name: "barrier",
     kinds: &[Kind::Barrier],
-    can_run: |call| !call.fences,
+    can_run: |call| !call.team.fences,
     method: by("barrier"),
 };
 
@@ -18,6 +19,11 @@ pub(super) const FENCED_BARRIER: Algorithm = Algorithm {
 };
 
 const fn by(kernel: &'static str) -> Method {
-    let source = kernel_file!("barrier.cu");
-    Method::Direct { source, moves: Some(kernel), reduces: None, grid: |_, _, _| (1, 1) }
+    let sources = &[kernel_file!("barrier.cu")];
+    Method::Direct {
+        sources,
+        entry: Entry::Kernel(kernel),
+        max_threads: THREADS,
+        grid: |_, _| (1, 1),
+    }
 }

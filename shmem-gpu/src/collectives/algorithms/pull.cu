@@ -1,4 +1,5 @@
-// Each member reads what it needs from the others' buffers.
+// Each member reads what it needs from the others' buffers, if all of those are symmetric. If not, it reads
+// their rings, by `pipeline.cu`. Only the handshake shows which, so each kernel has both.
 
 // An all-to-all in place: each pair of members swaps two tiles, and each of them does half.
 INLINE void swap_halves(u64 here, u64 there, u64 bytes, bool is_first_half) {
@@ -23,83 +24,40 @@ INLINE void copy_tile(u64 dst, u64 src, u32 bytes) {
   for (u32 d = 0; d < DEPTH; d++) ((Widest*)dst)[threadIdx.x + d * blockDim.x] = units[d];
 }
 
-KERNEL anyshmem_pull_move(const Call call) {
+INLINE void move_from_peers(const Call& call, u64 epoch, u32 block) {
   const bool broadcasts = call.kind == KIND_BROADCAST, scatters = call.kind == KIND_ALL_TO_ALL;
   const u32 senders = broadcasts ? 1 : call.size;
-  const u64 tiles = (call.piece + call.tile - 1) / call.tile * senders;
-  between_barriers(call, scatters && call.in_place, [&](u64 epoch, u32 block) LARGE_LAMBDA {
-    for_tiles(call, epoch, block, tiles, [&](u32 tile) {
-      u32 member = broadcasts ? call.root : call.after(tile % senders);
-      u64 start = tile / senders * call.tile, bytes = least(call.tile, call.piece - start);
-      u64 dst = call.dst + (broadcasts ? 0 : member * call.piece) + start;
-      u64 src = scatters ? call.src + call.rank * call.piece + start : call.in_place ? dst : call.src + start;
-      if (call.in_place && member == call.rank) return;
-      if (call.in_place && scatters) swap_halves(call.own_base + dst, call.bases[member] + src, bytes, call.rank < member);
-      else copy_tile(call.own_base + dst, call.bases[member] + src, bytes);
-    });
-    return true;
+  for_tiles(call, epoch, block, call.pull_tiles, [&](u32 tile) {
+    const u32 member = broadcasts ? call.root : call.after(tile % senders);
+    const u64 start = (u64)(tile / senders) * call.pull_tile, bytes = least<u64>(call.pull_tile, call.piece - start);
+    const u64 dst = call.dst + (broadcasts ? 0 : member * call.piece) + start;
+    const u64 src = scatters ? call.src + call.rank * call.piece + start : call.in_place ? dst : call.src + start;
+    if (call.in_place && member == call.rank) return;
+    if (call.in_place && scatters) swap_halves(dst, call.on(member, src), bytes, call.rank < member);
+    else copy_tile(dst, call.on(member, src), bytes);
   });
+  exit_barrier(call, epoch, block, scatters && call.in_place);
 }
 
-// A block reduces `count` units at `src` on all `size` members into `dst`, on all of them or on this
-// one. Each thread has DEPTH units of BATCH members in flight.
-template <class T, class Unit, u32 BATCH, u32 DEPTH>
-INLINE void reduce_units(const Call& call, u32 op, u32 size, u64 dst, u64 src, u32 count) {
-  const u32 step = blockDim.x;
-  for (u32 first = threadIdx.x; first < count; first += DEPTH * step) {
-    Totals<T, Unit> totals[DEPTH];
-    for (u32 batch = 0; batch < size; batch += BATCH) {
-      Unit units[DEPTH][BATCH];
-#pragma unroll
-      for (u32 d = 0; d < DEPTH; d++) {
-#pragma unroll
-        for (u32 b = 0; b < BATCH; b++) {
-          u32 i = first + d * step;
-          units[d][b] = i < count && batch + b < size ? ((const Unit*)(call.bases[batch + b] + src))[i] : Unit();
-        }
-      }
-#pragma unroll
-      for (u32 d = 0; d < DEPTH; d++) {
-#pragma unroll
-        for (u32 b = 0; b < BATCH; b++) {
-          if (batch + b < size) totals[d].fold(op, batch + b == 0, units[d][b]);
-        }
-      }
-    }
-#pragma unroll
-    for (u32 d = 0; d < DEPTH; d++) {
-      u32 i = first + d * step;
-      if (i >= count) break;
-      Unit result = totals[d].result();
-      if (!call.is_two_shot) ((Unit*)(call.own_base + dst))[i] = result;
-      else for (u32 member = 0; member < size; member++) ((Unit*)(call.bases[member] + dst))[i] = result;
-    }
-  }
-}
-
-// How many loads a thread of a tuned sum has in flight. AMD's registers do not hold eight of unpacked halves.
-#ifdef IS_HIP
-template <class T> constexpr u32 LOADS = sizeof(T) == 2 ? 4 : 8;
-#else
-template <class T> constexpr u32 LOADS = 8;
-#endif
-
-// In a two-shot all-reduce each member reduces every `size`-th tile for all. Otherwise it reduces its
-// whole destination. TUNED adds code for common team sizes, which takes time to compile.
-template <class T, bool TUNED> INLINE void pull_reduce(const Call& call, u32 op) {
-  const u32 workers = call.is_two_shot ? call.size : 1, worker = call.is_two_shot ? call.rank : 0;
-  const u64 tiles = ((call.piece + call.tile - 1) / call.tile + workers - 1 - worker) / workers;
-  const u64 piece = call.src + (call.kind == KIND_REDUCE_SCATTER ? call.rank * call.piece : 0);
-  between_barriers(call, call.is_two_shot, [&](u64 epoch, u32 block) LARGE_LAMBDA {
-    for_tiles(call, epoch, block, tiles, [&](u64 tile) LARGE_LAMBDA {
-      u64 start = (tile * workers + worker) * call.tile, dst = call.dst + start, src = piece + start;
-      u32 bytes = least(call.tile, call.piece - start), wide = (dst | src) % 16 == 0 ? bytes / 16 : 0, done = wide * 16;
-      if (TUNED && call.size == 2) reduce_units<T, Widest, 2, LOADS<T> / 2>(call, op, 2, dst, src, wide);
-      else if (TUNED && call.size == 4) reduce_units<T, Widest, 4, LOADS<T> / 4>(call, op, 4, dst, src, wide);
-      else if (TUNED && call.size == 8) reduce_units<T, Widest, LOADS<T>, 1>(call, op, 8, dst, src, wide);
-      else reduce_units<T, Widest, 4, 1>(call, op, call.size, dst, src, wide);
-      reduce_units<T, T, 4, 1>(call, op, call.size, dst + done, src + done, (bytes - done) / sizeof(T));
+// In a two-shot all-reduce each member reduces every `size`-th tile for all. Otherwise it reduces its whole
+// destination.
+template <class Reduction, bool ALIGNED> INLINE void reduce_from_peers(const Call& call, u64 epoch, u32 block) {
+  const u32 workers = call.is_two_shot_pull ? call.size : 1, worker = call.is_two_shot_pull ? call.rank : 0;
+  const u64 src = call.src + call.rank * call.part;
+  for_tiles(call, epoch, block, call.pull_tiles, [&](u32 index) LARGE_LAMBDA {
+    const Tile<ALIGNED> tile((u64)index * workers + worker, call.pull_tile, call.piece);
+    auto load = [&](u32 member, u32 unit) LARGE_LAMBDA { return tile.load(call.on(member, src), unit); };
+    reduce_members<Reduction>(call, tile.units, load, [&](u32 unit, Widest result) LARGE_LAMBDA {
+      for (u32 steps = 0; steps < workers; steps++) tile.store(call.on(call.after(steps), call.dst), unit, result);
     });
-    return true;
+  });
+  exit_barrier(call, epoch, block, call.is_two_shot_pull);
+}
+
+template <class Reduction, class Output> INLINE void pull(const Call& call) {
+  collective<false>(call, [] {}, [](u64) {}, [&](Job job) LARGE_LAMBDA {
+    if (Output::HAS_ROWS || !job.is_zero_copy) pipeline<Reduction, Output>(call, job.epoch, job.block);
+    else if constexpr (is_move<Reduction>) move_from_peers(call, job.epoch, job.block);
+    else reduce_from_peers<Reduction, Output::ALIGNED>(call, job.epoch, job.block);
   });
 }

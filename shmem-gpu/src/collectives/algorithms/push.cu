@@ -1,109 +1,85 @@
-// Each member pushes its data into the others' inboxes, with the epoch beside every 4 bytes: NCCL's
-// low-latency (LL) protocol. Data that has arrived shows it, so there is no fence and no barrier.
-//
-// One thread both sends and writes a given 8 bytes of every piece, which makes in-place calls safe.
+// Each member gets all that it needs at once. One thread both reads and writes a given unit of every piece,
+// which makes in-place calls safe.
+template <class Reduction, class Output> INLINE void one_shot_push(const Call& call) {
+  typedef Shares<Output> Tile;
+  const Output output(call);
+  const u64 own_piece = call.src + call.rank * call.part;
+  FirstUnits<Output> first_units(call, own_piece);
 
-COLD u64 load_ragged(u64 at, u64 bytes) {
-  u64 word = 0;
-  for (u32 i = 0; i < bytes; i++) word |= (u64)((const u8*)at)[i] << 8 * i;
-  return word;
-}
-
-COLD void store_ragged(u64 at, u64 bytes, u64 word) {
-  for (u32 i = 0; i < bytes; i++) ((u8*)at)[i] = word >> 8 * i;
-}
-
-// Word `line` of the piece at `offset` in this PE's heap.
-INLINE u64 load_line(const Call& call, u64 offset, u32 line) {
-  u64 at = call.own_base + offset + 8 * line, left = call.piece - 8 * line;
-  return at % 8 == 0 && left >= 8 ? *(const u64*)at : load_ragged(at, least<u64>(left, 8));
-}
-
-INLINE void store_line(const Call& call, u64 offset, u32 line, u64 word) {
-  u64 at = call.own_base + offset + 8 * line, left = call.piece - 8 * line;
-  if (at % 8 == 0 && left >= 8) *(u64*)at = word;
-  else store_ragged(at, least<u64>(left, 8), word);
-}
-
-// `receive(line, member, word)` is called for each line, in rank order.
-template <class Receive> INLINE void one_shot_push(const Call& call, Receive receive) {
-  const bool scatters = call.kind == KIND_ALL_TO_ALL || call.kind == KIND_REDUCE_SCATTER;
-  const bool broadcasts = call.kind == KIND_BROADCAST;
-  const u32 lines = (call.piece + 7) / 8, first = grid_thread(), step = grid_threads();
-  const u32 size = call.size, rank = call.rank;
-  const u64 own_piece = call.src + (scatters ? rank * call.piece : 0);
-  u64 first_word = 0;
-  auto own_word = [&](u32 line) { return line == first ? first_word : load_line(call, own_piece, line); };
-  auto load_first_word = [&] { if (first < lines) first_word = load_line(call, own_piece, first); };
-
-  auto push = [&](u64 epoch) LARGE_LAMBDA {
-    const u64 tag = tag_of(epoch);
-    for (u32 line = first; line < lines && !(broadcasts && rank != call.root); line += step) {
-      u64 word = own_word(line);
-      for (u32 steps = 1; steps < size; steps++) {
-        u32 member = call.after(steps);
-        if (scatters) word = load_line(call, call.src + member * call.piece, line);
-        store_relaxed(inbox_of(call, call.bases[member], epoch, rank) + line, {tag | (u32)word, tag | word >> 32});
+  auto send = [&](auto inbox) LARGE_LAMBDA {
+    if (is_move<Reduction> && !Tile::is_sender(call, call.rank)) return;
+    first_units.for_all(call, [&](u32 index, u32 i, Widest value) LARGE_LAMBDA {
+      const u32 slot = inbox.slot_of(call.rank, index * call.tile_units + i);
+      if (__builtin_expect(!call.part, 1)) return inbox.push_to_others(slot, value);
+      constexpr u32 BATCH = decltype(inbox)::BATCH - 1;
+#pragma unroll 1
+      for (u32 steps = 1; steps < inbox.size; steps += BATCH) {
+        Widest values[BATCH] = {};
+#pragma unroll
+        for (u32 b = 0; b < BATCH; b++) if (steps + b < inbox.size) values[b] = Tile(call, index).source(call.after(steps + b), i);
+#pragma unroll
+        for (u32 b = 0; b < BATCH; b++) if (steps + b < inbox.size) inbox.push_to(call.after(steps + b), slot, values[b]);
       }
-    }
-    announce(call, epoch);
-    sweep(call, epoch, lines);
+    });
   };
 
-  auto collect = [&](u64 epoch, u32 block) LARGE_LAMBDA {
-    Deadline deadline(call.control());
-    const u64 tag = tag_of(epoch);
-    const u32 from = broadcasts ? call.root : 0, to = broadcasts ? from + 1 : size;
-    for (u32 line = block * blockDim.x + threadIdx.x; line < lines; line += step) {
-      const u64 own = own_word(line);
-      // Four members are polled at a time, so that their trips to memory overlap.
-      for (u32 batch = from; batch < to; batch += 4) {
-        Pair pairs[4];
-        for (;;) {
-#pragma unroll
-          for (u32 i = 0; i < 4; i++) {
-            pairs[i] = {tag | (u32)own, tag | own >> 32};
-            if (batch + i < to && batch + i != rank) {
-              pairs[i] = load_relaxed(inbox_of(call, call.own_base, epoch, batch + i) + line);
-            }
-          }
-          u32 awaited = to;
-#pragma unroll
-          for (u32 i = 0; i < 4; i++) {
-            if (((pairs[i].low ^ tag) | (pairs[i].high ^ tag)) >> 32) awaited = batch + i;
-          }
-          if (awaited == to) break;
-          if (deadline.is_over()) return give_up_on(call, deadline, epoch, awaited);
-        }
-#pragma unroll
-        for (u32 i = 0; i < 4; i++) {
-          if (batch + i < to) receive(line, batch + i, (u32)pairs[i].low | pairs[i].high << 32);
-        }
+  auto receive = [&](auto inbox, const Tile& tile, u32 index) LARGE_LAMBDA {
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i < tile.units; i += blockDim.x) {
+      const u32 unit = index * call.tile_units + i;
+      const Widest own = tile.load(own_piece, i);
+      if constexpr (!is_move<Reduction>) {
+        Reduction reduction(call.dtype, call.op);
+        if (!inbox.take_from_all(unit, own, [&](u32 member, Widest value) LARGE_LAMBDA { reduction.fold(member == 0, value); })) return;
+        output.accept(tile, i, reduction.result());
+      } else {
+        auto deliver = [&](u32 member, Widest value) LARGE_LAMBDA { if (member != call.rank || !call.in_place) tile.deliver(member, i, value); };
+        Awaited root[] = {{call.root, inbox.slot_of(call.root, unit), call.root != call.rank, own}};
+        if (call.kind == KIND_BROADCAST ? !inbox.take(root, 0) : !inbox.take_from_all(unit, own, deliver)) return;
+        if (call.kind == KIND_BROADCAST) deliver(call.root, root[0].value);
       }
     }
   };
-
-  collective(call, load_first_word, push, [&](u64 epoch, u32 block) LARGE_LAMBDA {
-    // The tags keep what follows apart from the next collective's data.
-    retire(call, block);
-    collect(epoch, block);
-    if (!call.counted_in) return;
-    block_barrier();
-    if (threadIdx.x == 0) count_turn(call, block);
-  });
+  push_collective<Reduction>(call, output, first_units, send, receive);
 }
 
-KERNEL anyshmem_push_move(const Call call) {
-  one_shot_push(call, [&](u32 line, u32 member, u64 word) {
-    if (call.in_place && member == call.rank) return;
-    store_line(call, call.dst + (call.kind == KIND_BROADCAST ? 0 : member * call.piece), line, word);
-  });
-}
+// Each member gets its share of each tile, reduces that, and pushes the result. A unit is written only after
+// its owner has had it, which makes in-place calls safe. The results follow all the shares in the inbox.
+template <class Reduction, class Output> INLINE void two_shot_push(const Call& call) {
+  constexpr u32 COUNT = FirstUnits<Output>::COUNT;
+  const Output output(call);
+  FirstUnits<Output> first_units(call, call.src);
+  auto owner_of = [&](u32 unit) -> u32 { return (u64)unit * call.share_reciprocal >> 31; };
 
-template <class T, bool> INLINE void push_reduce(const Call& call, u32 op) {
-  Totals<T, u64> totals;
-  one_shot_push(call, [&](u32 line, u32 member, u64 word) {
-    totals.fold(op, member == 0, word);
-    if (member + 1 == call.size) store_line(call, call.dst, line, totals.result());
-  });
+  auto send = [&](auto inbox) LARGE_LAMBDA {
+    first_units.for_all(call, [&](u32 index, u32 unit, Widest value) LARGE_LAMBDA {
+      const u32 owner = owner_of(unit);
+      if (owner != call.rank) inbox.push_to(owner, inbox.slot_of(call.rank, (index - owner) * call.share + unit), value);
+    });
+  };
+
+  auto receive = [&](auto inbox, const Shares<Output>& tile, u32 index) LARGE_LAMBDA {
+    const u32 results = (call.tiles * call.share + 31) / 32 * 32 * inbox.size + index * call.tile_units;
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i < tile.count(call.rank); i += blockDim.x) {
+      const u32 unit = tile.unit_of(call.rank, i);
+      Reduction reduction(call.dtype, call.op);
+      auto fold = [&](u32 member, Widest value) LARGE_LAMBDA { reduction.fold(member == 0, value); };
+      if (!inbox.take_from_all(index * call.share + i, tile.load(call.src, unit), fold)) return;
+      inbox.push_to_others(results + unit, reduction.result());
+      output.accept(tile, unit, reduction.result());
+    }
+#pragma unroll 1
+    for (u32 first = threadIdx.x; first < tile.units; first += COUNT * blockDim.x) {
+      Awaited units[COUNT];
+#pragma unroll
+      for (u32 d = 0, unit = first; d < COUNT; d++, unit += blockDim.x) {
+        units[d] = {owner_of(unit), results + unit, unit < tile.units && owner_of(unit) != call.rank, Widest()};
+      }
+      if (!inbox.take(units, 0)) return;
+#pragma unroll
+      for (u32 d = 0; d < COUNT; d++) if (units[d].is_pushed) output.accept(tile, first + d * blockDim.x, units[d].value);
+    }
+  };
+  push_collective<Reduction>(call, output, first_units, send, receive);
 }

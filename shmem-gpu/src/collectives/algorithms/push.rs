@@ -1,22 +1,61 @@
-//! One-shot push: each member writes its data, with flags beside it, into every other's inbox.
+//! Pushes: each member writes its data into the others' inboxes, where it shows its own arrival.
 
-use crate::collectives::algorithm::{Algorithm, Kind, Method, kernel_file};
+use crate::collectives::algorithm::{
+    Algorithm, CallArgs, Entry, Kind, Method, Request, kernel_file,
+};
+use crate::collectives::tiling::Tiling;
+use crate::kernels::THREADS;
 
-/// Fewer lines to a block spread the collective over more multiprocessors.
-const LINES_PER_BLOCK: usize = 256;
+/// What the upper half of each 8 bytes is XORed with in an inbox. This value and the next take a slower
+/// way. In floats of any width they are NaNs that no hardware makes.
+pub(in crate::collectives) const INBOX_MASK: usize = 0x7ff9_a5c2;
+/// Short tiles spread a collective over more multiprocessors. This is for the whole team.
+const SMALLEST_TILES: usize = 1024;
+const LARGEST_TILE: usize = 32 << 10;
 
+/// Each member gets all that it needs at once.
 pub(super) const ONE_SHOT_PUSH: Algorithm = Algorithm {
     name: "one-shot-push",
     kinds: Kind::EVEN,
-    can_run: |call| call.piece.div_ceil(8) <= call.inbox_lines(),
-    method: Method::Direct {
-        source: kernel_file!("push.cu"),
-        moves: Some("push_move"),
-        reduces: Some("push_reduce"),
-        grid: |call, max_blocks, _| {
-            let lines = call.piece.div_ceil(8);
-            let blocks = lines.div_ceil(LINES_PER_BLOCK).clamp(1, max_blocks);
-            (blocks, lines.div_ceil(blocks))
-        },
-    },
+    can_run: |call| fits(call, false),
+    method: by("one_shot_push", |call, args| grid(call, false, args)),
 };
+
+/// Each member gets its share, reduces it, and pushes the result.
+pub(super) const TWO_SHOT_PUSH: Algorithm = Algorithm {
+    name: "two-shot-push",
+    kinds: &[Kind::AllReduce, Kind::Norm],
+    can_run: |call| fits(call, true),
+    method: by("two_shot_push", |call, args| grid(call, true, args)),
+};
+
+const fn by(template: &'static str, grid: fn(&Request, &mut CallArgs) -> (usize, usize)) -> Method {
+    Method::Direct {
+        sources: &[kernel_file!("inbox.cuh"), kernel_file!("push.cu")],
+        entry: Entry::Template(template),
+        max_threads: THREADS,
+        grid,
+    }
+}
+
+fn tiling(call: &Request, is_two_shot: bool) -> Tiling {
+    let spread = call
+        .piece
+        .div_ceil(call.team.max_blocks)
+        .clamp(SMALLEST_TILES / call.team.size, LARGEST_TILE);
+    Tiling::new(call, spread.min(call.piece), is_two_shot)
+}
+
+fn fits(call: &Request, is_two_shot: bool) -> bool {
+    let Tiling { tiles, units, share, .. } = tiling(call, is_two_shot);
+    let results = if is_two_shot { tiles * units } else { 0 };
+    (tiles * share).next_multiple_of(32) * call.team.size + results <= call.team.inbox_units
+}
+
+fn grid(call: &Request, is_two_shot: bool, args: &mut CallArgs) -> (usize, usize) {
+    let tiling = tiling(call, is_two_shot);
+    tiling.describe(args);
+    // Without data from every member, only a late signature shows that its inbox is free again.
+    args.is_early = (call.kind != Kind::Broadcast && call.piece > 0).into();
+    (tiling.tiles, tiling.units)
+}

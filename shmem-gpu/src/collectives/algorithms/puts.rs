@@ -23,7 +23,7 @@ pub(super) const PUTS: Algorithm = Algorithm {
     },
 };
 
-shared_structs!(FoldArgs { dst, own, rows, stride, rank, size, count, dtype, op });
+shared_structs!(FoldArgs { dst, own, rows, stride, rank, size, bytes, dtype, op });
 
 unsafe fn move_data(exchange: &Exchange, call: &Collective) -> Result<()> {
     let Exchange { context, team, .. } = *exchange;
@@ -95,15 +95,15 @@ unsafe fn reduce_by_gets(
     let (rows, stride) = (context.base + work.start, work.len() / (size - 1).max(1) / 16 * 16);
     for done in (0..bytes).step_by(stride) {
         let (dst, own, bytes) = (dst + done, src + done, stride.min(bytes - done));
-        let (count, dtype, op) = (bytes / dtype.size(), dtype as usize, op as usize);
-        let fold = FoldArgs { dst, own, rows, stride, rank, size, count, dtype, op };
+        let (dtype, op) = (dtype as usize, op as usize);
+        let fold = FoldArgs { dst, own, rows, stride, rank, size, bytes, dtype, op };
         // SAFETY: the caller names both sides, and each other member's row fits the work area.
         unsafe {
             for member in team.others() {
                 let row = rows + (member - usize::from(member > rank)) * stride;
                 library.get(row, own, bytes, team.members[member], on)?;
             }
-            exchange.launch("fold", count, &fold)?;
+            exchange.launch("fold", bytes.div_ceil(16), &fold)?;
         }
     }
     Ok(())

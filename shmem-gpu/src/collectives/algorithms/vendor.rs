@@ -24,13 +24,13 @@ shared_structs!(ConvertArgs { elements, wide, count, dtype, op });
 
 /// Vendors promise nothing for overlapping buffers. Reductions pass through scratch where they overlap.
 fn can_run(call: &Request) -> bool {
-    call.vendor.is_some_and(|limits| match call.kind {
+    call.team.vendor.is_some_and(|limits| match call.kind {
         Kind::Barrier => true,
         Kind::Broadcast => !call.in_place,
-        Kind::AllGather => !call.in_place && call.piece * call.size <= limits.all_gather,
-        Kind::AllToAll => !call.in_place && call.piece * call.size <= limits.all_to_all,
+        Kind::AllGather => !call.in_place && call.piece * call.team.size <= limits.all_gather,
+        Kind::AllToAll => !call.in_place && call.piece * call.team.size <= limits.all_to_all,
         Kind::ReduceScatter | Kind::AllReduce => limits.reduces,
-        Kind::AllToAllV => false,
+        Kind::AllToAllV | Kind::Norm => false,
     })
 }
 

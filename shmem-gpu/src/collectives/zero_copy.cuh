@@ -1,4 +1,4 @@
-// For algorithms whose members work on each other's buffers, a tile at a time, between the handshake and a
+// For members that work on each other's buffers, a tile at a time, between the handshake and a
 // barrier.
 
 // Calls `work` with a block's share of `count` tiles. Multiprocessors differ in how fast they reach
@@ -24,33 +24,22 @@ template <class Work> INLINE void for_tiles(const Call& call, u64 epoch, u32 blo
 INLINE void exit_barrier(const Call& call, u64 epoch, u32 block, bool has_written_to_peers) {
   block_barrier();
   for (u32 member = threadIdx.x; member < call.size; member += blockDim.x) {
-    u64* at = &call.channel_of(member)->done[call.rank * gridDim.x + block];
-    if (has_written_to_peers) store_release(at, epoch);
-    else store_flag(at, epoch);
+    u64* at = &call.channel_of(member)->progress[call.rank * gridDim.x + block];
+    if (has_written_to_peers) store_release(at, epoch << 8);
+    else store_flag(at, epoch << 8);
   }
-  retire(call, block);
   // Counting only after the wait below would add a trip to memory, so whoever follows repeats that wait.
-  if (call.counted_in && threadIdx.x + 1 == blockDim.x) {
+  if (threadIdx.x + 1 == blockDim.x) {
     Turns* turns = call.counted_in;
-    if (block == 0) turns->flags = call.own_channel()->done, turns->flag_count = call.size * gridDim.x, turns->flag_epoch = epoch;
-    count_turn(call, block);
+    if (turns && block == 0) turns->flags = call.own_channel()->progress, turns->flag_count = call.size * gridDim.x, turns->flag_value = epoch << 8;
+    retire(call, block);
   }
   if (block + 1 != gridDim.x) return;
   Deadline deadline(call.control());
   for (u32 i = threadIdx.x; i < call.size * gridDim.x; i += blockDim.x) {
-    while (i / gridDim.x != call.rank && poll(&call.own_channel()->done[i]) < epoch) {
+    while (i / gridDim.x != call.rank && poll(&call.own_channel()->progress[i]) < epoch << 8) {
       if (deadline.is_over()) return give_up_on(call, deadline, epoch, i / gridDim.x);
     }
   }
   acquire_polled();
-}
-
-// `work` does a block's share, and tells the whole block whether it could.
-template <class Work> INLINE void between_barriers(const Call& call, bool writes_to_peers, Work work) {
-  collective(
-      call, [] {}, [&](u64 epoch) { announce(call, epoch), sweep(call, epoch, 0); },
-      [&](u64 epoch, u32 block) LARGE_LAMBDA {
-        if (work(epoch, block)) exit_barrier(call, epoch, block, writes_to_peers);
-        else abandon_turn(call);
-      });
 }
