@@ -92,8 +92,20 @@ fn eight_pes() {
 }
 
 #[test]
+fn ordinary_memory_among_three_pes() {
+    passes(3, &[], MAPPED, "ordinary::");
+}
+
+#[test]
+fn the_norm_on_two_pes() {
+    passes(2, &[("STAND_IN_MULTIPROCESSORS", "5")], MAPPED, "norm::");
+}
+
+#[test]
 fn each_forced_algorithm_is_right_at_every_size() {
-    for algorithm in ["one-shot-push", "one-shot-pull", "two-shot-pull"] {
+    for algorithm in
+        ["one-shot-push", "two-shot-push", "one-shot-pull", "two-shot-pull", "pipeline"]
+    {
         passes(2, &[("SHMEM_ALGORITHM", algorithm)], MAPPED, "all_reduce_works_at");
     }
 }

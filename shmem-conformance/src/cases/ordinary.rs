@@ -83,7 +83,7 @@ fn structs_are_moved(pe: &Tester<impl Shmem>) -> Result<()> {
 /// Words that a protocol might take for "nothing yet", or that arithmetic might change.
 const WORDS: [u64; 9] = [
     // The GPU's low-latency protocol must escape these two.
-    0x7ff9_a5c3_ffd5_e1b6,
+    0x7ff9_a5c2_0000_0000,
     0x7ff9_a5c3_ffd5_e1b7,
     // Negative zeros of each width.
     0x8000_0000_0000_0000,

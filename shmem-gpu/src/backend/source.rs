@@ -9,11 +9,13 @@ pub fn basic() -> String {
     prelude() + &device::source() + &one_sided::source() + &collectives::basic_source()
 }
 
-/// The name and source of each module of the collectives over peer pointers.
-pub fn direct() -> Vec<(String, String)> {
+/// The name and source of each module that is loaded at the start: [`basic`], and then the collectives over
+/// peer pointers.
+pub fn unlinked() -> Vec<(String, String)> {
     let (start, modules) = collectives::direct_sources();
     let start = prelude() + &start;
-    modules.into_iter().map(|(name, rest)| (name, [&*start, &rest].concat())).collect()
+    let direct = modules.into_iter().map(|(name, rest)| (name, [&*start, &rest].concat()));
+    [("basic".into(), basic())].into_iter().chain(direct).collect()
 }
 
 /// What needs the vendor's device calls, for [`Builder::linked`](crate::kernels::Builder::linked).

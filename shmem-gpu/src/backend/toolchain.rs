@@ -32,8 +32,7 @@ impl Toolchain {
         cache: &Cache,
         rank: usize,
     ) -> Result<(KernelTable, Result<KernelTable>)> {
-        let mut sources = vec![("basic".to_owned(), source::basic())];
-        sources.extend(source::direct());
+        let sources = source::unlinked();
         let images = self.compile(&sources, cache, rank);
         let load = |source: &str, image: &[u8]| {
             // SAFETY: the image is our own source, compiled.
@@ -61,6 +60,11 @@ impl Toolchain {
         let compile = |(name, source): &(String, String)| {
             let compiler = self.compiler.as_deref().map_err(Clone::clone)?;
             cache.get_or_make(name, &[&compiler.identity(), source], || {
+                if rank == 0 {
+                    notice.call_once(|| {
+                        warn("compiling kernels for this GPU, which takes some seconds once")
+                    });
+                }
                 compiler.compile(name, source)
             })
         };

@@ -224,6 +224,9 @@ impl Collectives {
             let open = || self.turns.mark(turn.start(), on);
             let (ref resolved @ Resolved { call, .. }, row) =
                 planned.or_else(|error| open().and(Err(error)))?;
+            if self.forced == Some(row) {
+                self.has_run_forced.store(true, Relaxed);
+            }
             if call.kind == CollectiveKind::Barrier {
                 self.one_sided.quiet(on)?;
             }

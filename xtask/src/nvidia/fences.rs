@@ -32,11 +32,22 @@ const BASIC: &[(&str, Rule)] = &[
     ("anyshmem_wait", Sequence(&[ACQUIRE])),
     ("anyshmem_verify", Sequence(&[ACQUIRE])),
 ];
-const DIRECT: &[(&str, Rule)] = &[
-    ("anyshmem_fenced_barrier", Sequence(&[PREVIOUS_KERNEL, FENCE, BARRIER, FLAG, ACQUIRE])),
-    ("anyshmem_pull_move", Sequence(&[ACQUIRE, BARRIER, RELEASE, ACQUIRE])),
-    ("anyshmem_pull_reduce_sum_f32", Sequence(&[ACQUIRE, BARRIER, RELEASE, ACQUIRE])),
+/// For the modules with these names. The other types' kernels are of the same templates.
+const DIRECT: &[(&str, &[(&str, Rule)])] = &[
+    (
+        "barrier",
+        &[("anyshmem_fenced_barrier", Sequence(&[PREVIOUS_KERNEL, FENCE, BARRIER, FLAG, ACQUIRE]))],
+    ),
+    ("pull_move", &[("anyshmem_pull_move", PULLS)]),
+    ("pull_sum_f32", &[("anyshmem_pull_sum_f32", PULLS)]),
+    ("pull_norm_f32", &[("anyshmem_pull_norm_f32", PULLS)]),
+    // Bytes on the side are the only data that a push vouches for.
+    (
+        "two_shot_push_sum_f32",
+        &[("anyshmem_two_shot_push_sum_f32", Sequence(&[PREVIOUS_KERNEL, PUT, FENCE, FLAG]))],
+    ),
 ];
+const PULLS: Rule = Sequence(&[PREVIOUS_KERNEL, ACQUIRE, BARRIER, RELEASE, ACQUIRE]);
 const LINKED: &[(&str, Rule)] =
     &[("anyshmem_atomic", FENCED_UPDATES), ("anyshmem_acquire", Sequence(&[VENDOR_ACQUIRE]))];
 /// For the kernels of `fences.cu`, linked or not.
@@ -80,20 +91,24 @@ pub fn audit(nvrtc: &Path) -> Result<()> {
     let builder = Builder { compiler, cache: &cache };
     let header =
         |is_linked| builder.program("fences.cu", include_str!("fences.cu"), &[], is_linked);
-    // The other reductions are the same template, and take long to compile.
-    let direct = source::direct();
-    let direct: Vec<_> =
-        direct.lines().filter(|line| !line.ends_with("(call, call.op); }")).collect();
+    let direct = source::unlinked().into_iter().filter_map(|(name, source)| {
+        let &(name, rules) = DIRECT.iter().find(|(audited, _)| *audited == name)?;
+        Some(compiler.0.compile(name, &source).map(|image| (name, image, rules)))
+    });
+    let direct = direct.collect::<shmem_api::Result<Vec<_>>>()?;
+    anyhow::ensure!(direct.len() == DIRECT.len(), "an audited module is gone");
 
     let (mut faults, mut count) = (Vec::new(), 0);
     for (name, image, rules) in [
         ("basic", compiler.0.compile("basic.cu", &source::basic())?, BASIC),
-        ("direct", compiler.0.compile("direct.cu", &direct.join("\n"))?, DIRECT),
         ("linked", builder.linked(&source::linked())?, LINKED),
         ("plain header", header(false)?, HEADER),
         ("linked header", header(true)?, HEADER),
         ("linked header", header(true)?, LINKED_HEADER),
-    ] {
+    ]
+    .into_iter()
+    .chain(direct)
+    {
         let found = ptx::faults(&String::from_utf8(image)?, rules);
         faults.extend(found.iter().map(|fault| format!("{name}: {fault}")));
         count += rules.len();

@@ -35,11 +35,12 @@ pub fn kernels(check: bool) -> Result<()> {
     check_programs(&libraries)?;
     let compile_all = |library| {
         [90, 80].into_iter().try_for_each(|arch| {
-            compile(library, Target::Cubin(arch), "basic.cu", &source::basic())?;
-            compile(library, Target::Cubin(arch), "direct.cu", &source::direct()).map(drop)
+            source::unlinked().iter().try_for_each(|(name, source)| {
+                compile(library, Target::Cubin(arch), name, source).map(drop)
+            })
         })
     };
-    // Each takes a minute on one core.
+    // Each takes two minutes on one core.
     thread::scope(|scope| {
         let older = scope.spawn(|| compile_all(&libraries[0]));
         compile_all(&libraries[1]).and(older.join().unwrap_or_else(|panic| resume_unwind(panic)))
