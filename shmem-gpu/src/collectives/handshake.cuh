@@ -127,7 +127,7 @@ template <bool VOUCHES_FOR_BUFFERS> struct Handshake {
   }
 
   INLINE void begin(u64 epoch) {
-    const u32 parity = epoch & has_word ? MAX_MEMBERS * SIGNATURE_WORDS : 0;
+    const u32 parity = has_word && epoch % 2 ? MAX_MEMBERS * SIGNATURE_WORDS : 0;
     to += parity, from += parity;
     expected = has_word ? epoch << 48 | expected : (epoch - 1) * WHOLE_LAUNCH;
     found = expected;
@@ -150,7 +150,7 @@ template <bool VOUCHES_FOR_BUFFERS> struct Handshake {
     if (VOUCHES_FOR_BUFFERS && threadIdx.x <= words) acquire_polled();
     // Not sooner: the next kernel's blocks would crowd out other streams for as long as this one waits.
     if (__builtin_expect(!block_any((found ^ expected) >= (has_word ? 1 : WHOLE_LAUNCH)), 1)) return admit_next_kernel(), 0;
-    const u64 free = call.mixes && PLACEMENT_WORDS >> threadIdx.x % SIGNATURE_WORDS & 1 ? ~0ull >> 16 : 0;
+    const u64 free = call.mixes && (PLACEMENT_WORDS >> threadIdx.x % SIGNATURE_WORDS & 1) ? ~0ull >> 16 : 0;
     return await_late_members(call.control(), call.own_channel(), epoch, expected, free, words, call.slot, call.keepers, call.linger);
   }
 };

@@ -7,8 +7,8 @@ use shmem_api::{Operation, Result};
 use crate::device::Context;
 use crate::kernels::{codes, defines, reciprocal, shared_structs};
 
-/// What a block's shared memory holds of a tile.
-const KEPT_UNITS: usize = 2048;
+/// The most in a tile of several rows, for a block's shared memory.
+const TILE_UNITS: usize = 2048;
 const CHUNKS: usize = 256;
 /// How many chunks a collective can have if its rows are spread over blocks.
 pub(super) const SHARED_CHUNKS: usize = 2048;
@@ -33,7 +33,7 @@ shared_structs! {
 
 pub(super) fn source() -> String {
     defines([
-        ("NORM_KEPT_UNITS", KEPT_UNITS),
+        ("NORM_TILE_UNITS", TILE_UNITS),
         ("NORM_CHUNKS", CHUNKS),
         ("NORM_SHARED_CHUNKS", SHARED_CHUNKS),
     ]) + &ScalingCode::cpp()
@@ -45,7 +45,7 @@ pub(super) fn source() -> String {
 /// How many rows of `row` bytes make a tile of about `bytes`.
 pub(super) fn rows_in_tile(row: usize, bytes: usize) -> usize {
     let units = row.div_ceil(16);
-    bytes.div_ceil(row).min(KEPT_UNITS / units).min(CHUNKS / units.div_ceil(32)).max(1)
+    bytes.div_ceil(row).min(TILE_UNITS / units).min(CHUNKS / units.div_ceil(32)).max(1)
 }
 
 impl NormArgs {

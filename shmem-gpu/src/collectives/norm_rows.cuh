@@ -1,8 +1,15 @@
 // The `Output` with which a block normalises a tile of whole rows, in shared memory.
 
+// Two blocks must fit into AMD's 64 KiB.
+#ifdef IS_HIP
+enum { KEPT_UNITS = 1792 };
+#else
+enum { KEPT_UNITS = NORM_TILE_UNITS };
+#endif
+
 struct NormMemory {
-  // The first units of the tile. Those of a longer row wait in the residual.
-  Widest kept[NORM_KEPT_UNITS];
+  // The first units of the tile. Any others wait in the residual.
+  Widest kept[KEPT_UNITS];
   // For each chunk: the sum of its squares, and later its largest size.
   u32 chunks[NORM_CHUNKS];
   // For each row.
@@ -31,7 +38,7 @@ template <class T, bool IS_ALIGNED> struct RmsNorm : NormSteps<T, IS_ALIGNED> {
     }
   }
 
-  INLINE static bool is_kept(u32 unit) { return sizeof(T) * 16384 <= 16 * NORM_KEPT_UNITS || unit < NORM_KEPT_UNITS; }
+  INLINE static bool is_kept(u32 unit) { return sizeof(T) * 16384 <= 16 * KEPT_UNITS || unit < KEPT_UNITS; }
 
   INLINE void accept(const Rows& tile, u32 unit, Widest sum) const {
     if (is_kept(unit)) norm_memory().kept[unit] = sum;
@@ -87,7 +94,6 @@ template <class T, bool IS_ALIGNED> struct RmsNorm : NormSteps<T, IS_ALIGNED> {
         norm_memory().kept[at.unit] = x = this->with_residual(norm_memory().kept[at.unit], x);
         tile.store_whole(norm.residual, at.unit, x);
       }
-      converge();
       note_chunk(at, this->squares_of(at, x));
     });
     for_rows(rows, [](u32 a, u32 b) { return add_bits(a, b); }, [&](u32 row, u32 squares) {

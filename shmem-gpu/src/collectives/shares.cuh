@@ -35,7 +35,7 @@ template <class Output, bool MAY_STREAM = false> struct Shares : Tile<Output::AL
   INLINE void deliver(u32 member, u32 i, Widest value) const {
     this->store(call.dst + (call.kind == KIND_BROADCAST ? 0 : member * call.piece), unit_of(member, i), value);
   }
-  INLINE static bool is_sender(const Call& call, u32 member) { return call.kind != KIND_BROADCAST || member == call.root; }
+  INLINE bool is_sender(u32 member) const { return call.kind != KIND_BROADCAST || member == call.root; }
 };
 
 // The first `threads` threads move the units that `is_wanted` picks from the shares of the next `members`

@@ -49,7 +49,7 @@ INLINE u64 launch_id() { return (u64)__builtin_amdgcn_dispatch_ptr(); }
 INLINE u32 shuffle_xor(u32 value, u32 mask) { return __shfl_xor(value, mask); }
 INLINE Widest load_global(const Widest* at, bool = false) { return *at; }
 INLINE void store_global(Widest* at, Widest unit, bool = false) { *at = unit; }
-INLINE void converge() {}
+INLINE bool any_beside(bool is_true) { return is_true; }
 INLINE void prefetch(u64) {}
 template <class T> INLINE void settle(T&) {}
 INLINE f32 widen(f16 value) { return bit_cast<_Float16>(value); }
@@ -78,8 +78,9 @@ INLINE u64 now() {
   return nanoseconds;
 }
 INLINE u32 shuffle_xor(u32 value, u32 mask) { return __shfl_xor_sync(~0u, value, mask); }
-// Comes between a loop that threads leave at different times and a shuffle, which otherwise takes 20 times as long.
-INLINE void converge() { __syncwarp(); }
+// Whether it holds for any thread that runs in step with this one. Threads that leave a polling loop at different
+// times stay apart, and then run all that follows once for each group, and a shuffle 20 times as slowly.
+INLINE bool any_beside(bool is_true) { return __any_sync(__activemask(), is_true); }
 // An address that was a number could be of shared memory, for all that the compiler knows.
 // What `is_streamed` is the first to leave the cache.
 INLINE Widest load_global(const Widest* at, bool is_streamed = false) {

@@ -25,7 +25,7 @@ template <u32 SIZE> struct Inbox {
   const u32 size, first;
   static constexpr u32 BATCH = SIZE ? SIZE : 4;
 
-  INLINE Inbox(const Call& call, u64 epoch) : call(call), epoch(epoch), size(SIZE ? SIZE : call.size), first(epoch & 1 ? call.inbox_units : 0) {}
+  INLINE Inbox(const Call& call, u64 epoch) : call(call), epoch(epoch), size(SIZE ? SIZE : call.size), first(epoch % 2 ? call.inbox_units : 0) {}
   // The members' units alternate in runs of 32, which keeps their distance a constant.
   INLINE u32 slot_of(u32 sender, u32 unit) const { return (unit / 32 * size + sender) * 32 + unit % 32; }
   INLINE Pair* at(u64 base, u32 slot) const { return (Pair*)(base + (call.inbox + 16 * (first + slot))); }
@@ -72,8 +72,8 @@ template <u32 SIZE> struct Inbox {
       each([&](Awaited& unit, Pair* at) { unit.value = bit_cast<Widest>(load_relaxed(at)); });
       state = 2;
       each([&](Awaited& unit, Pair*) { state = least(state, wire_of(unit).state()); });
-      if (state) break;
-      if (__builtin_expect(deadline.is_over(), 0)) {
+      if (!any_beside(!state)) break;
+      if (__builtin_expect(deadline.is_over() && !state, 0)) {
         u32 absent = 0;
         each([&](Awaited& unit, Pair*) { absent = wire_of(unit).state() ? absent : unit.sender; });
         return give_up_on(call, deadline, epoch, absent), false;
@@ -141,7 +141,7 @@ template <class Output> struct FirstUnits {
 // Calls `action` with the inbox, whose type knows the team's size if that is a common one.
 template <class Reduction, class Output, class Action> INLINE void with_inbox(const Call& call, u64 epoch, Action action) {
 #ifndef IS_HIP
-  if constexpr (Output::ALIGNED && (is_tuned<Reduction> || is_move<Reduction>)) {
+  if constexpr (is_tuned<Reduction>) {
     if (call.size == 2) return action(Inbox<2>(call, epoch));
     if (call.size == 4) return action(Inbox<4>(call, epoch));
     if (call.size == 8) return action(Inbox<8>(call, epoch));

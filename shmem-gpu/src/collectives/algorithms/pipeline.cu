@@ -44,7 +44,7 @@ template <class Reduction, class Output> INLINE void pipeline(const Call& call, 
       is_well = step == 0 || exchange_flags(call, epoch, block, step, threadIdx.x - copiers);
     } else if (step < tiles) {
       const Tile tile(call, block + step * gridDim.x);
-      const u32 shares = is_move<Reduction> && !Tile::is_sender(call, rank) ? 0 : has_shares ? others : 1;
+      const u32 shares = is_move<Reduction> && !tile.is_sender(rank) ? 0 : has_shares ? others : 1;
       move_shares<Output::ALIGNED>(call, shares, copiers, [&](u32 member, u32 i) { return tile.has(member, i); },
                   [&](u32 member, u32 i) LARGE_LAMBDA { return tile.source(member, i); },
                   [&](u32 member, u32 i, Widest unit) { store_global(slot(rank, step, member, i), unit); });
@@ -71,7 +71,7 @@ template <class Reduction, class Output> INLINE void pipeline(const Call& call, 
         output.accept(tile, tile.unit_of(rank, i), result);
       };
       if constexpr (is_move<Reduction>) {
-        move_shares<Output::ALIGNED>(call, call.size, blockDim.x, [&](u32 member, u32 i) { return Tile::is_sender(call, member) && tile.has(rank, i); },
+        move_shares<Output::ALIGNED>(call, call.size, blockDim.x, [&](u32 member, u32 i) { return tile.is_sender(member) && tile.has(rank, i); },
                     load, [&](u32 member, u32 i, Widest unit) LARGE_LAMBDA { call.split ? keep(i, unit) : tile.deliver(member, i, unit); });
       } else {
         if (!call.split) output.begin(tile);

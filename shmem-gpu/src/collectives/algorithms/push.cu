@@ -1,13 +1,50 @@
-// Each member gets all that it needs at once. One thread both reads and writes a given unit of every piece,
-// which makes in-place calls safe.
-template <class Reduction, class Output> INLINE void one_shot_push(const Call& call) {
+// A thread sends one unit to one member, and gets the same from it, which makes in-place calls safe.
+template <bool ALIGNED> INLINE void push_to_move(const Call& call) {
+  const Tile<ALIGNED> piece(0, call.piece, call.piece);
+  const bool broadcasts = call.kind == KIND_BROADCAST;
+  const u32 count = call.size * piece.units, step = grid_threads(), first = grid_thread();
+  struct Errand { u32 member, unit; bool has_source; };
+  auto errand_of = [&](u32 index) {
+    const u32 member = index / call.share;
+    return Errand{member, index - member * call.share, index < count && (!broadcasts || call.rank == call.root)};
+  };
+  auto load = [&](Errand errand) LARGE_LAMBDA { return errand.has_source ? piece.load(call.src + errand.member * call.part, errand.unit) : Widest(); };
+  auto deliver = [&](Errand errand, Widest value) LARGE_LAMBDA { piece.store(call.dst + (broadcasts ? 0 : errand.member * call.piece), errand.unit, value); };
+  Errand errand = errand_of(first);
+  Widest value = {};
+
+  auto send = [&](u64 epoch) LARGE_LAMBDA {
+    const Inbox<0> inbox(call, epoch);
+#pragma unroll 1
+    for (u32 index = first; errand.has_source; value = load(errand = errand_of(index += step))) {
+      if (errand.member != call.rank) inbox.push_to(errand.member, call.rank * call.share + errand.unit, value);
+      else if (!call.in_place) deliver(errand, value);
+    }
+  };
+
+  collective<true>(call, [&]() LARGE_LAMBDA { value = load(errand); }, send, [&](Job job) LARGE_LAMBDA {
+    const Inbox<0> inbox(call, job.epoch);
+#pragma unroll 1
+    for (u32 index = job.block * blockDim.x + threadIdx.x; index < count; index += step) {
+      const Errand errand = errand_of(index);
+      if (errand.member == call.rank || (broadcasts && errand.member != call.root)) continue;
+      Awaited units[] = {{errand.member, index, true, Widest()}};
+      if (!inbox.take(units, 0)) break;
+      deliver(errand, units[0].value);
+    }
+    block_barrier();
+    if (threadIdx.x == 0) retire(call, job.block);
+  });
+}
+
+// One thread both reads and writes a given unit of every piece, which makes in-place calls safe.
+template <class Reduction, class Output> INLINE void push_to_reduce(const Call& call) {
   typedef Shares<Output> Tile;
   const Output output(call);
   const u64 own_piece = call.src + call.rank * call.part;
   FirstUnits<Output> first_units(call, own_piece);
 
   auto send = [&](auto inbox) LARGE_LAMBDA {
-    if (is_move<Reduction> && !Tile::is_sender(call, call.rank)) return;
     first_units.for_all(call, [&](u32 index, u32 i, Widest value) LARGE_LAMBDA {
       const u32 slot = inbox.slot_of(call.rank, index * call.tile_units + i);
       if (__builtin_expect(!call.part, 1)) return inbox.push_to_others(slot, value);
@@ -26,21 +63,19 @@ template <class Reduction, class Output> INLINE void one_shot_push(const Call& c
   auto receive = [&](auto inbox, const Tile& tile, u32 index) LARGE_LAMBDA {
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < tile.units; i += blockDim.x) {
-      const u32 unit = index * call.tile_units + i;
-      const Widest own = tile.load(own_piece, i);
-      if constexpr (!is_move<Reduction>) {
-        Reduction reduction(call.dtype, call.op);
-        if (!inbox.take_from_all(unit, own, [&](u32 member, Widest value) LARGE_LAMBDA { reduction.fold(member == 0, value); })) return;
-        output.accept(tile, i, reduction.result());
-      } else {
-        auto deliver = [&](u32 member, Widest value) LARGE_LAMBDA { if (member != call.rank || !call.in_place) tile.deliver(member, i, value); };
-        Awaited root[] = {{call.root, inbox.slot_of(call.root, unit), call.root != call.rank, own}};
-        if (call.kind == KIND_BROADCAST ? !inbox.take(root, 0) : !inbox.take_from_all(unit, own, deliver)) return;
-        if (call.kind == KIND_BROADCAST) deliver(call.root, root[0].value);
-      }
+      Reduction reduction(call.dtype, call.op);
+      auto fold = [&](u32 member, Widest value) LARGE_LAMBDA { reduction.fold(member == 0, value); };
+      if (!inbox.take_from_all(index * call.tile_units + i, tile.load(own_piece, i), fold)) return;
+      output.accept(tile, i, reduction.result());
     }
   };
   push_collective<Reduction>(call, output, first_units, send, receive);
+}
+
+// Each member gets all that it needs at once.
+template <class Reduction, class Output> INLINE void one_shot_push(const Call& call) {
+  if constexpr (is_move<Reduction>) push_to_move<Output::ALIGNED>(call);
+  else push_to_reduce<Reduction, Output>(call);
 }
 
 // Each member gets its share of each tile, reduces that, and pushes the result. A unit is written only after

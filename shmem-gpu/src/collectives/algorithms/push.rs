@@ -53,9 +53,15 @@ fn fits(call: &Request, is_two_shot: bool) -> bool {
 }
 
 fn grid(call: &Request, is_two_shot: bool, args: &mut CallArgs) -> (usize, usize) {
-    let tiling = tiling(call, is_two_shot);
-    tiling.describe(args);
     // Without data from every member, only a late signature shows that its inbox is free again.
     args.is_early = (call.kind != Kind::Broadcast && call.piece > 0).into();
+    if matches!(call.kind, Kind::Broadcast | Kind::AllGather | Kind::AllToAll) {
+        args.share = call.piece.div_ceil(16).max(1) as u32;
+        let threads = call.team.size * args.share as usize;
+        let block = threads.div_ceil(call.team.max_blocks).next_multiple_of(64).min(THREADS);
+        return (threads.div_ceil(block), block);
+    }
+    let tiling = tiling(call, is_two_shot);
+    tiling.describe(args);
     (tiling.tiles, tiling.units)
 }

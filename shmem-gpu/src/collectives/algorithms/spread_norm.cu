@@ -18,17 +18,18 @@ struct RowExchange {
     u32 total = 0;
 #pragma unroll 1
     for (u32 first = 0; first < call.norm.row_chunks; first += 32) {
-      Pair words = {};
-      for (u32 polls = 1; first + position < call.norm.row_chunks; polls++) {
-        words = load_relaxed(&call.own_channel()->chunks[stage][at.row * call.norm.row_chunks + first + position]);
-        if (((words.low ^ tag) | (words.high ^ tag)) >> 16 == 0) break;
+      const bool has_chunk = first + position < call.norm.row_chunks;
+      const Pair* from = &call.own_channel()->chunks[stage][at.row * call.norm.row_chunks + (has_chunk ? first + position : 0)];
+      Pair words;
+      for (u32 polls = 1;; polls++) {
+        words = load_relaxed(from);
+        if (!any_beside(((words.low ^ tag) | (words.high ^ tag)) >> 16)) break;
         if (polls % 256 == 0 && look_up(call.control(), ~0ull).verdict != GO_ON) {
           hold_stream(call.control());
           break;
         }
       }
-      converge();
-      const u32 value = (u16)words.low | (u32)words.high << 16;
+      const u32 value = has_chunk ? (u16)words.low | (u32)words.high << 16 : 0;
 #pragma unroll
       for (u32 other = 0; other < 32; other++) total = fold(total, shuffle_xor(value, position ^ other));
     }
@@ -63,7 +64,6 @@ template <class Reduction, class Output> INLINE void spread_norm(const Call& cal
         });
         x = steps.with_residual(reduction.result(), x);
       }
-      converge();
       exchange.tell(0, steps.squares_of(at, x));
       if (at.is_live) all.store_whole(norm.residual, at.unit, x);
     }
