@@ -64,7 +64,12 @@ pub fn kernels() -> Result<()> {
         for (name, source) in &sources {
             let audited = Audited { compiler: &hiprtc, faults };
             let (image, log) = audited.build(&Program::plain(name, source))?;
-            ensure!(log.is_empty(), "{} has warnings for {name}:\n{log}", hiprtc.identity());
+            if !log.is_empty() {
+                faults
+                    .lock()
+                    .expect("no thread panics")
+                    .push(format!("{} has warnings for {name}:\n{log}", hiprtc.identity()));
+            }
             println!("{name}: {} bytes from {}", image.len(), hiprtc.identity());
         }
     }

@@ -18,12 +18,12 @@ struct Wire {
 struct Awaited { u32 sender, slot; bool is_pushed; Widest value; };
 
 // One of the two inboxes that take turns. Its slots have the same numbers on every member. SIZE is the team's,
-// or zero for any.
-template <u32 SIZE> struct Inbox {
+// or zero for any. A thread waits for up to BATCH members at once.
+template <u32 SIZE, u32 MOST = 2> struct Inbox {
   const Call& call;
   const u64 epoch;
   const u32 size, first;
-  static constexpr u32 BATCH = SIZE ? SIZE : 4;
+  static constexpr u32 BATCH = SIZE ? SIZE : MOST;
 
   INLINE Inbox(const Call& call, u64 epoch) : call(call), epoch(epoch), size(SIZE ? SIZE : call.size), first(epoch % 2 ? call.inbox_units : 0) {}
   // The members' units alternate in runs of 32, which keeps their distance a constant.
@@ -51,7 +51,7 @@ template <u32 SIZE> struct Inbox {
 
   INLINE void push_to_others(u32 slot, Widest value) const {
     push([&](auto action) LARGE_LAMBDA {
-#pragma unroll(SIZE ? SIZE : 1)
+#pragma unroll BATCH
       for (u32 member = 0; member < size; member++) if (member != call.rank) action(call.bases[member]);
     }, slot, value);
   }
@@ -147,7 +147,7 @@ template <class Reduction, class Output, class Action> INLINE void with_inbox(co
     if (call.size == 8) return action(Inbox<8>(call, epoch));
   }
 #endif
-  action(Inbox<0>(call, epoch));
+  action(Inbox<0, is_tuned<Reduction> ? 4 : 2>(call, epoch));
 }
 
 // `send(inbox)` does a block's pushes that need nothing from the others, and `receive(inbox, tile, its index)` the rest.
