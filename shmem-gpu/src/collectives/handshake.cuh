@@ -191,7 +191,7 @@ INLINE void collective(const Call& call, Loads first_loads, Send send, Work work
   // All blocks of one launch see the same number of whole launches, unless another's came between them.
   if (threadIdx.x == 0) shared_epoch = culprit || ticket % WHOLE_LAUNCH + share > WHOLE_LAUNCH ? 0 : ticket / WHOLE_LAUNCH + 1;
   block_barrier();
-  const u64 epoch = shared_epoch;
+  const u64 epoch = uniform(shared_epoch);
   const bool is_early = PUSHES && call.is_early;
   handshake.begin(epoch);
   if (is_early && epoch) handshake.announce();
@@ -204,7 +204,7 @@ INLINE void collective(const Call& call, Loads first_loads, Send send, Work work
   if (!is_early) handshake.announce();
   handshake.look();
   send(epoch);
-  const u32 outcome = handshake.finish(call, epoch);
+  const u32 outcome = uniform(handshake.finish(call, epoch));
   if (outcome == FAILED) return abandon_turn(call);
   if (outcome == DISMISSED) return;
   admit_next_kernel();
@@ -213,7 +213,7 @@ INLINE void collective(const Call& call, Loads first_loads, Send send, Work work
   for (u32 block = blockIdx.x, stage = 0;;) {
     work(Job{epoch, block, call.is_symmetric && !(outcome & MIXED), stage, has_orphans ? stage : STAGES - 1});
     if (__builtin_expect(!has_orphans, 1)) return;
-    if ((block = next_orphan(call.own_channel(), epoch, block, call.keepers)) < gridDim.x) continue;
+    if ((block = uniform(next_orphan(call.own_channel(), epoch, block, call.keepers))) < gridDim.x) continue;
     if (STAGES == 1 || ++stage == STAGES) return;
     block = blockIdx.x;
   }

@@ -64,20 +64,20 @@ template <class T> struct Sum {
   INLINE Widest result() const { return totals.rounded(); }
 };
 
-template <class T> INLINE Widest combine(u32 op, Widest first, Widest second) {
-  struct Packed { T of[16 / sizeof(T)]; } a = bit_cast<Packed>(first), b = bit_cast<Packed>(second);
+template <class T, class Units> INLINE Units combine(u32 op, Units first, Units second) {
+  struct Packed { T of[sizeof(Units) / sizeof(T)]; } a = bit_cast<Packed>(first), b = bit_cast<Packed>(second);
   auto each = [&](auto step) LARGE_LAMBDA {
 #pragma unroll
-    for (u32 i = 0; i < 16 / sizeof(T); i++) a.of[i] = step(a.of[i], b.of[i]);
+    for (u32 i = 0; i < sizeof(Units) / sizeof(T); i++) a.of[i] = step(a.of[i], b.of[i]);
   };
   if (op == OP_SUM) each([](T a, T b) { return add(a, b); });
   else if (op == OP_PRODUCT) each([](T a, T b) { return multiply(a, b); });
   else if (op == OP_MIN) each([](T a, T b) { return minimum(a, b); });
   else each([](T a, T b) { return maximum(a, b); });
-  return bit_cast<Widest>(a);
+  return bit_cast<Units>(a);
 }
 
-COLD Widest combine(u32 dtype, u32 op, Widest a, Widest b) {
+INLINE Widest combine(u32 dtype, u32 op, Widest a, Widest b) {
   if (op == OP_AND || op == OP_OR || op == OP_XOR) {
     const Pair first = bit_cast<Pair>(a), second = bit_cast<Pair>(b);
     return bit_cast<Widest>(Pair{bitwise(op, first.low, second.low), bitwise(op, first.high, second.high)});
@@ -105,12 +105,12 @@ struct AnyReduction {
   INLINE AnyReduction(u32 dtype, u32 op) : dtype(dtype), op(op) {}
 
   INLINE void fold(bool is_first, Widest unit) {
-    const bool is_half = dtype == DTYPE_F16 || dtype == DTYPE_BF16;
-    Wide wide = {unit, unit};
-    if (is_half) wide = dtype == DTYPE_F16 ? bit_cast<Wide>(Floats<f16>::from(unit)) : bit_cast<Wide>(Floats<bf16>::from(unit));
-    if (!is_first) wide.low = combine(dtype, op, totals.low, wide.low);
-    if (!is_first && is_half) wide.high = combine(dtype, op, totals.high, wide.high);
-    totals = wide;
+    if (dtype == DTYPE_F16 || dtype == DTYPE_BF16) {
+      const Wide wide = dtype == DTYPE_F16 ? bit_cast<Wide>(Floats<f16>::from(unit)) : bit_cast<Wide>(Floats<bf16>::from(unit));
+      totals = is_first ? wide : combine<f32>(op, totals, wide);
+    } else {
+      totals.low = is_first ? unit : combine(dtype, op, totals.low, unit);
+    }
   }
 
   INLINE Widest result() const {

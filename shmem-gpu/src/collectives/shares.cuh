@@ -65,7 +65,7 @@ INLINE void move_shares(const Call& call, u32 members, u32 threads, Wanted is_wa
 template <class Reduction, u32 BATCH, u32 DEPTH, class Load, class Store>
 INLINE void reduce_in_batches(const Call& call, u32 size, u32 count, Load load, Store store) {
 #pragma unroll 1
-  for (u32 first = threadIdx.x; first < count; first += DEPTH * blockDim.x) {
+  for (u32 first = threadIdx.x; first < count; first += DEPTH * block_threads()) {
     Reduction reduction(call.dtype, call.op);
 #pragma unroll 1
     for (u32 batch = 0; batch < size; batch += BATCH) {
@@ -74,10 +74,10 @@ INLINE void reduce_in_batches(const Call& call, u32 size, u32 count, Load load, 
       auto each = [&](auto action) LARGE_LAMBDA {
 #pragma unroll
         for (u32 d = 0; d < DEPTH; d++) {
-          if (d > 0 && first + d * blockDim.x >= count) continue;
+          if (d > 0 && first + d * block_threads() >= count) continue;
 #pragma unroll
           for (u32 b = 0; b < BATCH; b++) {
-            if (batch + b < size) action(batch + b, first + d * blockDim.x, units[d][b]);
+            if (batch + b < size) action(batch + b, first + d * block_threads(), units[d][b]);
           }
         }
       };
@@ -91,14 +91,40 @@ INLINE void reduce_in_batches(const Call& call, u32 size, u32 count, Load load, 
   }
 }
 
-template <class Reduction> constexpr bool is_tuned = false;
-template <class T> constexpr bool is_tuned<Sum<T>> = true;
+// The same with one copy of the fold and of `store`, for where those are long. A thread goes through its units
+// member by member, and loads DEPTH steps at a time.
+template <class Reduction, class Load, class Store> INLINE void reduce_in_turn(const Call& call, u32 count, Load load, Store store) {
+  constexpr u32 DEPTH = 4;
+  struct Step { u32 member, i; };
+  auto after = [&](Step at) { return at.member + 1 < call.size ? Step{at.member + 1, at.i} : Step{0, at.i + block_threads()}; };
+  Reduction reduction(call.dtype, call.op);
+#pragma unroll 1
+  for (Step at = {0, threadIdx.x}; at.i < count;) {
+    Widest queue[DEPTH] = {};
+    Step ahead = at;
+#pragma unroll
+    for (u32 d = 0; d < DEPTH; d++, ahead = after(ahead)) if (ahead.i < count) queue[d] = load(ahead.member, ahead.i);
+#pragma unroll 1
+    for (u32 turn = 0; turn < DEPTH; turn++, at = after(at)) {
+      reduction.fold(at.member == 0, queue[0]);
+      if (at.member + 1 == call.size && at.i < count) store(at.i, reduction.result());
+#pragma unroll
+      for (u32 d = 1; d < DEPTH; d++) queue[d - 1] = queue[d];
+    }
+  }
+}
 
-template <class Reduction, class Load, class Store> INLINE void reduce_members(const Call& call, u32 count, Load load, Store store) {
-  if constexpr (is_tuned<Reduction>) {
+// Whether common team sizes get code of their own.
+template <class Reduction, bool ALIGNED> constexpr bool is_tuned = false;
+template <class T> constexpr bool is_tuned<Sum<T>, true> = true;
+
+template <class Reduction, bool ALIGNED, class Load, class Store> INLINE void reduce_members(const Call& call, u32 count, Load load, Store store) {
+  if constexpr (is_tuned<Reduction, ALIGNED>) {
     if (call.size == 2) return reduce_in_batches<Reduction, 2, 2>(call, 2, count, load, store);
     if (call.size == 4) return reduce_in_batches<Reduction, 4, 1>(call, 4, count, load, store);
     if (call.size == 8) return reduce_in_batches<Reduction, 4, 1>(call, 8, count, load, store);
+    reduce_in_batches<Reduction, 4, 1>(call, call.size, count, load, store);
+  } else {
+    reduce_in_turn<Reduction>(call, count, load, store);
   }
-  reduce_in_batches<Reduction, 4, 1>(call, call.size, count, load, store);
 }

@@ -86,7 +86,7 @@ impl Variant {
             }
             Self::Norm { dtype, .. } => (
                 format!("norm_{dtype}_unaligned"),
-                format!("AnyReduction, RmsNorm<{dtype}, false>"),
+                format!("Sum<{dtype}>, RmsNorm<{dtype}, false>"),
             ),
         };
         (format!("{template}_{name}"), format!("{template}<{arguments}>(call)"))

@@ -123,4 +123,4 @@ INLINE void device_add_release(u64* at, u64 term) {
 
 INLINE void block_barrier() { await_accesses(), __syncthreads(); }
 // The same, which also tells whether any thread voted yes.
-INLINE int block_any(int vote) { return await_accesses(), __syncthreads_or(vote); }
+INLINE int block_any(int vote) { return await_accesses(), uniform((u32)__syncthreads_or(vote)); }

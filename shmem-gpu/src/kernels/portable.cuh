@@ -105,6 +105,25 @@ INLINE void narrow(f16& to, f32 value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to.
 
 #endif
 
+// Two hints, without which AMD's compilers run out of vector registers. A `uniform` value is the same for the whole
+// block, so it and what follows from it fit in scalar ones. And what follows from `thread_index()`, which is
+// `threadIdx.x`, is computed where it is used rather than before the outermost loop.
+#ifdef __AMDGCN__
+INLINE u32 uniform(u32 value) { return __builtin_amdgcn_readfirstlane(value); }
+INLINE u64 uniform(u64 value) { return (u64)uniform((u32)(value >> 32)) << 32 | uniform((u32)value); }
+INLINE u32 thread_index() {
+  u32 index = threadIdx.x;
+  asm volatile("" : "+v"(index));
+  return index;
+}
+// In a long kernel `blockDim.x` stays a call, which waits for every load in flight.
+INLINE u32 block_threads() { return __builtin_amdgcn_workgroup_size_x(); }
+#else
+template <class T> INLINE T uniform(T value) { return value; }
+INLINE u32 thread_index() { return threadIdx.x; }
+INLINE u32 block_threads() { return blockDim.x; }
+#endif
+
 INLINE f32 widen(bf16 value) { return bit_cast<f32>((u32)value.bits << 16); }
 INLINE void narrow(bf16& to, f32 value) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
@@ -138,5 +157,5 @@ INLINE f32 widen(f32 value) { return value; }
 template <class T> INLINE T least(T a, T b) { return a < b ? a : b; }
 INLINE u64 saturating_add(u64 a, u64 b) { return a + b < a ? ~0ull : a + b; }
 
-INLINE u64 grid_thread() { return (u64)blockIdx.x * blockDim.x + threadIdx.x; }
-INLINE u64 grid_threads() { return (u64)gridDim.x * blockDim.x; }
+INLINE u64 grid_thread() { return (u64)blockIdx.x * block_threads() + threadIdx.x; }
+INLINE u64 grid_threads() { return (u64)gridDim.x * block_threads(); }

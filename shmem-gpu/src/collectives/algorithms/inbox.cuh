@@ -120,7 +120,7 @@ template <class Output> struct FirstUnits {
 
   INLINE void load_from(const Shares<Output>& tile, u32 first) {
 #pragma unroll
-    for (u32 d = 0; d < COUNT; d++) if (first + d * blockDim.x < tile.units) values[d] = tile.load(piece, first + d * blockDim.x);
+    for (u32 d = 0; d < COUNT; d++) if (first + d * block_threads() < tile.units) values[d] = tile.load(piece, first + d * block_threads());
   }
 
   // Calls `use(tile's index, unit, value)` for each of this thread's units, which begin with those.
@@ -129,8 +129,8 @@ template <class Output> struct FirstUnits {
 #pragma unroll 1
     for (u32 units = tile.units;;) {
 #pragma unroll
-      for (u32 d = 0; d < COUNT; d++) if (first + d * blockDim.x < units) use(index, first + d * blockDim.x, values[d]);
-      if ((first += COUNT * blockDim.x) >= units) first = threadIdx.x, index += gridDim.x;
+      for (u32 d = 0; d < COUNT; d++) if (first + d * block_threads() < units) use(index, first + d * block_threads(), values[d]);
+      if ((first += COUNT * block_threads()) >= units) first = threadIdx.x, index += gridDim.x;
       if (index >= call.tiles) return;
       const Shares<Output> next(call, index);
       load_from(next, first), units = next.units;
@@ -141,13 +141,13 @@ template <class Output> struct FirstUnits {
 // Calls `action` with the inbox, whose type knows the team's size if that is a common one.
 template <class Reduction, class Output, class Action> INLINE void with_inbox(const Call& call, u64 epoch, Action action) {
 #ifndef IS_HIP
-  if constexpr (is_tuned<Reduction>) {
+  if constexpr (is_tuned<Reduction, Output::ALIGNED>) {
     if (call.size == 2) return action(Inbox<2>(call, epoch));
     if (call.size == 4) return action(Inbox<4>(call, epoch));
     if (call.size == 8) return action(Inbox<8>(call, epoch));
   }
 #endif
-  action(Inbox<0, is_tuned<Reduction> ? 4 : 2>(call, epoch));
+  action(Inbox<0, is_tuned<Reduction, Output::ALIGNED> ? 4 : 2>(call, epoch));
 }
 
 // `send(inbox)` does a block's pushes that need nothing from the others, and `receive(inbox, tile, its index)` the rest.

@@ -6,7 +6,7 @@ INLINE void swap_halves(u64 here, u64 there, u64 bytes, bool is_first_half) {
   with_widest(here | there | bytes, [&](auto unit) {
     typedef decltype(unit) Unit;
     u32 count = bytes / sizeof unit, half = count / 2;
-    for (u32 i = (is_first_half ? 0 : half) + threadIdx.x; i < (is_first_half ? half : count); i += blockDim.x) {
+    for (u32 i = (is_first_half ? 0 : half) + thread_index(); i < (is_first_half ? half : count); i += block_threads()) {
       Unit ours = ((Unit*)here)[i], theirs = ((Unit*)there)[i];
       ((Unit*)here)[i] = theirs, ((Unit*)there)[i] = ours;
     }
@@ -16,12 +16,13 @@ INLINE void swap_halves(u64 here, u64 there, u64 bytes, bool is_first_half) {
 // With one block to a multiprocessor, memory stays busy only if all of a largest tile is in flight at once.
 INLINE void copy_tile(u64 dst, u64 src, u32 bytes) {
   constexpr u32 DEPTH = 8;
-  if ((dst | src) % 16 || bytes != DEPTH * 16 * blockDim.x) return copy_bytes(dst, src, bytes, threadIdx.x, blockDim.x);
+  const u32 thread = thread_index();
+  if ((dst | src) % 16 || bytes != DEPTH * 16 * block_threads()) return copy_bytes(dst, src, bytes, thread, block_threads());
   Widest units[DEPTH];
 #pragma unroll
-  for (u32 d = 0; d < DEPTH; d++) units[d] = ((const Widest*)src)[threadIdx.x + d * blockDim.x];
+  for (u32 d = 0; d < DEPTH; d++) units[d] = ((const Widest*)src)[thread + d * block_threads()];
 #pragma unroll
-  for (u32 d = 0; d < DEPTH; d++) ((Widest*)dst)[threadIdx.x + d * blockDim.x] = units[d];
+  for (u32 d = 0; d < DEPTH; d++) ((Widest*)dst)[thread + d * block_threads()] = units[d];
 }
 
 INLINE void move_from_peers(const Call& call, u64 epoch, u32 block) {
@@ -47,7 +48,7 @@ template <class Reduction, bool ALIGNED> INLINE void reduce_from_peers(const Cal
   for_tiles(call, epoch, block, call.pull_tiles, [&](u32 index) LARGE_LAMBDA {
     const Tile<ALIGNED> tile((u64)index * workers + worker, call.pull_tile, call.piece);
     auto load = [&](u32 member, u32 unit) LARGE_LAMBDA { return tile.load(call.on(member, src), unit); };
-    reduce_members<Reduction>(call, tile.units, load, [&](u32 unit, Widest result) LARGE_LAMBDA {
+    reduce_members<Reduction, ALIGNED>(call, tile.units, load, [&](u32 unit, Widest result) LARGE_LAMBDA {
       for (u32 steps = 0; steps < workers; steps++) tile.store(call.on(call.after(steps), call.dst), unit, result);
     });
   });

@@ -25,7 +25,7 @@ template <bool ALIGNED> INLINE void push_to_move(const Call& call) {
   collective<true>(call, [&]() LARGE_LAMBDA { value = load(errand); }, send, [&](Job job) LARGE_LAMBDA {
     const Inbox<0> inbox(call, job.epoch);
 #pragma unroll 1
-    for (u32 index = job.block * blockDim.x + threadIdx.x; index < count; index += step) {
+    for (u32 index = job.block * block_threads() + threadIdx.x; index < count; index += step) {
       const Errand errand = errand_of(index);
       if (errand.member == call.rank || (broadcasts && errand.member != call.root)) continue;
       Awaited units[] = {{errand.member, index, true, Widest()}};
@@ -62,7 +62,7 @@ template <class Reduction, class Output> INLINE void push_to_reduce(const Call& 
 
   auto receive = [&](auto inbox, const Tile& tile, u32 index) LARGE_LAMBDA {
 #pragma unroll 1
-    for (u32 i = threadIdx.x; i < tile.units; i += blockDim.x) {
+    for (u32 i = threadIdx.x; i < tile.units; i += block_threads()) {
       Reduction reduction(call.dtype, call.op);
       auto fold = [&](u32 member, Widest value) LARGE_LAMBDA { reduction.fold(member == 0, value); };
       if (!inbox.take_from_all(index * call.tile_units + i, tile.load(own_piece, i), fold)) return;
@@ -96,7 +96,7 @@ template <class Reduction, class Output> INLINE void two_shot_push(const Call& c
   auto receive = [&](auto inbox, const Shares<Output>& tile, u32 index) LARGE_LAMBDA {
     const u32 results = (call.tiles * call.share + 31) / 32 * 32 * inbox.size + index * call.tile_units;
 #pragma unroll 1
-    for (u32 i = threadIdx.x; i < tile.count(call.rank); i += blockDim.x) {
+    for (u32 i = threadIdx.x; i < tile.count(call.rank); i += block_threads()) {
       const u32 unit = tile.unit_of(call.rank, i);
       Reduction reduction(call.dtype, call.op);
       auto fold = [&](u32 member, Widest value) LARGE_LAMBDA { reduction.fold(member == 0, value); };
@@ -105,15 +105,15 @@ template <class Reduction, class Output> INLINE void two_shot_push(const Call& c
       output.accept(tile, unit, reduction.result());
     }
 #pragma unroll 1
-    for (u32 first = threadIdx.x; first < tile.units; first += COUNT * blockDim.x) {
+    for (u32 first = threadIdx.x; first < tile.units; first += COUNT * block_threads()) {
       Awaited units[COUNT];
 #pragma unroll
-      for (u32 d = 0, unit = first; d < COUNT; d++, unit += blockDim.x) {
+      for (u32 d = 0, unit = first; d < COUNT; d++, unit += block_threads()) {
         units[d] = {owner_of(unit), results + unit, unit < tile.units && owner_of(unit) != call.rank, Widest()};
       }
       if (!inbox.take(units, 0)) return;
 #pragma unroll
-      for (u32 d = 0; d < COUNT; d++) if (units[d].is_pushed) output.accept(tile, first + d * blockDim.x, units[d].value);
+      for (u32 d = 0; d < COUNT; d++) if (units[d].is_pushed) output.accept(tile, first + d * block_threads(), units[d].value);
     }
   };
   push_collective<Reduction>(call, output, first_units, send, receive);
