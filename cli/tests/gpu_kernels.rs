@@ -72,7 +72,8 @@ fn three_pes_with_every_type_and_operator() {
 /// Only blocks that run at the same time can be dismissed while a member is late.
 #[test]
 fn three_pes_of_which_one_is_late() {
-    passes(3, &[("STAND_IN_RESIDENT_BLOCKS", "1")], MAPPED, "collectives:: with_one_pe_delayed");
+    let cases = "collectives:: with_one_pe_delayed any_member_may_be_late";
+    passes(3, &[("STAND_IN_RESIDENT_BLOCKS", "1")], MAPPED, cases);
 }
 
 #[test]
@@ -91,14 +92,27 @@ fn eight_pes() {
     passes(8, &[], MAPPED, "all_reduce_works_at reduce_scatter_works_at all_to_all_works_at");
 }
 
+/// The rocSHMEM backend's tests run the rest of `ordinary::` and `norm::`.
 #[test]
 fn ordinary_memory_among_three_pes() {
-    passes(3, &[], MAPPED, "ordinary::");
+    passes(3, &[], MAPPED, "short_lengths_work every_bit_pattern one_member_alone");
 }
 
 #[test]
-fn the_norm_on_two_pes() {
-    passes(2, &[("STAND_IN_MULTIPROCESSORS", "5")], MAPPED, "norm::");
+fn each_algorithm_of_the_norm_is_right_with_a_late_member() {
+    for algorithm in ["spread-norm", "two-shot-push", "pipeline"] {
+        let variables = [
+            ("SHMEM_ALGORITHM", algorithm),
+            ("STAND_IN_MULTIPROCESSORS", "3"),
+            ("STAND_IN_RESIDENT_BLOCKS", "1"),
+        ];
+        passes(2, &variables, MAPPED, "a_member_may_come_late stay_in_their_rows");
+    }
+}
+
+#[test]
+fn the_norm_has_every_form() {
+    passes(2, &[], MAPPED, "every_form_and_scaling");
 }
 
 #[test]

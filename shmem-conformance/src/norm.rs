@@ -85,10 +85,13 @@ pub(crate) struct Way {
     /// The elements by which each operand lies past an aligned one.
     pub skew: usize,
     pub in_graph: bool,
+    /// Whether this member keeps the others waiting.
+    pub is_late: bool,
 }
 
 impl Way {
-    pub const USUAL: Self = Self { ordinary: 0b11111, in_place: true, skew: 0, in_graph: false };
+    pub const USUAL: Self =
+        Self { ordinary: 0b11111, in_place: true, skew: 0, in_graph: false, is_late: false };
     pub const SYMMETRIC: Self = Self { ordinary: 0, ..Self::USUAL };
     pub const APART: Self = Self { in_place: false, ..Self::USUAL };
 
@@ -98,7 +101,7 @@ impl Way {
             ordinary: random.u8(..32),
             in_place: random.bool(),
             skew: random.usize(..2),
-            in_graph: false,
+            ..Self::USUAL
         }
     }
 }
@@ -254,6 +257,9 @@ impl Problem {
         let graph = way.in_graph.then(|| stream.capture(queue)).transpose()?;
         for _ in 0..=usize::from(way.in_graph) {
             memories.iter().zip(&images).try_for_each(|(memory, image)| pe.write(memory, image))?;
+            if way.is_late {
+                pe.delay();
+            }
             graph.as_ref().map_or_else(|| queue(stream), |graph| stream.replay(graph))?;
             stream.synchronize()?;
         }

@@ -5,6 +5,8 @@
 
 #define __HIPCC_RTC__
 #undef ANYSHMEM_CALL
+// Inlining all that the kernels ask for would triple the time to compile them.
+#define always_inline unused
 
 extern "C" unsigned long long wall_clock64();
 
@@ -44,7 +46,7 @@ template <class T> T __shfl(T value, int lane, int width = warpSize) {
   const unsigned threads = blockDim.x * blockDim.y * blockDim.z, from = me / width * width + (lane & (width - 1));
   values[round % 2][me] = value;
   if (++arrived[warp] == min(threads - warp * warpSize, warpSize)) arrived[warp] = 0, rounds[warp]++;
-  while (__hip_atomic_load(&rounds[warp], __ATOMIC_ACQUIRE, 0) == round) {}
+  while (rounds[warp] == round) stand_in::give_way();
   return from < threads ? values[round % 2][from] : value;
 }
 

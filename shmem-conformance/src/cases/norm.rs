@@ -17,6 +17,7 @@ cases! {
     every_f16_is_quantised_to_the_nearest_fp8: needs([AllReduceRmsNorm]),
     members_choose_their_own_memory_and_form_on_any_team: needs([AllReduceRmsNorm]),
     a_row_has_the_same_bits_in_any_batch_and_memory: needs([AllReduceRmsNorm]),
+    a_member_may_come_late: needs([AllReduceRmsNorm]),
     graphs_replay_it: needs([AllReduceRmsNorm, Graph]),
     bad_arguments_are_refused_by_name: needs([AllReduceRmsNorm]),
     batches_of_64_mib_work: full() needs([AllReduceRmsNorm]),
@@ -174,6 +175,22 @@ fn a_row_has_the_same_bits_in_any_batch_and_memory(pe: &Tester<impl Shmem>) -> R
             let name = format!("{}, against rows {rows:?} of {all}", part.name(way));
             part.run(pe, &stream, world, way)?.check(pe, &name, &whole.rows(rows, all));
         }
+    }
+    Ok(())
+}
+
+fn a_member_may_come_late(pe: &Tester<impl Shmem>) -> Result<()> {
+    // Short rows that a GPU spreads over a few blocks, in each of its stages, and a batch that it does not.
+    for (turn, (form, rows)) in [
+        (Form::plain(Bf16, 4096), 1),
+        (quantised(F32, 250, PerRow), 7),
+        (quantised(F16, 1024, PerGroup(128)), 3),
+        (quantised(Bf16, 4096, PerRow), 24),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        check(pe, form, rows, Way { is_late: pe.rank() == turn % pe.n_pes(), ..Way::USUAL })?;
     }
     Ok(())
 }

@@ -23,6 +23,14 @@
 // host cannot skip these when it has queued no put, because kernels that it never sees store to peers too.
 // Stores to a GPU's own memory need none of this on NVIDIA: every reader goes through that GPU's L2 cache.
 //
+// A ring (`pipeline.cu`) takes all four steps for each tile. The same flag says that the block has finished
+// reading, so a slot is written again only after its readers have released it.
+//
+// An inbox (`inbox.cuh`) takes none: each 8 bytes are their own flag, stored and loaded indivisibly, and vouch
+// for nothing else. A byte on the side is the exception, and has `order_accesses` on both sides. The reader's
+// clearing is ordered before the next push, two collectives later, by the end of its kernel: the collective
+// between them cannot end anywhere until every member has begun it. A norm's chunks are their own flags too.
+//
 // A network is a second path to a peer, even to a mapped one, whose atomics it may carry. A vendor's fence
 // orders only that path, so a kernel's fence is the vendor's quiet. And a GPU may see a network's writes out
 // of order, so the vendor's acquire follows every wait: in the kernel, or on a stream as `anyshmem_acquire`.

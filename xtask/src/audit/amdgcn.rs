@@ -23,6 +23,8 @@ pub fn faults(listing: &str, notes: &str) -> Result<Vec<String>> {
     let write_backs = count("write-backs lack their wait", is_write_back, unawaited_write_backs);
     count("barriers publish stores that may be in flight", is_barrier, early_barriers);
     count("cache invalidations belong to a poll", is_invalidation, acquiring_loads);
+    let queries = functions.iter().filter(|function| function.name.starts_with("__ockl_get_"));
+    faults.extend(queries.map(|it| format!("{} is a call, which waits for every load", it.name)));
     // Every module can report a failure, which is a release.
     ensure!(write_backs > 0, "the listing has no write-back, so it was misread");
     Ok(faults)
@@ -170,11 +172,12 @@ mod tests {
     fn slow_code_is_a_fault() {
         let poll = ["global_load_dword v0, v1, s[0:1] sc0 sc1", WAIT, "buffer_inv sc0 sc1"];
         assert_eq!(
-            audit(&[&poll[..], &[WRITE_BACK, WAIT]].concat(), 16, 129),
+            audit(&[&poll[..], &[WRITE_BACK, WAIT, "<__ockl_get_local_size>:"]].concat(), 16, 129),
             [
                 "k has 16 bytes of scratch a thread",
                 "k has 129 vector registers",
-                "1 of 1 cache invalidations belong to a poll, first in k"
+                "1 of 1 cache invalidations belong to a poll, first in k",
+                "__ockl_get_local_size is a call, which waits for every load"
             ]
         );
     }

@@ -69,6 +69,8 @@ u64 shared_result();
 unsigned barrier(bool vote);
 // Lets the other threads run now and then, in case this one is spinning.
 void poll();
+// Lets them run now, for a thread that waits for one of its own block.
+void give_way();
 [[noreturn]] void end_thread();
 void* dynamic_shared_memory();
 

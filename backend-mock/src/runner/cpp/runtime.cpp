@@ -200,6 +200,8 @@ void poll() {
   if (++block->polls % POLLS_PER_TURN == 0) yield(*block);
 }
 
+void give_way() { park(*block, READY); }
+
 void end_thread() {
   block->fibers[block->current].state = ENDED;
   block->live--;

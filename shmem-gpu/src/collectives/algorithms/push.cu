@@ -1,12 +1,16 @@
 // A thread sends one unit to one member, and gets the same from it, which makes in-place calls safe.
+//
+// That member's thread is in another block. So each block has one run of these errands: members then meet in rank
+// order, and no two wait for blocks that cannot start before theirs have ended.
 template <bool ALIGNED> INLINE void push_to_move(const Call& call) {
   const Tile<ALIGNED> piece(0, call.piece, call.piece);
   const bool broadcasts = call.kind == KIND_BROADCAST;
-  const u32 count = call.size * piece.units, step = grid_threads(), first = grid_thread();
+  auto end_of = [&](u32 block) { return least(call.tiles, (block + 1) * call.tile_units); };
+  const u32 step = block_threads(), first = blockIdx.x * call.tile_units + threadIdx.x, end = end_of(blockIdx.x);
   struct Errand { u32 member, unit; bool has_source; };
   auto errand_of = [&](u32 index) {
     const u32 member = index / call.share;
-    return Errand{member, index - member * call.share, index < count && (!broadcasts || call.rank == call.root)};
+    return Errand{member, index - member * call.share, index < end && (!broadcasts || call.rank == call.root)};
   };
   auto load = [&](Errand errand) LARGE_LAMBDA { return errand.has_source ? piece.load(call.src + errand.member * call.part, errand.unit) : Widest(); };
   auto deliver = [&](Errand errand, Widest value) LARGE_LAMBDA { piece.store(call.dst + (broadcasts ? 0 : errand.member * call.piece), errand.unit, value); };
@@ -25,7 +29,7 @@ template <bool ALIGNED> INLINE void push_to_move(const Call& call) {
   collective<true>(call, [&]() LARGE_LAMBDA { value = load(errand); }, send, [&](Job job) LARGE_LAMBDA {
     const Inbox<0> inbox(call, job.epoch);
 #pragma unroll 1
-    for (u32 index = job.block * block_threads() + threadIdx.x; index < count; index += step) {
+    for (u32 index = job.block * call.tile_units + threadIdx.x; index < end_of(job.block); index += step) {
       const Errand errand = errand_of(index);
       if (errand.member == call.rank || (broadcasts && errand.member != call.root)) continue;
       Awaited units[] = {{errand.member, index, true, Widest()}};

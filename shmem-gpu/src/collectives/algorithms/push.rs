@@ -57,9 +57,12 @@ fn grid(call: &Request, is_two_shot: bool, args: &mut CallArgs) -> (usize, usize
     args.is_early = (call.kind != Kind::Broadcast && call.piece > 0).into();
     if matches!(call.kind, Kind::Broadcast | Kind::AllGather | Kind::AllToAll) {
         args.share = call.piece.div_ceil(16).max(1) as u32;
-        let threads = call.team.size * args.share as usize;
-        let block = threads.div_ceil(call.team.max_blocks).next_multiple_of(64).min(THREADS);
-        return (threads.div_ceil(block), block);
+        let errands = call.team.size * call.piece.div_ceil(16);
+        let run = errands.div_ceil(call.team.max_blocks).max(call.team.least_threads());
+        let run = run.next_multiple_of(64);
+        // The kernel takes `tiles` for the number of errands, and `tile_units` for a block's.
+        (args.tiles, args.tile_units) = (errands as u32, run as u32);
+        return (errands.div_ceil(run), run);
     }
     let tiling = tiling(call, is_two_shot);
     tiling.describe(args);
