@@ -7,6 +7,8 @@
 //! ```sh
 //! CASES='all_reduce_works uneven::' cargo test -p anyshmem-cli --test gpu_kernels four
 //! ```
+//!
+//! `rocshmem/conformance.rs` runs the cases that would take too long here.
 
 #![cfg(all(feature = "mock", feature = "rocshmem"))]
 
@@ -64,15 +66,14 @@ fn two_pes_on_one_gpu() {
 
 #[test]
 fn three_pes_with_every_type_and_operator() {
-    let cases = "all_reduce_works_at reduce_scatter_works_at has_every_type special_floats \
-                 halves_accumulate uneven::";
+    let cases = "has_every_type special_floats halves_accumulate uneven::";
     passes(3, &[], MAPPED, cases);
 }
 
 /// Only blocks that run at the same time can be dismissed while a member is late.
 #[test]
 fn three_pes_of_which_one_is_late() {
-    let cases = "collectives:: with_one_pe_delayed any_member_may_be_late";
+    let cases = "with_one_pe_delayed any_member_may_be_late";
     passes(3, &[("STAND_IN_RESIDENT_BLOCKS", "1")], MAPPED, cases);
 }
 
@@ -89,10 +90,9 @@ fn five_pes_in_teams() {
 
 #[test]
 fn eight_pes() {
-    passes(8, &[], MAPPED, "all_reduce_works_at reduce_scatter_works_at all_to_all_works_at");
+    passes(8, &[], MAPPED, "all_reduce_works_at");
 }
 
-/// The rocSHMEM backend's tests run the rest of `ordinary::` and `norm::`.
 #[test]
 fn ordinary_memory_among_three_pes() {
     passes(3, &[], MAPPED, "short_lengths_work every_bit_pattern one_member_alone");

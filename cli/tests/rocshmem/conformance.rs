@@ -22,6 +22,21 @@ fn mapped_peers_pass_with_our_collectives() {
 
 #[test]
 #[ignore = "needs g++"]
+fn collectives_pass_with_blocks_that_run_at_once() {
+    let mut machine = Machine::with("usual");
+    machine.set("STAND_IN_RESIDENT_BLOCKS", "1").set("STAND_IN_MULTIPROCESSORS", "5");
+    selftest(&mut machine, 3, &["collectives::", "ordinary::", "norm::"], "collectives native");
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn eight_pes_scatter_at_every_size() {
+    let filters = ["reduce_scatter_works_at", "all_to_all_works_at"];
+    selftest(&mut Machine::with("usual"), 8, &filters, "collectives native");
+}
+
+#[test]
+#[ignore = "needs g++"]
 fn unmapped_peers_pass_through_the_library() {
     let mut machine = Machine::with("usual");
     machine.set("ROCSHMEM_BACKEND", "gda");

@@ -19,7 +19,7 @@ inline long setting(const char* name, long otherwise) { return getenv(name) ? at
 // Call after each failed poll. There are far more pollers than cores, and one that only yielded
 // would wait out a busy neighbour's whole time slice.
 inline void relax(unsigned polls) {
-  if (polls >= 4) usleep(polls < 64 ? 1 : 100);
+  if (polls >= 4) usleep(polls < 64 ? 1 : polls < 2048 ? 100 : 2000);
 }
 
 inline size_t device_memory() { return setting("STAND_IN_MEMORY", 16l << 30); }

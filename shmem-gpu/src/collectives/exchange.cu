@@ -17,7 +17,7 @@ KERNEL anyshmem_verify(HandshakeArgs a) {
   u64 words = a.size * SIGNATURE_WORDS;
   Deadline deadline(a.control);
   bool absent = false, differs = false;
-  for (u64 i = threadIdx.x; i < words && !absent; i += block_threads()) {
+  for (u64 i = threadIdx.x; i < words && !absent; i += block_width()) {
     u64 own = a.rows[a.rank * SIGNATURE_WORDS + i % SIGNATURE_WORDS], difference;
     do {
       difference = poll(a.rows + i) ^ own;

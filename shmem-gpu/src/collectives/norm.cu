@@ -4,7 +4,7 @@ template <class T> INLINE void norm_alone(const NormAloneArgs& a) {
   const RmsNorm<T, false> output(a);
   for (u64 index = blockIdx.x; index * a.tile < a.bytes; index += gridDim.x) {
     const Tile<false> tile(index, a.tile, a.bytes, a.norm.row);
-    for (u32 unit = threadIdx.x; unit < tile.units; unit += block_threads()) output.accept(tile, unit, tile.load(a.sums, unit));
+    for (u32 unit = threadIdx.x; unit < tile.units; unit += block_width()) output.accept(tile, unit, tile.load(a.sums, unit));
     output.finish(tile);
   }
 }

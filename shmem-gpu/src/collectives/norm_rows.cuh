@@ -32,7 +32,7 @@ template <class T, bool IS_ALIGNED> struct RmsNorm : NormSteps<T, IS_ALIGNED> {
 
   INLINE void begin(const Rows& tile) const {
 #pragma unroll 1
-    for (u32 at = threadIdx.x * 32; at < tile.bytes; at += block_threads() * 32) {
+    for (u32 at = threadIdx.x * 32; at < tile.bytes; at += block_width() * 32) {
       prefetch(norm.residual + tile.start + at);
       if (at < norm.row) prefetch(norm.weight + at);
     }
@@ -48,11 +48,11 @@ template <class T, bool IS_ALIGNED> struct RmsNorm : NormSteps<T, IS_ALIGNED> {
   // Gives `use(place, load(place))` each unit, after all of a thread's loads have been started.
   template <class Load, class Use> INLINE void for_units(u32 rows, Load load, Use use) const {
 #pragma unroll 1
-    for (u32 first = 0; first < rows * norm.row_chunks * 32; first += DEPTH * block_threads()) {
+    for (u32 first = 0; first < rows * norm.row_chunks * 32; first += DEPTH * block_width()) {
       Place places[DEPTH];
       Widest loaded[DEPTH];
 #pragma unroll
-      for (u32 d = 0; d < DEPTH; d++) loaded[d] = load(places[d] = place_of(norm, first + d * block_threads() + thread_index(), rows));
+      for (u32 d = 0; d < DEPTH; d++) loaded[d] = load(places[d] = place_of(norm, first + d * block_width() + thread_index(), rows));
 #pragma unroll
       for (u32 d = 0; d < DEPTH; d++) use(places[d], loaded[d]);
     }
@@ -66,7 +66,7 @@ template <class T, bool IS_ALIGNED> struct RmsNorm : NormSteps<T, IS_ALIGNED> {
   template <class Fold, class Use> INLINE void for_rows(u32 rows, Fold fold, Use use) const {
     block_barrier();
 #pragma unroll 1
-    for (u32 row = threadIdx.x; row < rows; row += block_threads()) {
+    for (u32 row = threadIdx.x; row < rows; row += block_width()) {
       u32 total = 0;
 #pragma unroll 4
       for (u32 chunk = 0; chunk < norm.row_chunks; chunk++) total = fold(total, norm_memory().chunks[row * norm.row_chunks + chunk]);

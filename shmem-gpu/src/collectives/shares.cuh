@@ -65,7 +65,7 @@ INLINE void move_shares(const Call& call, u32 members, u32 threads, Wanted is_wa
 template <class Reduction, u32 BATCH, u32 DEPTH, class Load, class Store>
 INLINE void reduce_in_batches(const Call& call, u32 size, u32 count, Load load, Store store) {
 #pragma unroll 1
-  for (u32 first = threadIdx.x; first < count; first += DEPTH * block_threads()) {
+  for (u32 first = threadIdx.x; first < count; first += DEPTH * block_width()) {
     Reduction reduction(call.dtype, call.op);
 #pragma unroll 1
     for (u32 batch = 0; batch < size; batch += BATCH) {
@@ -74,10 +74,10 @@ INLINE void reduce_in_batches(const Call& call, u32 size, u32 count, Load load, 
       auto each = [&](auto action) LARGE_LAMBDA {
 #pragma unroll
         for (u32 d = 0; d < DEPTH; d++) {
-          if (d > 0 && first + d * block_threads() >= count) continue;
+          if (d > 0 && first + d * block_width() >= count) continue;
 #pragma unroll
           for (u32 b = 0; b < BATCH; b++) {
-            if (batch + b < size) action(batch + b, first + d * block_threads(), units[d][b]);
+            if (batch + b < size) action(batch + b, first + d * block_width(), units[d][b]);
           }
         }
       };
@@ -96,7 +96,7 @@ INLINE void reduce_in_batches(const Call& call, u32 size, u32 count, Load load, 
 template <class Reduction, class Load, class Store> INLINE void reduce_in_turn(const Call& call, u32 count, Load load, Store store) {
   constexpr u32 DEPTH = 4;
   struct Step { u32 member, i; };
-  auto after = [&](Step at) { return at.member + 1 < call.size ? Step{at.member + 1, at.i} : Step{0, at.i + block_threads()}; };
+  auto after = [&](Step at) { return at.member + 1 < call.size ? Step{at.member + 1, at.i} : Step{0, at.i + block_width()}; };
   Reduction reduction(call.dtype, call.op);
 #pragma unroll 1
   for (Step at = {0, threadIdx.x}; at.i < count;) {

@@ -23,7 +23,7 @@ KERNEL anyshmem_await_turns(AwaitTurnsArgs a) {
   if (!reaches(&a.turns->counted, a.count)) return hold_stream(a.control);
   acquire_polled();
   const Turns last = *a.turns;
-  for (u64 i = threadIdx.x; i < last.flag_count; i += block_threads()) {
+  for (u64 i = threadIdx.x; i < last.flag_count; i += block_width()) {
     if (!reaches(last.flags + i, last.flag_value)) return hold_stream(a.control);
   }
   acquire_polled();

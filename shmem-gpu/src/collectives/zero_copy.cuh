@@ -23,20 +23,20 @@ template <class Work> INLINE void for_tiles(const Call& call, u64 epoch, u32 blo
 // the same grid. Only its last block stays, so the blocks need not all be resident at once.
 INLINE void exit_barrier(const Call& call, u64 epoch, u32 block, bool has_written_to_peers) {
   block_barrier();
-  for (u32 member = threadIdx.x; member < call.size; member += block_threads()) {
+  for (u32 member = threadIdx.x; member < call.size; member += block_width()) {
     u64* at = &call.channel_of(member)->progress[call.rank * gridDim.x + block];
     if (has_written_to_peers) store_release(at, epoch << 8);
     else store_flag(at, epoch << 8);
   }
   // Counting only after the wait below would add a trip to memory, so whoever follows repeats that wait.
-  if (threadIdx.x + 1 == block_threads()) {
+  if (threadIdx.x + 1 == block_width()) {
     Turns* turns = call.counted_in;
     if (turns && block == 0) turns->flags = call.own_channel()->progress, turns->flag_count = call.size * gridDim.x, turns->flag_value = epoch << 8;
     retire(call, block);
   }
   if (block + 1 != gridDim.x) return;
   Deadline deadline(call.control());
-  for (u32 i = threadIdx.x; i < call.size * gridDim.x; i += block_threads()) {
+  for (u32 i = threadIdx.x; i < call.size * gridDim.x; i += block_width()) {
     while (i / gridDim.x != call.rank && poll(&call.own_channel()->progress[i]) < epoch << 8) {
       if (deadline.is_over()) return give_up_on(call, deadline, epoch, i / gridDim.x);
     }

@@ -22,9 +22,14 @@ struct alignas(16) Pair { u64 low, high; };
 
 template <class To, class From> INLINE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From), "sizes differ");
+#ifdef __AMDGCN__
+  // HIP's `memcpy` goes byte by byte, and LLVM 19 sometimes crashes on the vectors of bytes that come of it.
+  return __builtin_bit_cast(To, from);
+#else
   To to;
   memcpy(&to, &from, sizeof to);
   return to;
+#endif
 }
 
 // Two blocks of a KERNEL fit on a multiprocessor, so one waiting kernel never keeps another from starting.
@@ -117,11 +122,11 @@ INLINE u32 thread_index() {
   return index;
 }
 // In a long kernel `blockDim.x` stays a call, which waits for every load in flight.
-INLINE u32 block_threads() { return __builtin_amdgcn_workgroup_size_x(); }
+INLINE u32 block_width() { return __builtin_amdgcn_workgroup_size_x(); }
 #else
 template <class T> INLINE T uniform(T value) { return value; }
 INLINE u32 thread_index() { return threadIdx.x; }
-INLINE u32 block_threads() { return blockDim.x; }
+INLINE u32 block_width() { return blockDim.x; }
 #endif
 
 INLINE f32 widen(bf16 value) { return bit_cast<f32>((u32)value.bits << 16); }
@@ -157,5 +162,5 @@ INLINE f32 widen(f32 value) { return value; }
 template <class T> INLINE T least(T a, T b) { return a < b ? a : b; }
 INLINE u64 saturating_add(u64 a, u64 b) { return a + b < a ? ~0ull : a + b; }
 
-INLINE u64 grid_thread() { return (u64)blockIdx.x * block_threads() + threadIdx.x; }
-INLINE u64 grid_threads() { return (u64)gridDim.x * block_threads(); }
+INLINE u64 grid_thread() { return (u64)blockIdx.x * block_width() + threadIdx.x; }
+INLINE u64 grid_threads() { return (u64)gridDim.x * block_width(); }

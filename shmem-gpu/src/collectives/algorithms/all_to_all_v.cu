@@ -2,9 +2,9 @@
 KERNEL anyshmem_all_to_all_v(const Call call) {
   __shared__ u64 sent[MAX_MEMBERS], inbound[MAX_MEMBERS], starts[MAX_MEMBERS], counts[MAX_MEMBERS];
   collective<false>(call, [] {}, [](u64) {}, [&](Job job) LARGE_LAMBDA {
-    const u64 thread = (u64)job.block * block_threads() + threadIdx.x;
+    const u64 thread = (u64)job.block * block_width() + threadIdx.x;
     auto count = [&](u32 from, u32 to) { return ((const u64*)(call.bases[from] + call.send_counts))[to]; };
-    for (u32 member = threadIdx.x; member < call.size; member += block_threads()) {
+    for (u32 member = threadIdx.x; member < call.size; member += block_width()) {
       u64 row = 0, column = 0;
       for (u32 other = 0; other < call.size; other++) {
         u64 to_other = count(member, other);

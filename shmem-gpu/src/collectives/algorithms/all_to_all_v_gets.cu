@@ -16,7 +16,7 @@ KERNEL anyshmem_plan_sends(UnevenArgs a) {
 // One block runs it.
 KERNEL anyshmem_plan_receives(UnevenArgs a) {
   if (block_any(has_failed(a.control))) return;
-  for (u64 member = threadIdx.x; member < a.size; member += block_threads()) {
+  for (u64 member = threadIdx.x; member < a.size; member += block_width()) {
     a.parts[member].their_start = anyshmem_vendor_get_value(&a.parts[a.rank].send_start, 8, a.members[member]);
     a.parts[member].count = anyshmem_vendor_get_value(&a.parts[a.rank].send_count, 8, a.members[member]);
   }

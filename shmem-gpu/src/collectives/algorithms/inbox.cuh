@@ -120,7 +120,7 @@ template <class Output> struct FirstUnits {
 
   INLINE void load_from(const Shares<Output>& tile, u32 first) {
 #pragma unroll
-    for (u32 d = 0; d < COUNT; d++) if (first + d * block_threads() < tile.units) values[d] = tile.load(piece, first + d * block_threads());
+    for (u32 d = 0; d < COUNT; d++) if (first + d * block_width() < tile.units) values[d] = tile.load(piece, first + d * block_width());
   }
 
   // Calls `use(tile's index, unit, value)` for each of this thread's units, which begin with those.
@@ -129,8 +129,8 @@ template <class Output> struct FirstUnits {
 #pragma unroll 1
     for (u32 units = tile.units;;) {
 #pragma unroll
-      for (u32 d = 0; d < COUNT; d++) if (first + d * block_threads() < units) use(index, first + d * block_threads(), values[d]);
-      if ((first += COUNT * block_threads()) >= units) first = threadIdx.x, index += gridDim.x;
+      for (u32 d = 0; d < COUNT; d++) if (first + d * block_width() < units) use(index, first + d * block_width(), values[d]);
+      if ((first += COUNT * block_width()) >= units) first = threadIdx.x, index += gridDim.x;
       if (index >= call.tiles) return;
       const Shares<Output> next(call, index);
       load_from(next, first), units = next.units;

@@ -28,7 +28,7 @@ INLINE bool exchange_flags(const Call& call, u64 epoch, u32 block, u32 step, u32
 
 template <class Reduction, class Output> INLINE void pipeline(const Call& call, u64 epoch, u32 block) {
   typedef Shares<Output, true> Tile;
-  const u32 rank = call.rank, others = call.size - 1, copiers = block_threads() - FLAG_THREADS;
+  const u32 rank = call.rank, others = call.size - 1, copiers = block_width() - FLAG_THREADS;
   const u32 tiles = (call.tiles + gridDim.x - 1 - block) / gridDim.x, shots = call.split ? 2 : 1;
   const bool has_shares = call.split || call.part;
   const u32 spacing = has_shares ? call.share : 0, slot_units = has_shares ? call.size * call.share : call.share;
@@ -54,7 +54,7 @@ template <class Reduction, class Output> INLINE void pipeline(const Call& call, 
     if (call.split && step >= 2) {
       const Tile tile(call, block + (step - 2) * gridDim.x);
       output.begin(tile);
-      move_shares<Output::ALIGNED>(call, others, block_threads(), [&](u32 member, u32 i) { return tile.has(member, i); },
+      move_shares<Output::ALIGNED>(call, others, block_width(), [&](u32 member, u32 i) { return tile.has(member, i); },
                   [&](u32 member, u32 i) { return load_global(slot(member, step - 2, member, i)); },
                   [&](u32 member, u32 i, Widest unit) LARGE_LAMBDA { output.accept(tile, tile.unit_of(member, i), unit); });
       output.finish(tile);
@@ -71,7 +71,7 @@ template <class Reduction, class Output> INLINE void pipeline(const Call& call, 
         output.accept(tile, tile.unit_of(rank, i), result);
       };
       if constexpr (is_move<Reduction>) {
-        move_shares<Output::ALIGNED>(call, call.size, block_threads(), [&](u32 member, u32 i) { return tile.is_sender(member) && tile.has(rank, i); },
+        move_shares<Output::ALIGNED>(call, call.size, block_width(), [&](u32 member, u32 i) { return tile.is_sender(member) && tile.has(rank, i); },
                     load, [&](u32 member, u32 i, Widest unit) LARGE_LAMBDA { call.split ? keep(i, unit) : tile.deliver(member, i, unit); });
       } else {
         if (!call.split) output.begin(tile);

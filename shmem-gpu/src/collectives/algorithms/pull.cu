@@ -6,7 +6,7 @@ INLINE void swap_halves(u64 here, u64 there, u64 bytes, bool is_first_half) {
   with_widest(here | there | bytes, [&](auto unit) {
     typedef decltype(unit) Unit;
     u32 count = bytes / sizeof unit, half = count / 2;
-    for (u32 i = (is_first_half ? 0 : half) + thread_index(); i < (is_first_half ? half : count); i += block_threads()) {
+    for (u32 i = (is_first_half ? 0 : half) + thread_index(); i < (is_first_half ? half : count); i += block_width()) {
       Unit ours = ((Unit*)here)[i], theirs = ((Unit*)there)[i];
       ((Unit*)here)[i] = theirs, ((Unit*)there)[i] = ours;
     }
@@ -17,12 +17,12 @@ INLINE void swap_halves(u64 here, u64 there, u64 bytes, bool is_first_half) {
 INLINE void copy_tile(u64 dst, u64 src, u32 bytes) {
   constexpr u32 DEPTH = 8;
   const u32 thread = thread_index();
-  if ((dst | src) % 16 || bytes != DEPTH * 16 * block_threads()) return copy_bytes(dst, src, bytes, thread, block_threads());
+  if ((dst | src) % 16 || bytes != DEPTH * 16 * block_width()) return copy_bytes(dst, src, bytes, thread, block_width());
   Widest units[DEPTH];
 #pragma unroll
-  for (u32 d = 0; d < DEPTH; d++) units[d] = ((const Widest*)src)[thread + d * block_threads()];
+  for (u32 d = 0; d < DEPTH; d++) units[d] = ((const Widest*)src)[thread + d * block_width()];
 #pragma unroll
-  for (u32 d = 0; d < DEPTH; d++) ((Widest*)dst)[thread + d * block_threads()] = units[d];
+  for (u32 d = 0; d < DEPTH; d++) ((Widest*)dst)[thread + d * block_width()] = units[d];
 }
 
 INLINE void move_from_peers(const Call& call, u64 epoch, u32 block) {

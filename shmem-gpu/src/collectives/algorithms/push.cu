@@ -6,7 +6,7 @@ template <bool ALIGNED> INLINE void push_to_move(const Call& call) {
   const Tile<ALIGNED> piece(0, call.piece, call.piece);
   const bool broadcasts = call.kind == KIND_BROADCAST;
   auto end_of = [&](u32 block) { return least(call.tiles, (block + 1) * call.tile_units); };
-  const u32 step = block_threads(), first = blockIdx.x * call.tile_units + threadIdx.x, end = end_of(blockIdx.x);
+  const u32 step = block_width(), first = blockIdx.x * call.tile_units + threadIdx.x, end = end_of(blockIdx.x);
   struct Errand { u32 member, unit; bool has_source; };
   auto errand_of = [&](u32 index) {
     const u32 member = index / call.share;
@@ -66,7 +66,7 @@ template <class Reduction, class Output> INLINE void push_to_reduce(const Call& 
 
   auto receive = [&](auto inbox, const Tile& tile, u32 index) LARGE_LAMBDA {
 #pragma unroll 1
-    for (u32 i = threadIdx.x; i < tile.units; i += block_threads()) {
+    for (u32 i = threadIdx.x; i < tile.units; i += block_width()) {
       Reduction reduction(call.dtype, call.op);
       auto fold = [&](u32 member, Widest value) LARGE_LAMBDA { reduction.fold(member == 0, value); };
       if (!inbox.take_from_all(index * call.tile_units + i, tile.load(own_piece, i), fold)) return;
@@ -100,7 +100,7 @@ template <class Reduction, class Output> INLINE void two_shot_push(const Call& c
   auto receive = [&](auto inbox, const Shares<Output>& tile, u32 index) LARGE_LAMBDA {
     const u32 results = (call.tiles * call.share + 31) / 32 * 32 * inbox.size + index * call.tile_units;
 #pragma unroll 1
-    for (u32 i = threadIdx.x; i < tile.count(call.rank); i += block_threads()) {
+    for (u32 i = threadIdx.x; i < tile.count(call.rank); i += block_width()) {
       const u32 unit = tile.unit_of(call.rank, i);
       Reduction reduction(call.dtype, call.op);
       auto fold = [&](u32 member, Widest value) LARGE_LAMBDA { reduction.fold(member == 0, value); };
@@ -109,15 +109,15 @@ template <class Reduction, class Output> INLINE void two_shot_push(const Call& c
       output.accept(tile, unit, reduction.result());
     }
 #pragma unroll 1
-    for (u32 first = threadIdx.x; first < tile.units; first += COUNT * block_threads()) {
+    for (u32 first = threadIdx.x; first < tile.units; first += COUNT * block_width()) {
       Awaited units[COUNT];
 #pragma unroll
-      for (u32 d = 0, unit = first; d < COUNT; d++, unit += block_threads()) {
+      for (u32 d = 0, unit = first; d < COUNT; d++, unit += block_width()) {
         units[d] = {owner_of(unit), results + unit, unit < tile.units && owner_of(unit) != call.rank, Widest()};
       }
       if (!inbox.take(units, 0)) return;
 #pragma unroll
-      for (u32 d = 0; d < COUNT; d++) if (units[d].is_pushed) output.accept(tile, first + d * block_threads(), units[d].value);
+      for (u32 d = 0; d < COUNT; d++) if (units[d].is_pushed) output.accept(tile, first + d * block_width(), units[d].value);
     }
   };
   push_collective<Reduction>(call, output, first_units, send, receive);

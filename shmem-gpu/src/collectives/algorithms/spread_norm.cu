@@ -42,7 +42,7 @@ template <class Reduction, class Output> INLINE void spread_norm(const Call& cal
   const NormArgs& norm = call.norm;
   const Output steps(call);
   const Tile<Output::ALIGNED> all(0, call.tile, call.piece, norm.row);
-  auto place = [&](u32 block) { return place_of(norm, block * block_threads() + threadIdx.x, call.tiles); };
+  auto place = [&](u32 block) { return place_of(norm, block * block_width() + threadIdx.x, call.tiles); };
   const Place first = place(blockIdx.x);
   Widest own = {};
 
