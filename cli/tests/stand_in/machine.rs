@@ -18,7 +18,7 @@ const RUNNER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../backend-mock/src/r
 
 /// How the stand-in for hiprtc compiles kernels. Arithmetic is as on a GPU. A higher level takes
 /// longer to compile than it saves.
-const KERNEL_OPTIONS: &str = "-std=c++20 -O1 -w -nostdinc -fPIC -fno-semantic-interposition \
+const KERNEL_OPTIONS: &str = "-std=c++20 -Og -w -nostdinc -fPIC -fno-semantic-interposition \
                               -fvisibility-inlines-hidden -fno-exceptions -fno-strict-aliasing \
                               -fsigned-char -fwrapv -ffp-contract=off";
 
