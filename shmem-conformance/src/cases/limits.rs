@@ -12,6 +12,7 @@ cases! {
     a_full_heap_names_the_numbers_and_the_setting: setup(Cramped),
     a_full_heap_waits_for_dropped_buffers_to_drain: setup(Cramped),
     a_full_heap_does_not_wait_for_buffers_that_could_not_help: setup(Cramped),
+    a_broken_up_heap_does_not_wait_for_buffers_that_could_not_help: setup(Cramped),
     freed_neighbours_merge: setup(Cramped),
     the_team_limit_names_its_setting: setup(Cramped),
 }
@@ -76,6 +77,22 @@ fn a_full_heap_does_not_wait_for_buffers_that_could_not_help(
     let (gated, small) = (Gated::new(pe)?, pe.alloc::<u8>(8)?);
     let _half = Some(pe.alloc::<u8>(SMALL_HEAP / 2)?).filter(|_| pe.is_last());
     gated.stream.put(&pe.alloc(8)?, &small, pe.right())?;
+    refused!(pe, pe.alloc::<u8>(SMALL_HEAP / 2), Error::OutOfMemory { .. });
+    gated.drain(pe)
+}
+
+/// Nearly all bytes are free, but not side by side. Each PE alone would see a gap.
+fn a_broken_up_heap_does_not_wait_for_buffers_that_could_not_help(
+    pe: &Tester<impl Shmem>,
+) -> Result<()> {
+    let (gated, small) = (Gated::new(pe)?, pe.alloc::<u8>(8)?);
+    let (mut spacers, mut posts) = (Vec::new(), Vec::new());
+    for holder in [0, pe.n_pes() - 1] {
+        spacers.push(pe.alloc::<u8>(SMALL_HEAP / 3)?);
+        posts.push(Some(pe.alloc::<u8>(8)?).filter(|_| pe.rank() == holder));
+    }
+    gated.stream.put(&pe.alloc(8)?, &small, pe.right())?;
+    drop(spacers);
     refused!(pe, pe.alloc::<u8>(SMALL_HEAP / 2), Error::OutOfMemory { .. });
     gated.drain(pe)
 }

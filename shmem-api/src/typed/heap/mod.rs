@@ -3,9 +3,8 @@
 mod free_list;
 pub(crate) mod reclaim;
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, Zeroable};
@@ -106,8 +105,8 @@ pub(crate) struct Allocator {
     /// The starts of the blocks that `free` has taken out of `in_use`, and a device may still be using.
     freed: HashSet<usize>,
     usage: HeapUsage,
-    /// Where the last segment ends.
-    end: usize,
+    /// What the backend has given, with neighbours joined.
+    segments: Vec<Range<usize>>,
     /// The largest alignment that the heap's base has on every PE.
     max_align: usize,
 }
@@ -116,8 +115,8 @@ impl Allocator {
     pub fn new(limit: Option<usize>, max_align: usize) -> Self {
         let capacity = limit.map(|limit| limit.min(isize::MAX as usize).next_multiple_of(GRAIN));
         let usage = HeapUsage { in_use: 0, reserved: 0, capacity };
-        let (free, reclaimer, freed) = Default::default();
-        Self { free, reclaimer, freed, usage, end: 0, max_align }
+        let (free, reclaimer, freed, segments) = Default::default();
+        Self { free, reclaimer, freed, usage, segments, max_align }
     }
 
     pub fn usage(&self) -> HeapUsage {
@@ -200,13 +199,44 @@ impl Allocator {
             if let Some(block) = self.take(bytes, align) {
                 return Ok(block);
             }
-            let held = round.world.held_bytes.load(Relaxed);
-            if round.least(self.limit(headroom).0.saturating_sub(held))? < bytes {
+            if !self.fits_without_dropped(round, bytes, align, headroom)? {
                 break;
             }
         }
         let (limit, setting) = self.limit(headroom);
         Err(Error::OutOfMemory { asked, in_use: self.usage.in_use, limit, setting })
+    }
+
+    /// Whether there would be a gap if only the blocks that some PE has a handle on were in use.
+    fn fits_without_dropped(
+        &self,
+        round: Round,
+        bytes: usize,
+        align: usize,
+        headroom: Room,
+    ) -> Result<bool> {
+        let limit = self.limit(headroom).0;
+        if bytes > limit {
+            return Ok(false);
+        }
+        let mut mine = Vec::from_iter(round.world.held_blocks.lock().iter().copied());
+        // A gather needs the same length on all PEs, and some.
+        mine.resize(round.gather(&[mine.len()])?.into_iter().fold(1, Ord::max), [0, 0]);
+        let held = BTreeSet::from_iter(round.gather(&mine)?);
+        let mut segments = self.segments.clone();
+        if let Some(last) = segments.last_mut()
+            && round.world.backend.heap().is_contiguous()
+        {
+            last.end = last.end.saturating_add(limit - self.usage.reserved);
+        }
+        Ok(segments.into_iter().any(|Range { start, end }| {
+            let blocks = held.range([start, 0]..[end, 0]);
+            let gap_starts = [start].into_iter().chain(blocks.clone().map(|&[_, end]| end));
+            let gap_ends = blocks.map(|&[start, _]| start).chain([end]);
+            gap_starts
+                .zip(gap_ends)
+                .any(|(from, to)| to.saturating_sub(from.next_multiple_of(align)) >= bytes)
+        }))
     }
 
     fn take(&mut self, bytes: usize, align: usize) -> Option<Range<usize>> {
@@ -246,7 +276,8 @@ impl Allocator {
     fn grow(&mut self, round: Round, bytes: usize, headroom: usize) -> Result<usize> {
         let heap = round.world.backend.heap();
         let allowed = self.usage.capacity.map(|capacity| capacity - self.usage.reserved);
-        let tail = if heap.is_contiguous() { self.free.length_before(self.end) } else { 0 };
+        let last = self.segments.last().filter(|_| heap.is_contiguous());
+        let tail = last.map_or(0, |last| self.free.length_before(last.end));
         let needed = bytes.saturating_sub(tail);
         let most = allowed.map_or(headroom, |allowed| allowed.min(headroom));
         if needed > most {
@@ -259,9 +290,12 @@ impl Allocator {
         };
         // SAFETY: every PE works `wanted` out from the same agreed numbers.
         let Some(start) = round.world.escalate(unsafe { heap.grow(wanted) })? else { return Ok(0) };
-        self.end = start + wanted;
+        match self.segments.last_mut() {
+            Some(last) if last.end == start => last.end += wanted,
+            _ => self.segments.push(start..start + wanted),
+        }
         self.usage.reserved += wanted;
-        self.free.give(start..self.end);
+        self.free.give(start..start + wanted);
         Ok(headroom)
     }
 

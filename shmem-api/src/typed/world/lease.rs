@@ -57,7 +57,7 @@ pub struct Lease {
 impl Lease {
     pub(crate) fn new(world: &Arc<World>, resource: Resource) -> Arc<Self> {
         if let Resource::Block(block) = &resource {
-            world.held_bytes.fetch_add(block.len(), Relaxed);
+            world.held_blocks.lock().insert([block.start, block.end]);
         }
         Arc::new(Self {
             world: world.clone(),
@@ -97,7 +97,7 @@ impl Lease {
 
     fn take(&mut self) -> Dropped {
         if let Resource::Block(block) = &self.resource {
-            self.world.held_bytes.fetch_sub(block.len(), Relaxed);
+            self.world.held_blocks.lock().remove(&[block.start, block.end]);
         }
         let first = self.first.take().map(|timeline| (timeline, *self.last_on_first.get_mut()));
         let uses = mem::take(&mut self.others.get_mut().last).into_values().chain(first);
