@@ -17,6 +17,8 @@ pub(crate) const CHANNEL_BYTES: usize = 256 << 10;
 pub(crate) const TURNS_BYTES: usize = 48;
 
 const MIB: usize = 1 << 20;
+/// A backend that wraps ours may stage on a team that has a ring. This holds the longest row of a norm.
+const BESIDE_RING: usize = 64 << 10;
 
 /// One team's scratch memory.
 #[derive(Clone, Debug)]
@@ -33,8 +35,14 @@ pub(crate) struct Slot {
     pub turns: usize,
     /// The world rank of each member, as words; it comes next.
     pub members: usize,
-    /// The ring of direct collectives, or what the typed layer stages through.
+    /// What the typed layer stages through. Direct collectives take most of it as their ring.
     pub staging: Range<usize>,
+}
+
+impl Slot {
+    pub fn ring(&self) -> Range<usize> {
+        self.staging.start..self.staging.end - BESIDE_RING
+    }
 }
 
 /// A count of the handshakes made here, and a signature from each member.
@@ -84,7 +92,7 @@ impl Layout {
                 }),
                 turns: take(TURNS_BYTES).start,
                 members: take(8 * n_pes).start,
-                staging: take(staging),
+                staging: take(staging + BESIDE_RING),
             }
         };
         let slots = (0..Scope::SLOTS + max_teams).map(&mut slot).collect();

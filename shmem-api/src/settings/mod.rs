@@ -96,7 +96,7 @@ settings! {
     |time| (Duration::from_millis(1)..=LONGEST_TIMEOUT).contains(time);
 
     /// How many split teams can exist at once. Disjoint teams of one `split_2d` count once. Each
-    /// takes 2 MiB of a GPU's memory.
+    /// takes 6.3 MiB of a GPU's memory.
     "SHMEM_MAX_TEAMS" ("24") => max_teams: usize = 24,
     count, "a whole number from 0 to 256", |n| *n <= 256;
 

@@ -101,7 +101,10 @@ unsafe impl Team for GpuTeam {
     }
 
     fn staging(&self) -> Range<usize> {
-        self.state.scratch.staging.clone()
+        let scratch = &self.state.scratch;
+        let start =
+            if self.takes_any_memory() { scratch.ring().end } else { scratch.staging.start };
+        start..scratch.staging.end
     }
 
     fn takes_any_memory(&self) -> bool {

@@ -83,7 +83,7 @@ impl Direct {
             part: if request.scatters() { piece } else { 0 },
             channel: team.scratch.channel as u32,
             inbox: team.scratch.work.start as u32,
-            ring: team.scratch.staging.start as u32,
+            ring: team.scratch.ring().start as u32,
             inbox_units: request.team.inbox_units as u32,
             rank: team.rank as u32,
             size: size as u32,

@@ -72,7 +72,7 @@ impl Collectives {
             max_blocks: topology.max_blocks,
             // Each unit has two more bytes on the side.
             inbox_units: team.scratch.work.len() / (2 * (16 + 2)) / 8 * 8,
-            ring_units: team.scratch.staging.len() / 16,
+            ring_units: team.scratch.ring().len() / 16,
         }
     }
 
