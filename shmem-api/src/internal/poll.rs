@@ -6,6 +6,9 @@ use std::{hint, thread};
 use crate::Result;
 
 const SPINS: u32 = 500;
+/// An attempt that enters a library may yield there, and so take milliseconds on a busy host. A failure
+/// must be seen before the launcher ends the job.
+const SPINS_PER_STATUS: u32 = 64;
 /// At most about a microsecond.
 const GLANCES: u32 = 16;
 const YIELD_FOR: Duration = Duration::from_millis(1);
@@ -45,7 +48,12 @@ impl Poller {
         if limit.is_zero() {
             return attempt();
         }
-        for _ in 0..=self.spins {
+        for spin in 1..=self.spins + 1 {
+            if spin % SPINS_PER_STATUS == 0
+                && let Err(error) = status()
+            {
+                return attempt()?.ok_or(error).map(Some);
+            }
             if let Some(value) = attempt()? {
                 return Ok(Some(value));
             }
@@ -86,5 +94,22 @@ impl Poller {
     /// For attempts that call a driver, and so are too slow to repeat blindly.
     pub fn without_spinning() -> Self {
         Self { spins: 0, crowding: 0 }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Error;
+
+    #[test]
+    fn a_failure_cuts_the_spinning_short() {
+        let mut attempts = 0;
+        let attempt = || {
+            attempts += 1;
+            Ok(None::<()>)
+        };
+        let outcome = Poller::new(1).until(Duration::MAX, || Err(Error::Finished), attempt);
+        assert_eq!((outcome, attempts), (Err(Error::Finished), SPINS_PER_STATUS));
     }
 }
