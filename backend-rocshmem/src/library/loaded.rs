@@ -40,7 +40,7 @@ impl Loaded {
                 if path.ends_with(ARCHIVE) {
                     path = Relinked::of(&path)?.existing()?;
                 }
-                environment::set_defaults(&variables::for_any_job(settings));
+                environment::set_defaults(&variables::at_loading(settings));
                 path
             }
         };

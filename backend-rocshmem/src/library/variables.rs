@@ -12,6 +12,8 @@ const HEAP_SIZE: &str = "ROCSHMEM_HEAP_SIZE";
 const MAX_TEAMS: &str = "ROCSHMEM_MAX_NUM_TEAMS";
 const DEFAULT_HEAP: usize = 1 << 30;
 const DEFAULT_TEAMS: usize = 40;
+/// What a program that names no size gets, however much the teams' scratch takes.
+const DEFAULT_CAPACITY: usize = 960 << 20;
 
 /// Otherwise rocSHMEM listens on an outward interface.
 pub const LOOPBACK: (&str, &str) = ("ROCSHMEM_BOOTSTRAP_SOCKET_IFNAME", "lo");
@@ -44,6 +46,13 @@ pub fn for_any_job(settings: &Settings) -> Vec<(&'static str, String)> {
     let fixed =
         [BOOTSTRAP_TIMEOUT].into_iter().chain((!settings.share_gpu).then_some(queues::RAISED));
     fixed.map(|(name, value)| (name, value.into())).chain(heap).chain(teams).collect()
+}
+
+/// A launcher leaves the default size to this, because the program may name one of its own.
+pub fn at_loading(settings: &Settings) -> Vec<(&'static str, String)> {
+    let mut settings = settings.clone();
+    settings.symmetric_size.get_or_insert(DEFAULT_CAPACITY);
+    for_any_job(&settings)
 }
 
 /// What rocSHMEM found in the environment.

@@ -214,7 +214,7 @@ fn a_heap_size_that_comes_too_late_names_the_variable_to_set() {
         || {
             let beside_a_thread = || refusal(|settings| settings.symmetric_size = Some(2 << 30));
             let error = thread::spawn(beside_a_thread).join().unwrap();
-            assert_mentions(error, &["ROCSHMEM_HEAP_SIZE", "at least 22", "before the program"]);
+            assert_mentions(error, &["ROCSHMEM_HEAP_SIZE", "at least 23", "before the program"]);
         },
         |_| {},
     );
