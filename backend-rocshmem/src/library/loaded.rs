@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::path::{Path, PathBuf};
 
 use shmem_api::{Error, Result, Settings};
-use shmem_platform::internal::{environment, search};
+use shmem_platform::internal::search;
 
 use super::coherence;
 use super::relinked::Relinked;
@@ -40,7 +40,7 @@ impl Loaded {
                 if path.ends_with(ARCHIVE) {
                     path = Relinked::of(&path)?.existing()?;
                 }
-                environment::set_defaults(&variables::at_loading(settings));
+                variables::set_for_loading(settings);
                 path
             }
         };

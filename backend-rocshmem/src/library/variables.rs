@@ -5,6 +5,7 @@ use std::env;
 
 use shmem_api::backend::Scope;
 use shmem_api::{Error, Result, Settings};
+use shmem_platform::internal::environment;
 
 use crate::hip::queues;
 
@@ -27,9 +28,9 @@ pub const RESERVE: usize = 8 << 20;
 /// The heap is sized before the job's size is known, so it is sized for a large one.
 const PLANNED_PES: usize = 4096;
 
-fn heap_needed(settings: &Settings) -> usize {
+fn heap_needed(settings: &Settings, capacity: usize) -> usize {
     let scratch = shmem_gpu::internal::scratch_bytes(PLANNED_PES, settings.max_teams);
-    let needed = settings.symmetric_size.unwrap_or(0).saturating_add(scratch + 2 * RESERVE);
+    let needed = capacity.saturating_add(scratch + 2 * RESERVE);
     needed.checked_next_multiple_of(2 << 20).unwrap_or(needed)
 }
 
@@ -40,19 +41,23 @@ fn teams_needed(settings: &Settings) -> usize {
 }
 
 pub fn for_any_job(settings: &Settings) -> Vec<(&'static str, String)> {
-    let (heap, teams) = (heap_needed(settings), teams_needed(settings));
-    let heap = settings.symmetric_size.map(|_| (HEAP_SIZE, heap.to_string()));
+    let heap = heap_needed(settings, settings.symmetric_size.unwrap_or(DEFAULT_CAPACITY));
+    let (heap, teams) = ([(HEAP_SIZE, heap.to_string())], teams_needed(settings));
     let teams = (teams > DEFAULT_TEAMS).then(|| (MAX_TEAMS, teams.to_string()));
     let fixed =
         [BOOTSTRAP_TIMEOUT].into_iter().chain((!settings.share_gpu).then_some(queues::RAISED));
     fixed.map(|(name, value)| (name, value.into())).chain(heap).chain(teams).collect()
 }
 
-/// A launcher leaves the default size to this, because the program may name one of its own.
-pub fn at_loading(settings: &Settings) -> Vec<(&'static str, String)> {
-    let mut settings = settings.clone();
-    settings.symmetric_size.get_or_insert(DEFAULT_CAPACITY);
-    for_any_job(&settings)
+/// Sets what is still unset. The program's own size replaces the one that a launcher gave for want of any.
+pub fn set_for_loading(settings: &Settings) {
+    let for_want_of_any = heap_needed(settings, DEFAULT_CAPACITY).to_string();
+    if let Some(capacity) = settings.symmetric_size
+        && env::var(HEAP_SIZE).is_ok_and(|size| size == for_want_of_any)
+    {
+        environment::set(&[(HEAP_SIZE, &heap_needed(settings, capacity).to_string())]);
+    }
+    environment::set_defaults(&for_any_job(settings));
 }
 
 /// What rocSHMEM found in the environment.
@@ -76,8 +81,9 @@ impl Limits {
 
     /// Refuses a job that these limits, or the GPU's `free` memory, cannot hold.
     pub fn check(self, settings: &Settings, free: usize) -> Result<()> {
+        let heap = heap_needed(settings, settings.symmetric_size.unwrap_or(0));
         let needs = [
-            (HEAP_SIZE, self.heap, heap_needed(settings), "SHMEM_SYMMETRIC_SIZE and our scratch"),
+            (HEAP_SIZE, self.heap, heap, "SHMEM_SYMMETRIC_SIZE and our scratch"),
             (MAX_TEAMS, self.teams, teams_needed(settings), "SHMEM_MAX_TEAMS"),
         ];
         if let Some((name, value, needed, what)) = needs.into_iter().find(|need| need.1 < need.2) {
