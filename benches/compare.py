@@ -4,11 +4,14 @@ python3 benches/compare.py fetch && python3 benches/compare.py build
 python3 benches/compare.py engine --csv rows.csv
 python3 benches/compare.py gpu -n 2
 python3 benches/compare.py cpu --rounds 9
+python3 benches/compare.py gloo
+python3 benches/compare.py nccl -n 4
 """
 
 import argparse
 import shutil
 
+import backends
 import operations
 from engine import command as engine
 
@@ -28,6 +31,8 @@ def main() -> None:
         ("engine", engine.add_engine, "all-reduces as an inference engine calls them, on Hopper"),
         ("gpu", operations.add_options, "each operation, against NVSHMEM and PyTorch"),
         ("cpu", operations.add_options, "each operation, against OpenSHMEM, Open MPI and MPICH"),
+        ("gloo", backends.add_gloo, "torch.distributed on the CPU, against its Gloo backend"),
+        ("nccl", backends.add_nccl, "torch.distributed on one GPU, against its NCCL backend"),
     ):
         comparison = commands.add_parser(name, help=purpose)
         add_options(comparison)

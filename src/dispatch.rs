@@ -132,6 +132,9 @@ unsafe impl Shmem for AnyShmem {
         |self| self.0.cold();
         fn adopt_stream(raw: *mut c_void) -> Result<Arc<dyn Stream>> = adopt_stream;
         fn load(code: &Code, site: Site) -> Result<Arc<dyn Module>> = load;
+        fn rendezvous(members: &[usize], mine: &[u8], all: &mut [u8], timeout: Duration, site: Site)
+            -> Result<()> = rendezvous;
+        fn make_team(members: &[usize], slot: usize) -> Result<Arc<dyn Team>> = make_team;
         fn finish() -> Result<()> = finish;
     }
 

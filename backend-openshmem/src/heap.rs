@@ -12,9 +12,9 @@ use crate::sys::Api;
 const MIB: usize = 1 << 20;
 /// The same as Open MPI's own. Shared memory is backed at the start, so more would cost time.
 const DEFAULT_CAPACITY: usize = 256 * MIB;
-/// More than the emulation takes for each team.
-const SCRATCH_PER_TEAM: usize = MIB;
-const BUILT_IN_TEAMS: usize = 3;
+/// More than the emulation takes in any job, and for each team.
+const SCRATCH: usize = 12 * MIB;
+const SCRATCH_PER_TEAM: usize = 128 << 10;
 /// The block starts at a multiple of this if it can do so at the same offset on all PEs.
 const ALIGN: usize = 2 * MIB;
 /// Heaps start at pages, so this alignment gives the same offset everywhere.
@@ -32,7 +32,7 @@ impl Plan {
     /// Refuses a heap that the memory of this host cannot back for its `local_pes`.
     pub fn new(settings: &Settings, local_pes: usize) -> Result<Self> {
         let capacity = settings.symmetric_size.unwrap_or(DEFAULT_CAPACITY);
-        let scratch = (BUILT_IN_TEAMS + settings.max_teams) * SCRATCH_PER_TEAM;
+        let scratch = (SCRATCH + settings.max_teams * SCRATCH_PER_TEAM).next_multiple_of(MIB);
         let share = available_memory() / local_pes.max(1);
         let most = share.saturating_sub(scratch + ALIGN + OVERHEAD);
         if capacity > most {

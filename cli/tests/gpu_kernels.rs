@@ -66,7 +66,7 @@ fn two_pes_on_one_gpu() {
 
 #[test]
 fn three_pes_with_every_type_and_operator() {
-    let cases = "has_every_type special_floats halves_accumulate uneven::";
+    let cases = "has_every_type special_floats halves_accumulate averages_and uneven:: sized:: ordinary_transfers::";
     passes(3, &[], MAPPED, cases);
 }
 
@@ -86,6 +86,23 @@ fn four_pes_with_more_blocks() {
 #[test]
 fn five_pes_in_teams() {
     passes(5, &[], MAPPED, "built_in_teams strided_splits a_grid_has two_teams_run team_ranks");
+}
+
+#[test]
+fn teams_of_any_members_in_slots_of_every_size() {
+    passes(3, &[], MAPPED, "alone_in_any_order little_scratch");
+}
+
+#[test]
+fn messages_between_mapped_and_unmapped_pes() {
+    passes(3, &[], MAPPED, "messages::");
+    passes(3, &[("ROCSHMEM_BACKEND", "gda")], UNMAPPED, "messages::");
+}
+
+#[test]
+fn messages_in_three_stripes() {
+    let variables = [("STAND_IN_MULTIPROCESSORS", "24"), ("STAND_IN_RESIDENT_BLOCKS", "1")];
+    passes(2, &variables, MAPPED, "a_ring_passes one_by_one graphs_replay_messages");
 }
 
 #[test]
@@ -149,14 +166,16 @@ fn a_forced_algorithm_that_never_runs_is_named() {
 
 #[test]
 fn three_unmapped_pes() {
-    let cases = format!("{EVERY_SIZE} a_sync_holds halves_accumulate parts_arrive uneven::views");
+    let cases = format!(
+        "{EVERY_SIZE} a_sync_holds halves_accumulate parts_arrive uneven::views a_reduce_writes ordinary_transfers::"
+    );
     passes(3, &[("ROCSHMEM_BACKEND", "gda")], UNMAPPED, &cases);
 }
 
 #[test]
 fn mismatched_and_absent_members_are_named() {
     let cases = "--full failures::different_ failures::counts_ a_mismatch_in one_pe_refuses \
-                 misses_a_collective";
+                 misses_a_collective messages_of_different never_comes a_teams_timeout";
     // Both jobs mostly sleep.
     thread::scope(|scope| {
         scope.spawn(|| passes(3, &[("SHMEM_PEER_ACCESS", "off")], UNMAPPED, cases));

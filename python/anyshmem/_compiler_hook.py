@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 import sys
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from ._imports import when_imported
 
 # Every backend gets its graphs from here. No public hook sees those that make no call of ours.
 _MODULE = "torch._dynamo.output_graph"
@@ -15,12 +15,10 @@ _MODULE = "torch._dynamo.output_graph"
 
 @functools.cache
 def install() -> None:
+    when_imported(_MODULE, _hook)
     if _MODULE in sys.modules:
-        _hook(sys.modules[_MODULE])
         # What has been compiled so far does not look out for symmetric memory.
         sys.modules["torch._dynamo"].reset_code_caches()
-    else:
-        sys.meta_path.insert(0, _HookOnImport())
 
 
 def _hook(module: ModuleType) -> None:
@@ -35,19 +33,3 @@ def _hook(module: ModuleType) -> None:
         return compile_graph(graph_module, inputs, output.compiler_fn, compile_whole)
 
     module.OutputGraph.call_user_compiler = call_user_compiler
-
-
-class _HookOnImport:
-    def find_spec(self, name: str, *where: object) -> ModuleSpec | None:
-        if name != _MODULE:
-            return None
-        sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
-        spec: Any = importlib.util.find_spec(name)
-        execute = spec.loader.exec_module
-
-        def exec_module(module: ModuleType) -> None:
-            execute(module)
-            _hook(module)
-
-        spec.loader.exec_module = exec_module
-        return spec

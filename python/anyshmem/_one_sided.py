@@ -1,4 +1,6 @@
-"""Transfers and signals. Their tensors are symmetric and contiguous, and `pe` is a world rank.
+"""Transfers, signals and atomics. `pe` is a world rank.
+
+Tensors are contiguous, and all but a put's source and a get's destination are symmetric.
 
 On a GPU each call is queued on `stream`, or on PyTorch's current one. On the CPU it returns once it
 is complete.
@@ -7,13 +9,15 @@ is complete.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from . import _native, _world
 from ._tensors import Tensor, describe_all, note_written, raw_stream, untraced
 
 if TYPE_CHECKING:
     from torch.cuda import Stream
+
+Update: TypeAlias = Literal["set", "add", "and", "or", "xor"]
 
 
 def put(dst: Tensor, src: Tensor, pe: int, *, stream: Stream | None = None) -> None:
@@ -47,6 +51,38 @@ def send_signal(
 ) -> None:
     """Updates `pe`'s `signal`. It vouches for earlier puts only after a `fence`."""
     untraced(_write, (signal,), pe, _native.send_signal, stream, (signal,), (op, value), pe)
+
+
+def atomic(
+    target: Tensor,
+    op: Update,
+    value: int,
+    pe: int,
+    *,
+    expected: int | None = None,
+    stream: Stream | None = None,
+) -> None:
+    """Updates `pe`'s `target`, one 32- or 64-bit integer. It has landed after a `quiet`.
+
+    With `expected`, a `"set"` takes place only if that is the value there.
+    """
+    untraced(_write, (target,), pe, _native.atomic, stream, (target,), (op, value, expected), pe)
+
+
+def fetch_atomic(
+    old: Tensor,
+    target: Tensor,
+    op: Update,
+    value: int,
+    pe: int,
+    *,
+    expected: int | None = None,
+    stream: Stream | None = None,
+) -> None:
+    """An `atomic` that leaves the value that was there in this PE's `old`, which is symmetric too."""
+    update = op, value, expected
+    untraced(_write, (target,), pe, _native.fetch_atomic, stream, (old, target), update, pe)
+    untraced(note_written, old)
 
 
 def wait_until(

@@ -39,7 +39,8 @@ def _define(
     new = getattr(torch.ops.anyshmem, inner)
 
     def run_or_expand(order: Tensor, team: int, *arguments: Any) -> None:
-        if type(arguments[0]).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        first = arguments[1] if arguments[0] is None else arguments[0]
+        if type(first).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             expand(functools.partial(new, order, team), *arguments)
         else:
             run(order, team, *arguments)
@@ -58,9 +59,32 @@ def _move(name: str, order: Tensor, team: int, *arguments: Any) -> None:
 
 
 def _expand_move(call: _Kernel, dst: Tensor, src: Tensor | None, *options: Any) -> None:
+    _expand_whole(call, dst, dst if src is None else src, *options)
+
+
+def _expand_whole(call: _Kernel, dst: Tensor, *rest: Any) -> None:
     result = dst.new_empty(dst.shape)
-    call(result, dst if src is None else src, *options)
+    call(result, *rest)
     dst.copy_(result)
+
+
+def _expand_to_root(call: _Kernel, dst: Tensor | None, *rest: Any) -> None:
+    """Another member's `dst` must keep its values."""
+    result = None if dst is None else dst.clone()
+    call(result, *rest)
+    if dst is not None and result is not None:
+        dst.copy_(result)
+
+
+def _counted(order: Tensor, team: int, *tensors: Tensor) -> None:
+    _eager.collective("all_to_all_v", tensors, (), team)
+
+
+def _expand_counted(call: _Kernel, dst: Tensor, recv_counts: Tensor, *sent: Tensor) -> None:
+    result, counts = dst.clone(), recv_counts.new_empty(recv_counts.shape)
+    call(result, counts, *sent)
+    dst.copy_(result)
+    recv_counts.copy_(counts)
 
 
 def _norm(order: Tensor, team: int, *arguments: Any) -> None:
@@ -95,10 +119,24 @@ def _expand_norm(
 for _name in ("broadcast", "all_gather", "all_to_all", "reduce_scatter", "all_reduce"):
     _define(
         _name,
-        "Tensor(b!) dst, Tensor? src, str op, int root",
+        "Tensor(b!) dst, Tensor? src, str op, float? factor, int root",
         functools.partial(_move, _name),
         _expand_move,
     )
+for _name in ("reduce", "gather", "scatter", "all_gather_uneven", "all_to_all_uneven"):
+    _define(
+        _name,
+        "Tensor(b!)? dst, Tensor? src, str op, float? factor, int root, "
+        "SymInt[]? dst_sizes, SymInt[]? src_sizes",
+        functools.partial(_move, _name),
+        _expand_to_root if _name in ("reduce", "gather") else _expand_whole,
+    )
+_define(
+    "all_to_all_v",
+    "Tensor(b!) dst, Tensor(c!) recv_counts, Tensor src, Tensor send_counts",
+    _counted,
+    _expand_counted,
+)
 _define(
     "all_reduce_rms_norm",
     "Tensor(x!) x, Tensor(c!) residual, Tensor weight, Tensor(d!)? out, Tensor? scale, "

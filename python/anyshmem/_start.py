@@ -6,13 +6,17 @@ import atexit
 import os
 import socket
 import sys
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from . import _compiler_hook, _hip, _native, _teams, _tensors, _threads, _world
-from ._native import ShmemError
+from ._native import ShmemError, World
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+# Gives every member's value, in rank order. The values are those that JSON can hold.
+_Gather: TypeAlias = Callable[[object], list[Any]]
 
 # Not None, which is what `dist.group.WORLD` is until torch.distributed has started.
 _NO_GROUP: Any = object()
@@ -38,7 +42,7 @@ def init(
     if group is None:
         raise ValueError("group is None; call torch.distributed.init_process_group before init")
     if group is not _NO_GROUP and (unique_id, rank, n_pes) == (None, None, None):
-        world = _hip.start(_native.join, *_bootstrap(group), watchdog)
+        world = join_gathered(*_place_in(group), watchdog)
     elif group is _NO_GROUP and unique_id is not None and rank is not None and n_pes is not None:
         _prepare_vendor(is_one_host=False)
         world = _hip.start(_native.join, unique_id, rank, n_pes, watchdog)
@@ -49,11 +53,16 @@ def init(
         raise ValueError(
             "init takes a group, or all of unique_id, rank and n_pes, or none of these"
         )
+    adopt(world)
+
+
+def adopt(world: World) -> None:
     _world.replace(world)
     _teams.make_built_in()
     # Handlers run last to first, so this one comes before those of what was imported earlier.
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)
+    _finalize_in_forked_worker()
     _compiler_hook.install()
     if sys.modules.get("torch") is not None:
         from . import _operators  # noqa: F401
@@ -86,7 +95,7 @@ def _prepare_vendor(is_one_host: bool | None) -> None:
     _hip.load_pytorchs()
 
 
-def _bootstrap(group: ProcessGroup) -> tuple[bytes, int, int]:
+def _place_in(group: ProcessGroup) -> tuple[int, int, _Gather]:
     import torch.distributed as dist
 
     rank, size = dist.get_rank(group), dist.get_world_size(group)
@@ -98,15 +107,38 @@ def _bootstrap(group: ProcessGroup) -> tuple[bytes, int, int]:
         dist.all_gather_object(everyone, mine, group=group)
         return everyone
 
+    return rank, size, gather
+
+
+def join_gathered(rank: int, size: int, gather: _Gather, watchdog: bool) -> World:
     _prepare_vendor(is_one_host=len(set(gather(socket.gethostname()))) == 1)
     try:
-        made: bytes | str = _native.unique_id() if rank == 0 else b""
+        made = {"id": _native.unique_id().hex()} if rank == 0 else {}
     except (ShmemError, ValueError) as error:
-        made = str(error)
+        made = {"error": str(error)}
     made = gather(made)[0]
-    if isinstance(made, str):
-        raise ShmemError(f"PE 0 failed: {made}")
-    return made, rank, size
+    if "error" in made:
+        raise ShmemError(f"PE 0 failed: {made['error']}")
+    return _hip.start(_native.join, bytes.fromhex(made["id"]), rank, size, watchdog)
+
+
+def _finalize_in_forked_worker() -> None:
+    """`multiprocessing` ends one with `os._exit`, which the other PEs would take for a death."""
+    library = sys.modules.get("multiprocessing")
+    if library and library.parent_process() and library.get_start_method(True) != "spawn":
+        from multiprocessing.util import Finalize
+
+        Finalize(None, _end_forked_worker, exitpriority=0)
+
+
+def _end_forked_worker() -> None:
+    world, leaving = _world.current, sys.exc_info()[1]
+    if world is None or world.is_reported:
+        return
+    if leaving is None or (isinstance(leaving, SystemExit) and not leaving.code):
+        finalize()
+    else:
+        world.abort(f"{type(leaving).__name__}: {leaving}")
 
 
 def _at_exit() -> None:

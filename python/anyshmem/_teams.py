@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from datetime import timedelta
+from numbers import Real
 from typing import Any
 
 from . import _native, _world
@@ -15,7 +18,7 @@ from ._threads import host_collective
 
 @dataclass(frozen=True)
 class Team:
-    """A team that this PE is in, from `world`, `node`, `shared` or a split.
+    """A team that this PE is in, from `world`, `node`, `shared`, `team_of` or a split.
 
     `members` has the world rank of each member, and `rank` is this PE's place among them.
     A copy is the same team. So is a pickle, when a member that still has the team loads it.
@@ -36,6 +39,28 @@ class Team:
         """How many members there are."""
         return len(self.members)
 
+    @property
+    def timeout(self) -> float | None:
+        """The seconds that this PE's calls wait for a member, or `None` if SHMEM_TIMEOUT says."""
+        return _native.team_timeout(_world.running(), number_of(self))
+
+    def set_timeout(self, timeout: float | timedelta) -> None:
+        """Sets `timeout` on this PE. Teams that are split from this one later start with it."""
+        _native.set_team_timeout(_world.running(), number_of(self), _seconds(timeout))
+
+    @host_collective
+    def split(self, colour: int | None, key: int = 0) -> Team | None:
+        """The team of the members that give this `colour`, by `key` and then by rank. Collective.
+
+        A member that gives `None` stays out, and gets `None`.
+        """
+        owner, parent = self._before_split()
+        with taking_part_if_refused(_native.split_strided, owner, parent, 0, 1, 0):
+            colour = None if colour is None else as_int64("colour", colour)
+            key = as_int64("key", key)
+        numbers = _native.split_by_colour(owner, parent, colour, key)
+        return _team(numbers[0]) if numbers else None
+
     @host_collective
     def split_strided(self, start: int, stride: int, size: int) -> Team | None:
         """The team of `size` members: `start`, and every `stride`-th after it. Collective.
@@ -54,7 +79,7 @@ class Team:
 
     @host_collective
     def destroy(self) -> None:
-        """Gives a split team back now, where dropping it leaves that to a later split. Collective.
+        """Gives the team back now, where dropping it leaves that to a later team. Collective.
 
         No graph that uses the team may run afterwards.
         """
@@ -67,6 +92,29 @@ class Team:
                 if as_int64(name, value) < 0:
                     raise ValueError(f"split: {name} is {value}, but must not be negative")
         return owner, parent
+
+
+@host_collective
+def team_of(ranks: Iterable[int], timeout: float | timedelta | None = None) -> Team:
+    """The team of the PEs with these world ranks, in this order. Only they call it.
+
+    Two PEs make the teams that have both of them in the same order. `timeout`, in seconds, bounds
+    this call and the team's in place of SHMEM_TIMEOUT.
+    """
+    owner = _world.outside_capture("team_of")
+    members = [as_int64("a rank", rank) for rank in ranks]
+    if min(members, default=0) < 0:
+        raise ValueError(f"team_of: a rank is {min(members)}, but must not be negative")
+    (number,) = _native.team_of(owner, members, None if timeout is None else _seconds(timeout))
+    return _team(number)
+
+
+def _seconds(timeout: object) -> float:
+    if isinstance(timeout, timedelta):
+        return timeout.total_seconds()
+    if not isinstance(timeout, Real):
+        raise TypeError(f"timeout must be seconds or a timedelta, not {type(timeout).__name__}")
+    return float(timeout)
 
 
 # Made at the start, so that torch.compile can read them.
@@ -117,7 +165,7 @@ def number_of(team: Team | None) -> int:
         raise TypeError(f"team must be an anyshmem.Team or None, not {type(team).__name__}")
     if team._owner is None:
         raise ValueError(
-            f"this team of PEs {team.members} was unpickled where it did not exist; split it anew"
+            f"this team of PEs {team.members} was unpickled where it did not exist; make it anew"
         )
     if team._owner is not _world.current:
         raise ValueError("this team's world has been finalized; get the team from the running one")

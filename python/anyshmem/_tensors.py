@@ -161,7 +161,7 @@ def _flaw(tensor: torch.Tensor) -> str | None:
     if tensor.is_quantized:
         return "is quantized, and its bytes lack their scale; use dequantize() or int_repr()"
     if tensor.requires_grad and torch.is_grad_enabled():
-        return "requires grad, but this call has no gradient; use detach() or torch.no_grad()"
+        return "requires grad, but this call has no gradient; use anyshmem.functional, detach() or torch.no_grad()"
     forward_ad = torch.autograd.forward_ad
     if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
         return "has a tangent, but this call has no gradient; use detach()"

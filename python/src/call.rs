@@ -12,6 +12,11 @@ use crate::world::Local;
 pub trait Call<const N: usize>: Sync {
     fn parameters(&self) -> [Parameter; N];
 
+    /// Whether the package must first convert the tensors.
+    fn reduces_fp8(&self, _: &[Option<Operand>; N]) -> bool {
+        false
+    }
+
     /// Checks the tensors and queues the call, or takes part in it as refused. It gives false if this
     /// member writes none of them after all.
     fn queue(

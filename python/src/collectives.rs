@@ -14,9 +14,11 @@ use crate::moves::Move;
 use crate::norm::Norm;
 use crate::operand::Operand;
 use crate::torch::Torch;
+use crate::uneven::{Counted, Uneven};
 use crate::world::{Local, World};
 
-/// Queues the collective `name`, whose [`Call`] says what `tensors` and `options` hold.
+/// Queues the collective `name`, whose [`Call`] says what `tensors` and `options` hold. It gives true,
+/// and queues nothing, for a reduction of FP8.
 #[pyfunction]
 #[pyo3(signature = (world, name, tensors, options, team, stream, /))]
 pub fn collective<'py>(
@@ -26,11 +28,25 @@ pub fn collective<'py>(
     options: &Bound<'py, PyTuple>,
     team: usize,
     stream: &Bound<'py, PyAny>,
-) -> PyResult<()> {
+) -> PyResult<bool> {
     use Operation::*;
     let (py, text) = (name.py(), name.to_str()?);
-    let all =
-        [AllReduce, AllReduceRmsNorm, AllGather, ReduceScatter, AllToAll, Broadcast, Barrier, Sync];
+    let all = [
+        AllReduce,
+        AllReduceRmsNorm,
+        AllGather,
+        ReduceScatter,
+        AllToAll,
+        Broadcast,
+        Barrier,
+        Sync,
+        Reduce,
+        Scatter,
+        Gather,
+        AllGatherUneven,
+        AllToAllUneven,
+        AllToAllV,
+    ];
     let operation = (all.into_iter().find(|operation| operation.name() == text))
         .ok_or_else(|| PyValueError::new_err(format!("there is no collective called {text:?}")))?;
 
@@ -41,21 +57,25 @@ pub fn collective<'py>(
         Err(request.refuse(error))
     })?;
     match operation {
-        Barrier => request.submit(|_, stream, team| stream.barrier(team)),
-        Sync => request.submit(|_, stream, team| stream.sync(team)),
+        Barrier => request.submit(|_, stream, team| stream.barrier(team)).map(|()| false),
+        Sync => request.submit(|_, stream, team| stream.sync(team)).map(|()| false),
         AllReduceRmsNorm => request.make(Norm::new(tensors, options), tensors, stream),
+        Reduce | Scatter | Gather | AllGatherUneven | AllToAllUneven => {
+            request.make(Uneven::new(operation, options), tensors, stream)
+        }
+        AllToAllV => request.make(Ok(Counted), tensors, stream),
         _ => request.make(Move::new(operation, options), tensors, stream),
     }
 }
 
-struct Request<'a, 'py> {
-    py: Python<'py>,
-    world: &'a World,
-    torch: Option<&'static Torch>,
-    operation: Operation,
-    team: usize,
+pub struct Request<'a, 'py> {
+    pub py: Python<'py>,
+    pub world: &'a World,
+    pub torch: Option<&'static Torch>,
+    pub operation: Operation,
+    pub team: usize,
     /// The stream's handle.
-    raw: usize,
+    pub raw: usize,
 }
 
 impl Request<'_, '_> {
@@ -64,13 +84,16 @@ impl Request<'_, '_> {
         call: PyResult<impl Call<N>>,
         tensors: &Bound<'_, PyTuple>,
         stream: &Bound<'_, PyAny>,
-    ) -> PyResult<()> {
+    ) -> PyResult<bool> {
         let mut operands = [const { None }; N];
         let call = call
             .and_then(|call| {
                 self.read(call.parameters(), tensors, stream, &mut operands).map(|()| call)
             })
             .map_err(|error| self.refuse(error))?;
+        if call.reduces_fp8(&operands) {
+            return Ok(true);
+        }
         let mut has_written = false;
         self.submit(|local, stream, team| {
             call.queue(local, stream, team, &mut operands).map(|written| has_written = written)
@@ -80,10 +103,10 @@ impl Request<'_, '_> {
                 self.note_written(&tensor)?;
             }
         }
-        Ok(())
+        Ok(false)
     }
 
-    fn submit(
+    pub fn submit(
         &self,
         queue: impl FnOnce(&Local, &PeStream, &PeTeam) -> Result<()> + Send,
     ) -> PyResult<()> {
@@ -107,7 +130,7 @@ impl Request<'_, '_> {
         }
     }
 
-    fn raw_stream(&self, stream: &Bound<'_, PyAny>) -> PyResult<usize> {
+    pub fn raw_stream(&self, stream: &Bound<'_, PyAny>) -> PyResult<usize> {
         let plain = match (self.world.0.backend.device(), self.torch) {
             (Device::Cuda(ordinal) | Device::Hip(ordinal), Some(torch)) => {
                 torch.raw_stream(stream, ordinal)?
@@ -124,7 +147,7 @@ impl Request<'_, '_> {
         }
     }
 
-    fn read<const N: usize>(
+    pub fn read<const N: usize>(
         &self,
         parameters: [Parameter; N],
         tensors: &Bound<'_, PyTuple>,
@@ -159,7 +182,7 @@ impl Request<'_, '_> {
         Ok(())
     }
 
-    fn note_written(&self, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
+    pub fn note_written(&self, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
         if !self.torch.map_or(Ok(false), |torch| torch.note_written(tensor))? {
             run(self.py, &Hooks::get(self.py)?.note_written, (tensor,))?;
         }

@@ -1,6 +1,7 @@
 //! `anyshmem._native`: the checks and calls behind the Python package. `anyshmem/_native.pyi` has its
 //! types. It trusts the addresses in the package's descriptions of tensors.
 
+mod atomics;
 mod call;
 mod callers;
 mod capsule;
@@ -10,17 +11,21 @@ mod dtype;
 mod errors;
 mod exit;
 mod hooks;
+mod interrupts;
 mod machine;
 mod memory;
+mod messages;
 mod moves;
 mod norm;
 mod one_sided;
 mod operand;
+mod reduction;
 mod start;
 mod storage;
 mod streams;
 mod teams;
 mod torch;
+mod uneven;
 mod warnings;
 mod watchdog;
 mod world;
@@ -29,19 +34,24 @@ mod world;
 mod _native {
     #[pymodule_export]
     use crate::{
+        atomics::{atomic, fetch_atomic},
         callers::host_collective,
         capsule::describe,
         collectives::collective,
         errors::ShmemError,
         hooks::set_hooks,
-        machine::{device_bitcode, platform, vendor_variables},
+        machine::{default_timeout, device_bitcode, platform, vendor_variables},
         memory::{
             Array, HostRegistration, allocate, free, heap_bases, hold, in_heaps, peer_array,
             register_host_memory,
         },
+        messages::send_recv,
         one_sided::{fence, get, put, put_signal, quiet, send_signal, wait_until},
         start::{join, launch, unique_id},
-        teams::{destroy_team, drop_team, split_2d, split_strided, team_members},
+        teams::{
+            destroy_team, drop_team, set_team_timeout, split_2d, split_by_colour, split_strided,
+            team_members, team_of, team_timeout,
+        },
         world::World,
     };
 

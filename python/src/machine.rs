@@ -42,6 +42,12 @@ pub fn vendor_variables(is_one_host: Option<bool>) -> PyResult<Vec<(&'static str
     Ok(shmem_platform::gpus_present().into_iter().flat_map(variables).collect())
 }
 
+/// SHMEM_TIMEOUT, in seconds.
+#[pyfunction]
+pub fn default_timeout() -> PyResult<f64> {
+    Ok(Settings::from_env().map_err(exception)?.timeout.as_secs_f64())
+}
+
 /// The vendor's device functions for an architecture such as `sm_90` or `gfx942`.
 #[pyfunction]
 pub fn device_bitcode(arch: &str) -> PyResult<PathBuf> {

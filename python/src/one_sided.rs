@@ -1,6 +1,6 @@
 //! Transfers, signals and their order. `pe` is a world rank, and `stream` a raw handle.
 
-use anyshmem::{Buffer, Cmp, Error, Operation, Result, Signal, SignalOp};
+use anyshmem::{Cmp, Error, Operation, Result, Signal, SignalOp, dynamic};
 use pyo3::prelude::*;
 
 use crate::errors::{invalid, natural};
@@ -10,10 +10,9 @@ use crate::world::{Local, World};
 fn pair(
     operation: Operation,
     world: &World,
-    local: &Local,
     dst: Description,
     src: Description,
-) -> Result<(Buffer<u8>, Buffer<u8>)> {
+) -> Result<(Operand, Operand)> {
     let dst = Operand::new(operation, "dst", dst, &world.0.device)?;
     let src = Operand::new(operation, "src", src, &world.0.device)?;
     dst.check_same_dtype(&src)?;
@@ -21,7 +20,7 @@ fn pair(
     if found != expected {
         return Err(Error::Length { operation, operand: "source", found, expected });
     }
-    Ok((dst.symmetric(local)?, src.symmetric(local)?))
+    Ok((dst, src))
 }
 
 fn one_signal(
@@ -60,8 +59,9 @@ pub fn put(
     pe: i64,
 ) -> PyResult<()> {
     world.submit(py, stream, |local, stream| {
-        let (dst, src) = pair(Operation::Put, world, local, dst, src)?;
-        stream.put(&dst, &src, natural(Operation::Put, "pe", pe)?)
+        let (dst, mut src) = pair(Operation::Put, world, dst, src)?;
+        let (dst, src) = (dst.symmetric(local)?, src.hold(local)?);
+        dynamic::put(stream, &dst, src.memory(), None, natural(Operation::Put, "pe", pe)?)
     })
 }
 
@@ -75,8 +75,9 @@ pub fn get(
     pe: i64,
 ) -> PyResult<()> {
     world.submit(py, stream, |local, stream| {
-        let (dst, src) = pair(Operation::Get, world, local, dst, src)?;
-        stream.get(&dst, &src, natural(Operation::Get, "pe", pe)?)
+        let (mut dst, src) = pair(Operation::Get, world, dst, src)?;
+        let (src, dst) = (src.symmetric(local)?, dst.hold(local)?);
+        dynamic::get(stream, dst.memory(), &src, natural(Operation::Get, "pe", pe)?)
     })
 }
 
@@ -92,10 +93,11 @@ pub fn put_signal(
 ) -> PyResult<()> {
     let (py, world, operation) = (world.py(), world.get(), Operation::PutSignal);
     world.submit(py, stream, |local, stream| {
-        let (dst, src) = pair(operation, world, local, dst, src)?;
+        let (dst, mut src) = pair(operation, world, dst, src)?;
+        let (dst, src) = (dst.symmetric(local)?, src.hold(local)?);
         let signal = one_signal(operation, world, local, signal)?;
         let op = update(operation, (&op.0, op.1))?;
-        stream.put_signal(&dst, &src, &signal, op, natural(operation, "pe", pe)?)
+        dynamic::put(stream, &dst, src.memory(), Some((&signal, op)), natural(operation, "pe", pe)?)
     })
 }
 

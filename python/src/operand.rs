@@ -43,7 +43,7 @@ pub struct Operand {
     contents: Contents,
 }
 
-/// An operand's memory, with what keeps it until the stream has passed a collective.
+/// An operand's memory, with what keeps it until the stream has passed a call.
 pub enum Held {
     Symmetric(Buffer<u8>),
     Adopted(View<u8>),
@@ -98,6 +98,16 @@ impl Operand {
         self.shape().iter().product()
     }
 
+    /// A tensor with no dimension is one row.
+    pub fn rows(&self) -> usize {
+        self.shape().first().copied().unwrap_or(1)
+    }
+
+    /// The elements in a row.
+    pub fn row_len(&self) -> usize {
+        self.shape().iter().skip(1).product()
+    }
+
     pub fn dtype(&self) -> &str {
         &self.contents.dtype
     }
@@ -147,11 +157,17 @@ impl Operand {
     }
 
     pub fn signals(&self, local: &Local) -> Result<Signals> {
-        if !matches!(self.number(), Some(DType::I64 | DType::U64)) {
-            let reason = format!("signal has dtype {}, but must be int64 or uint64", self.dtype());
-            return Err(invalid(self.operation, reason));
-        }
+        self.check_words()?;
         signals_in(&self.symmetric(local)?)
+    }
+
+    pub fn check_words(&self) -> Result<()> {
+        if matches!(self.number(), Some(DType::I64 | DType::U64)) {
+            return Ok(());
+        }
+        let reason =
+            format!("{} has dtype {}, but must be int64 or uint64", self.role, self.dtype());
+        Err(invalid(self.operation, reason))
     }
 
     /// It gives the owner away, and so is called once.

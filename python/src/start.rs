@@ -5,7 +5,8 @@ use anyshmem::{Operation, Result, Settings, UniqueId};
 use pyo3::prelude::*;
 
 use crate::errors::{exception, natural};
-use crate::world::{World, interruptibly};
+use crate::interrupts::interruptibly;
+use crate::world::World;
 
 /// Joins the launcher's job, or else makes a world of one PE.
 #[pyfunction]

@@ -12,6 +12,9 @@ pub fn this_thread() -> ThreadId {
     unsafe { libc::pthread_self() }
 }
 
+/// The user of a stream whose work, like a daemon thread's, need not end.
+const NOBODY: ThreadId = 0;
+
 #[derive(Default)]
 pub struct Streams {
     /// On a GPU, by their raw handles, with the thread that used each last.
@@ -28,10 +31,14 @@ impl Streams {
         let (stream, user) = match self.adopted.entry(raw) {
             Entry::Occupied(known) => known.into_mut(),
             // SAFETY: it is the default stream or PyTorch's, on this device, and PyTorch destroys none.
-            Entry::Vacant(new) => new.insert((unsafe { pe.adopt_stream(raw as _) }?, 0)),
+            Entry::Vacant(new) => new.insert((unsafe { pe.adopt_stream(raw as _) }?, NOBODY)),
         };
         *user = this_thread();
         Ok(stream)
+    }
+
+    pub fn disown(&mut self, raw: usize) {
+        self.adopted.entry(raw).and_modify(|(_, user)| *user = NOBODY);
     }
 
     pub fn take_idle(&mut self) -> Option<PeStream> {
@@ -49,9 +56,9 @@ impl Streams {
         self.idle.push(stream);
     }
 
-    /// Whether `daemons` have work left once that of all other threads is done.
+    /// Whether `daemons` or disowned streams have work left once all other work is done.
     pub fn are_stuck(&self, daemons: &[ThreadId]) -> Result<bool> {
-        if daemons.is_empty() {
+        if daemons.is_empty() && self.adopted.values().all(|&(_, user)| user != NOBODY) {
             return Ok(false);
         }
         let mut ends: Vec<_> = self.calls.values().cloned().collect();
@@ -59,7 +66,7 @@ impl Streams {
             ends.push((stream.record()?, *user));
         }
         let (theirs, others): (Vec<_>, _) =
-            ends.iter().partition(|(_, user)| daemons.contains(user));
+            ends.iter().partition(|(_, user)| *user == NOBODY || daemons.contains(user));
         others.iter().try_for_each(|(end, _)| end.synchronize())?;
         theirs.iter().try_fold(false, |is_any_left, (end, _)| Ok(is_any_left || !end.is_done()?))
     }

@@ -1,8 +1,10 @@
 //! Teams, which Python and its compiled graphs name by number.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use anyshmem::{Error, Operation, Pe, PeTeam, Result, TeamRank};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::errors::{exception, invalid};
@@ -25,7 +27,7 @@ impl Teams {
 
     pub fn get(&self, operation: Operation, number: usize) -> Result<&PeTeam> {
         let team = self.by_number.get(&number);
-        team.ok_or_else(|| invalid(operation, "this team has been destroyed; split another"))
+        team.ok_or_else(|| invalid(operation, "this team has been destroyed; make another"))
     }
 
     fn add(&mut self, team: PeTeam) -> usize {
@@ -53,16 +55,27 @@ fn split(
     parent: usize,
     make: impl Fn(&Pe, &PeTeam) -> Result<Vec<PeTeam>> + Copy + Send + 'static,
 ) -> PyResult<Vec<usize>> {
-    let attempt = move |pe: &Pe, shared: &Shared| {
+    make_teams(py, world, move |pe, shared| {
         let parent = shared.local()?.teams.get(Operation::Split, parent)?.clone();
-        let teams = match make(pe, &parent) {
+        make(pe, &parent)
+    })
+}
+
+/// Gives the numbers of the teams that `make` makes.
+fn make_teams(
+    py: Python<'_>,
+    world: &World,
+    make: impl Fn(&Pe, &Shared) -> Result<Vec<PeTeam>> + Clone + Send + 'static,
+) -> PyResult<Vec<usize>> {
+    let attempt = move |pe: &Pe, shared: &Shared| {
+        let teams = match make(pe, shared) {
             Err(limit @ Error::TeamLimit { .. }) => return Ok(Err(limit)),
             made => made?,
         };
         let mut local = shared.local()?;
         Ok(Ok(teams.into_iter().map(|team| local.teams.add(team)).collect()))
     };
-    world.call_on_host(py, attempt)?.or_else(|_| {
+    world.call_on_host(py, attempt.clone())?.or_else(|_| {
         // Every member has met the limit. Teams that only reference cycles hold may be the cause.
         py.import("gc")?.call_method0("collect")?;
         world.call_on_host(py, attempt)?.map_err(exception)
@@ -81,6 +94,53 @@ pub fn split_strided(
     split(py, world, parent, move |pe, parent| {
         pe.split_strided(parent, TeamRank(start), stride, size).map(Vec::from_iter)
     })
+}
+
+#[pyfunction]
+pub fn split_by_colour(
+    py: Python<'_>,
+    world: &World,
+    parent: usize,
+    colour: Option<i64>,
+    key: i64,
+) -> PyResult<Vec<usize>> {
+    split(py, world, parent, move |pe, parent| pe.split(parent, colour, key).map(Vec::from_iter))
+}
+
+#[pyfunction]
+pub fn team_of(
+    py: Python<'_>,
+    world: &World,
+    members: Vec<usize>,
+    seconds: Option<f64>,
+) -> PyResult<Vec<usize>> {
+    let timeout = seconds.map(duration).transpose()?;
+    make_teams(py, world, move |pe, _| {
+        let team = match timeout {
+            Some(timeout) => pe.team_of_within(&members, timeout),
+            None => pe.team_of(&members),
+        };
+        Ok(vec![team?])
+    })
+}
+
+fn duration(seconds: f64) -> PyResult<Duration> {
+    Duration::try_from_secs_f64(seconds).map_err(|_| {
+        PyValueError::new_err(format!("the timeout is {seconds} s, but must be from 1ms to a year"))
+    })
+}
+
+#[pyfunction]
+pub fn team_timeout(py: Python<'_>, world: &World, team: usize) -> PyResult<Option<f64>> {
+    let timeout =
+        world.call(py, |local| Ok(local.teams.get(Operation::TeamOf, team)?.timeout()))?;
+    Ok(timeout.map(|timeout| timeout.as_secs_f64()))
+}
+
+#[pyfunction]
+pub fn set_team_timeout(py: Python<'_>, world: &World, team: usize, seconds: f64) -> PyResult<()> {
+    let timeout = duration(seconds)?;
+    world.call(py, |local| local.teams.get(Operation::TeamOf, team)?.set_timeout(timeout))
 }
 
 #[pyfunction]

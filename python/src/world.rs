@@ -2,10 +2,9 @@
 //!
 //! No lock is taken, and nothing waits, on a thread that holds the GIL.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, mpsc};
 use std::thread;
-use std::time::{Duration, Instant};
 
 use anyshmem::dynamic::{Membership, backend_of, finish_or_abandon, second_handle};
 use anyshmem::platform::Launch;
@@ -13,15 +12,12 @@ use anyshmem::{AnyShmem, Device, Error, Operation, Pe, PeStream, Result, Shmem, 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use pyo3::prelude::*;
 
-use crate::errors::{ShmemError, exception};
+use crate::errors::exception;
+use crate::interrupts::{check_no_call_is_held_up, interruptibly, run_here};
 use crate::memory::{Allocations, Heaps};
 use crate::streams::{Streams, ThreadId};
 use crate::teams::Teams;
 use crate::{exit, watchdog};
-
-const CHECK_SIGNALS_EVERY: Duration = Duration::from_millis(50);
-/// A call on the CPU that takes longer than this is worth a thread to wait on.
-const BRIEF: Duration = Duration::from_millis(1);
 
 /// What one thread at a time may use, and only for calls that wait for no peer.
 pub struct Local {
@@ -64,6 +60,16 @@ impl Shared {
         self.backend.note_reported();
     }
 
+    fn abort(&self, message: String) {
+        self.is_reported.store(true, Relaxed);
+        self.fail(&Error::other(message));
+    }
+
+    /// An interrupted call cannot be resumed, so the interruption ends the world.
+    fn interrupt(&self, cause: &PyErr) {
+        self.abort(format!("a call was interrupted by {cause}"));
+    }
+
     /// Ends the world, and lets the launcher know whom to name.
     pub fn spread(&self, error: &Error) {
         if let Some(launch) = &self.launch {
@@ -104,24 +110,6 @@ impl Shared {
             self.fail(&error);
         }
         exception(error)
-    }
-}
-
-/// Runs `work` on another thread, because only an idle main thread can run Python's signal handlers.
-/// If one raises, `work` is left to end by itself.
-pub fn interruptibly<T: Send + 'static>(
-    py: Python<'_>,
-    work: impl FnOnce() -> T + Send + 'static,
-) -> PyResult<T> {
-    let (sender, outcome) = mpsc::channel();
-    thread::Builder::new().name("anyshmem call".into()).spawn(move || drop(sender.send(work())))?;
-    let outcome = Mutex::new(outcome);
-    loop {
-        match py.detach(|| outcome.lock().recv_timeout(CHECK_SIGNALS_EVERY)) {
-            Ok(value) => return Ok(value),
-            Err(mpsc::RecvTimeoutError::Timeout) => py.check_signals()?,
-            Err(_) => return Err(ShmemError::new_err("anyshmem panicked; see the message above")),
-        }
     }
 }
 
@@ -181,15 +169,15 @@ impl World {
         py.detach(|| outcome().map_err(|error| self.0.report(error)))
     }
 
-    /// An interrupted call cannot be resumed, so the interruption ends the world.
     fn wait<T: Send + 'static>(
         &self,
         py: Python<'_>,
         call: impl FnOnce(&Shared) -> Result<T> + Send + 'static,
     ) -> PyResult<T> {
+        check_no_call_is_held_up()?;
         let shared = self.0.clone();
         interruptibly(py, move || call(&shared).map_err(|error| shared.report(error)))
-            .inspect_err(|cause| self.abort(py, format!("a call was interrupted by {cause}")))?
+            .inspect_err(|cause| py.detach(|| self.0.interrupt(cause)))?
     }
 
     /// Queues work on the GPU's stream `raw`. On the CPU it runs the work to its end.
@@ -207,26 +195,19 @@ impl World {
             return py.detach(|| queued().map_err(|error| self.0.report(error)));
         }
         let mut queued = Ok(());
-        let started = || {
-            let mut state = self.0.state()?;
-            let stream = state.1.take_idle().map_or_else(|| state.0.pe.stream(), Ok)?;
+        let start = || {
+            let (local, streams) = &mut *self.0.state()?;
+            let stream = streams.take_idle().map_or_else(|| local.pe.stream(), Ok)?;
             // A refused collective is queued too, to tell the other members.
-            queued = queue(&state.0, &stream).map_err(|error| self.0.report(error));
-            let (end, start) = (stream.record()?, Instant::now());
-            let call = state.1.begin_call(end.clone());
-            drop(state);
-            while !end.is_done()? {
-                if start.elapsed() > BRIEF {
-                    return Ok(Some((stream, call)));
-                }
-                thread::yield_now();
-            }
-            self.0.drain(stream, call).map(|()| None)
+            queued = queue(local, &stream).map_err(|error| self.0.report(error));
+            Ok((streams.begin_call(stream.record()?), stream))
         };
-        let ended = match py.detach(|| started().map_err(|error| self.0.report(error))) {
-            Ok(Some((busy, call))) => self.wait(py, move |shared| shared.drain(busy, call)),
-            other => other.map(drop),
-        };
+        let shared = self.0.clone();
+        let ended = py.detach(|| {
+            let work = || start().and_then(|(call, stream)| self.0.drain(stream, call));
+            run_here(work, move |cause| shared.interrupt(cause))?
+                .map_err(|error| self.0.report(error))
+        });
         // A refusal says more than the mismatch that it may have caused.
         queued.and(ended)
     }
@@ -264,16 +245,26 @@ impl World {
         self.0.is_reported.load(Relaxed)
     }
 
+    /// Raises the error that has ended the world, if one has.
+    fn check(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.0.backend.status().map_err(|error| self.0.report(error)))
+    }
+
     fn synchronize(&self, py: Python<'_>, raw: usize) -> PyResult<()> {
+        if self.0.backend.device() == Device::Cpu {
+            return self.check(py);
+        }
         self.wait(py, move |shared| {
-            if shared.backend.device() == Device::Cpu {
-                return shared.backend.status();
-            }
             // A second handle, so that other threads can queue work meanwhile.
             // SAFETY: as in `Streams::adopt`.
             let stream = unsafe { shared.state()?.0.pe.adopt_stream(raw as _) }?;
             stream.synchronize()
         })
+    }
+
+    /// The finish will not wait for this stream, unless it is used again.
+    fn disown_stream(&self, py: Python<'_>, raw: usize) {
+        py.detach(|| drop(self.0.state().map(|mut state| state.1.disown(raw))));
     }
 
     /// Makes the vendor's device calls work in a module that Triton has loaded, and that stays loaded.
@@ -283,8 +274,7 @@ impl World {
     }
 
     fn abort(&self, py: Python<'_>, message: String) {
-        self.0.is_reported.store(true, Relaxed);
-        py.detach(|| self.0.fail(&Error::other(message)));
+        py.detach(|| self.0.abort(message));
     }
 
     /// Ends the world because of collectives whose order the members cannot agree on. It always raises.

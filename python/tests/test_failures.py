@@ -137,7 +137,10 @@ def test_a_pe_that_exits_early_fails_the_job(mock_jobs):
     assert status == 1 and "different collectives" in output
 
 
-@pytest.mark.parametrize("call", ['anyshmem.wait_until(word, "==", 1)', "anyshmem.zeros_array(1)"])
+WAITS = ['wait_until(word, "==", 1)', "zeros_array(1)", "barrier()", "recv(word, 1)"]
+
+
+@pytest.mark.parametrize("call", WAITS)
 def test_ctrl_c_interrupts_a_wait(jobs, call):
     program = f"""
         import threading
@@ -145,10 +148,29 @@ def test_ctrl_c_interrupts_a_wait(jobs, call):
             time.sleep(100)
         # The timer's thread can run only if the wait has released the GIL.
         threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
-        {call}
+        anyshmem.{call}
         anyshmem.synchronize()
     """
     start = time.monotonic()
     status, output = jobs.run(2, START + program)
     assert status != 0 and time.monotonic() - start < 90
     assert "\nKeyboardInterrupt" in output and "the watchdog ends PE 1: PE 0 failed" in output
+
+
+def test_a_signal_handler_runs_during_a_wait_which_then_goes_on(mock_jobs):
+    program = """
+        import pytest
+        def handle(*_):
+            for call in lambda: anyshmem.zeros_array(1), lambda: anyshmem.send(word, 1):
+                with pytest.raises(anyshmem.ShmemError, match="a signal handler has interrupted"):
+                    call()
+            anyshmem.send_signal(word, "set", 1, 1)
+
+        if me == 0:
+            signal.signal(signal.SIGALRM, handle)
+            signal.setitimer(signal.ITIMER_REAL, 0.5)
+        else:
+            anyshmem.wait_until(word, "==", 1)
+        anyshmem.barrier()
+    """
+    assert mock_jobs.run(2, START + program) == (0, "")

@@ -5,6 +5,7 @@ import pytest
 EAGER = (
     *("test_memory.py", "test_one_sided.py", "test_collectives.py", "test_refusals.py"),
     *("test_tensor_kinds.py", "test_autograd.py", "test_copying.py", "test_norm.py"),
+    "test_messages.py",
 )
 
 
@@ -15,7 +16,7 @@ def test_eager_calls(jobs, n_pes, start):
 
 
 def test_compiled_calls(mock_jobs):
-    mock_jobs.check_in_job(2, "test_compile.py", "test_compile_norm.py")
+    mock_jobs.check_in_job(2, "test_compile.py", "test_compile_norm.py", "test_functional.py")
 
 
 @pytest.mark.parametrize("file", ["test_compile_symmetric.py", "test_compile_random.py"])
@@ -44,7 +45,9 @@ def test_pytorch_can_be_imported_after_the_start(mock_jobs):
 @pytest.mark.parametrize("n_pes", [2, 3])
 def test_compiled_calls_and_cuda_graphs(gpu_jobs, n_pes):
     norm = ["test_compile_norm.py"] if n_pes == 2 else []
-    gpu_jobs.check_in_job(n_pes, "test_compile.py", "test_cuda_graphs.py", *norm)
+    gpu_jobs.check_in_job(
+        n_pes, "test_compile.py", "test_cuda_graphs.py", "test_functional.py", *norm
+    )
 
 
 @pytest.mark.gpu

@@ -13,7 +13,14 @@ enum class Cmp { Eq, Ne, Gt, Ge, Lt, Le };
 namespace detail {
 enum class AtomicOp { Fetch, Set, CompareSwap, Add, And, Or, Xor };
 // The line of the program that made a call, for reports.
+#ifdef ANYSHMEM_ON_CPU
+using cpu::Line;
+#define ANYSHMEM_AT ANYSHMEM_HERE
+#else
 struct Line { int number; };
+// With the type named before the braces, g++ gives this line and not the caller's.
+#define ANYSHMEM_AT detail::Line at = {__builtin_LINE()}
+#endif
 // Keeps an argument from taking part in deduction, so that `atomic_add(word, 1, pe)` fits any word.
 template <class T> struct Same { typedef T Type; };
 template <class T> struct Never { static constexpr bool value = false; };
@@ -46,8 +53,6 @@ template <class T> struct Never { static constexpr bool value = false; };
 // A wait that cannot succeed, because the world has failed, never returns: it ends its callers.
 #include <anyshmem_primitives.cuh>
 
-// With the type named before the braces, g++ gives this line and not the caller's.
-#define ANYSHMEM_AT detail::Line at = {__builtin_LINE()}
 #define ANYSHMEM_VALUE typename detail::Same<T>::Type
 
 namespace anyshmem {

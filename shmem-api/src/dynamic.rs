@@ -7,13 +7,15 @@
 //! |---|---|
 //! | allocate elements of any type | [`alloc`] |
 //! | lend them to a framework | [`Export`], and `DlPack::of` |
-//! | borrow a framework's own memory | [`Pe::adopt_memory`], or [`Memory::foreign`] for a collective |
-//! | queue a collective, or take part in one whose arguments were bad | [`collective`], [`all_reduce_rms_norm`], [`refuse`] |
+//! | borrow a framework's own memory | [`Pe::adopt_memory`], or [`Memory::foreign`] for a collective, a [`put`] or a [`get`] |
+//! | queue a collective, or take part in one whose arguments were bad | [`collective`], [`uneven`], [`all_to_all_v`], [`all_reduce_rms_norm`], [`refuse`] |
+//! | send and receive | [`message`] |
 //! | use memory as signals | [`signals_in`] |
 //! | share a PE among threads | [`second_handle`], [`backend_of`], [`finish_or_abandon`] |
+//! | let Ctrl-C end a wait on the CPU | [`with_wait_hook`] |
 //!
-//! On its way to the stream, a collective allocates nothing and takes no lock. A queue on the CPU then keeps a
-//! copy of the call.
+//! On its way to the stream, a collective takes no lock, and allocates only a list of uneven sizes. A queue on the CPU
+//! then keeps a copy of the call.
 //!
 //! ```
 //! use anyshmem::dynamic::{self, CollectiveKind, ElementType, Memory};
@@ -47,16 +49,19 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
-pub use crate::backend::CollectiveKind;
+pub use crate::backend::{CollectiveKind, Route};
 use crate::backend::{Place, Site};
-use crate::typed::memory::operand::Region;
+pub use crate::internal::wait_hook::with_wait_hook;
+use crate::typed::memory::operand::{Operand, Region};
 use crate::typed::memory::tensor::count_of;
 pub use crate::typed::pe::{finish_or_abandon, second_handle};
 use crate::typed::stream::norm::Arguments;
+pub use crate::typed::stream::sized::Uneven;
 pub use crate::typed::world::export::Export;
+use crate::typed::world::lease::Lease;
 use crate::{
-    Addressable, Buffer, DType, Error, Operation, Pe, PeStream, PeTeam, Result, Scaling, Shmem,
-    Signals, View,
+    Addressable, Buffer, DType, Error, Message, Operation, Pe, PeStream, PeTeam, Result, Scaling,
+    Shmem, Signal, SignalOp, Signals, Symmetric, View,
 };
 
 /// What the bytes of a collective hold.
@@ -68,7 +73,7 @@ pub enum ElementType {
     Opaque(usize),
 }
 
-/// An argument of a collective. Each member chooses its own.
+/// An argument of a collective, which each member chooses for itself, or this PE's side of a transfer.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Memory<'a> {
@@ -99,11 +104,11 @@ impl<'a> Memory<'a> {
         Self::Foreign(Foreign { address, bytes })
     }
 
-    /// Its elements of `width` bytes. Foreign memory has no lease, so the team's stands in.
+    /// Its elements of `width` bytes. Foreign memory has no lease, so `lease` stands in.
     #[inline]
     fn region(
         self,
-        (team, operation, site): (&'a PeTeam, Operation, Site),
+        (lease, operation, site): (&'a Arc<Lease>, Operation, Site),
         name: &str,
         width: usize,
     ) -> Result<Region<'a>> {
@@ -114,9 +119,9 @@ impl<'a> Memory<'a> {
                 let place = Place::Private { address };
                 if bytes > 0 {
                     // The address may have had another owner since the last call.
-                    team.lease.world.backend.heap().annotate(place, bytes, 1, "u8", site);
+                    lease.world.backend.heap().annotate(place, bytes, 1, "u8", site);
                 }
-                Region { lease: &team.lease, place, len: bytes }
+                Region { lease, place, len: bytes }
             }
         };
         let (Place::Heap { offset: start, .. } | Place::Private { address: start }) = region.place;
@@ -137,22 +142,25 @@ impl ElementType {
     /// The width and type, if `kind` can work on them.
     fn for_kind(self, kind: CollectiveKind) -> Result<(usize, Option<DType>)> {
         use CollectiveKind::*;
-        let refused = |reason| Err(Error::invalid(kind.operation(), reason));
+        match kind {
+            AllReduce(_) | ReduceScatter(_) => self.checked(kind.operation(), true),
+            Broadcast(_) | AllGather | AllToAll => self.checked(kind.operation(), false),
+            Barrier | Sync | AllToAllV { .. } => {
+                let reason = "it moves no equal parts; use the stream's own call";
+                Err(Error::invalid(kind.operation(), reason))
+            }
+        }
+    }
+
+    #[inline]
+    fn checked(self, operation: Operation, reduces: bool) -> Result<(usize, Option<DType>)> {
         let (width, dtype) = match self {
             Self::Number(dtype) => (dtype.size(), Some(dtype)),
             Self::Opaque(width) => (width, None),
         };
-        let is_typed = match kind {
-            AllReduce(_) | ReduceScatter(_) => dtype.is_some(),
-            Broadcast(_) | AllGather | AllToAll => true,
-            Barrier | Sync | AllToAllV { .. } => {
-                return refused("it moves no equal parts; use the stream's own call".into());
-            }
-        };
-        if !(is_typed && width.is_power_of_two() && width <= 16) {
-            return refused(format!(
-                "it cannot work on elements of {width} bytes and type {dtype:?}"
-            ));
+        if reduces && dtype.is_none() || !width.is_power_of_two() || width > 16 {
+            let reason = format!("it cannot work on elements of {width} bytes and type {dtype:?}");
+            return Err(Error::invalid(operation, reason));
         }
         Ok((width, dtype))
     }
@@ -174,13 +182,67 @@ pub fn collective(
     src: Memory,
 ) -> Result<()> {
     let operation = kind.operation();
-    let call = (team, operation, Location::caller());
+    let call = (&team.lease, operation, Location::caller());
     let sides = element.for_kind(kind).and_then(|element @ (width, _)| {
         let dst = dst.region(call, "destination", width)?;
         Ok((element, dst, src.region(call, "source", width)?))
     });
     let (element, dst, src) = stream.or_refuse(team, operation, sides)?;
     stream.collective_on_any(team, kind, element, dst, src)
+}
+
+/// Queues a reduce, scatter or gather, or an all-gather or all-to-all of uneven parts. Collective.
+///
+/// # Errors
+/// Those of the typed call, or [`Error::Invalid`] if `element` does not suit `kind` or the memory.
+#[track_caller]
+pub fn uneven(
+    stream: &PeStream,
+    team: &PeTeam,
+    kind: Uneven,
+    element: ElementType,
+    dst: Option<Memory>,
+    src: Option<Memory>,
+) -> Result<()> {
+    let (operation, reduces) = (kind.operation(), matches!(kind, Uneven::Reduce(..)));
+    let call = (&team.lease, operation, Location::caller());
+    let sides = element.checked(operation, reduces).and_then(|element @ (width, _)| {
+        let dst = dst.map(|dst| dst.region(call, "destination", width)).transpose()?;
+        Ok((element, [dst, src.map(|src| src.region(call, "source", width)).transpose()?]))
+    });
+    let (element, sides) = stream.or_refuse(team, operation, sides)?;
+    stream.uneven(team, kind, element, sides)
+}
+
+/// Queues a [`PeStream::all_to_all_v`] of rows of `row` elements. Each side is its data and its counts, which
+/// are 64-bit words. Collective.
+///
+/// # Errors
+/// Those of the typed call, or [`Error::Invalid`] if some memory is not whole, aligned rows or words.
+#[track_caller]
+pub fn all_to_all_v(
+    stream: &PeStream,
+    team: &PeTeam,
+    (element, row): (ElementType, usize),
+    (dst, recv_counts): (Memory, Memory),
+    (src, send_counts): (Memory, Memory),
+) -> Result<()> {
+    let operation = Operation::AllToAllV;
+    let call = (&team.lease, operation, Location::caller());
+    let regions = element.checked(operation, false).and_then(|element @ (width, _)| {
+        let sides = [dst.region(call, "destination", width)?, src.region(call, "source", width)?];
+        if row == 0 || sides.iter().any(|side| side.len % row != 0) {
+            let reason = format!("both sides must be whole rows of {row} elements, and at least 1");
+            return Err(Error::invalid(operation, reason));
+        }
+        let received = recv_counts.region(call, "receive counts buffer", 8)?;
+        Ok((element, sides, [received, send_counts.region(call, "send counts buffer", 8)?]))
+    });
+    let (element, sides, counts) = stream.or_refuse(team, operation, regions)?;
+    let shapes = sides.map(|side| [side.len / row, row]);
+    let sides = [0, 1]
+        .map(|at| (Operand { shape: Some(&shapes[at]), ..sides[at].operand(element) }, sides[at]));
+    stream.exchange_counted(team, sides, counts, false)
 }
 
 /// The fields of an [`RmsNorm`](crate::RmsNorm), for [`all_reduce_rms_norm`].
@@ -221,7 +283,7 @@ pub fn all_reduce_rms_norm(
     &RmsNorm { residual, weight, eps, adds_one, fp8 }: &RmsNorm,
 ) -> Result<()> {
     let (operation, width) = (Operation::AllReduceRmsNorm, dtype.size());
-    let call = (team, operation, Location::caller());
+    let call = (&team.lease, operation, Location::caller());
     let regions = src.region(call, "source", width).and_then(|src| {
         let dst = dst.region(call, "destination", if fp8.is_some() { 1 } else { width })?;
         let residual = residual.region(call, "residual", width)?;
@@ -236,6 +298,50 @@ pub fn all_reduce_rms_norm(
     });
     let (dst, src, arguments) = stream.or_refuse(team, operation, regions)?;
     stream.reduce_and_normalise(team, dtype, dst, src, &arguments)
+}
+
+/// A send or a receive of `memory`, for [`PeStream::send_recv`] on `team`.
+///
+/// # Errors
+/// [`Error::Invalid`] if `element` does not suit the memory.
+#[track_caller]
+pub fn message<'a>(
+    team: &'a PeTeam,
+    route: Route,
+    element: ElementType,
+    memory: Memory<'a>,
+) -> Result<Message<'a>> {
+    let (operation, name) =
+        (route.operation(), if route.is_send { "source" } else { "destination" });
+    let element @ (width, _) = element.checked(operation, false)?;
+    let region = memory.region((&team.lease, operation, Location::caller()), name, width)?;
+    Ok(Message { route, region, element })
+}
+
+/// Queues a [`PeStream::put`], or with a `signal` a [`PeStream::put_signal`]. Not collective.
+///
+/// # Errors
+/// Those of the typed call.
+#[track_caller]
+pub fn put(
+    stream: &PeStream,
+    dst: &Buffer<u8>,
+    src: Memory,
+    signal: Option<(&Signal, SignalOp)>,
+    pe: usize,
+) -> Result<()> {
+    let src = src.region((&dst.lease, Operation::Put, Location::caller()), "source", 1)?;
+    stream.put_from(&dst.operand(), src, signal, pe)
+}
+
+/// Queues a [`PeStream::get`]. Not collective.
+///
+/// # Errors
+/// Those of the typed call.
+#[track_caller]
+pub fn get(stream: &PeStream, dst: Memory, src: &Buffer<u8>, pe: usize) -> Result<()> {
+    let dst = dst.region((&src.lease, Operation::Get, Location::caller()), "destination", 1)?;
+    stream.get_into(dst, &src.operand(), pe)
 }
 
 /// Takes part in a collective whose arguments the binding has refused, so that no member waits for it.

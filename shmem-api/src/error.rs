@@ -39,8 +39,11 @@ pub enum Error {
     #[error("the tensor holds {found}, but {expected} is needed here")]
     ElementType { found: DType, expected: DType },
 
-    /// A bitwise reduction of floating-point elements.
-    #[error("{op} is not defined for {dtype}; use sum, product, min or max, or an integer type")]
+    /// A bitwise reduction of floating-point elements, or a scaled sum of integers.
+    #[error(
+        "{op} is not defined for {dtype}; use sum, avg, product, min or max, or {} type",
+        if .dtype.is_float() { "an integer" } else { "a floating-point" }
+    )]
     Reduction { op: ReduceOp, dtype: DType },
 
     /// A size does not fit in memory's address range.
@@ -133,11 +136,11 @@ pub enum Error {
     )]
     Counts { pe: usize, operand: &'static str, total: u64, capacity: u64 },
 
-    /// A wait lasted longer than `SHMEM_TIMEOUT`. Fatal. `last_calls` says where each PE last entered a collective or
+    /// A wait lasted longer than `SHMEM_TIMEOUT`, or than its team's timeout. Fatal. `last_calls` says where each PE last entered a collective or
     /// waited for others, and is empty if that is unknown.
     #[error(
         "PE {pe} waited {after:?} for {waiting_for}{}; if the job is only slow, raise \
-         SHMEM_TIMEOUT{}{last_calls}",
+         SHMEM_TIMEOUT, or the team's timeout if it has one{}{last_calls}",
         absentees(missing),
         if last_calls.is_empty() { "" } else { ". Last calls: " }
     )]

@@ -15,6 +15,7 @@ pub mod host;
 pub mod internal;
 pub mod platform;
 mod reduce;
+mod reduce_op;
 mod settings;
 mod typed;
 mod vocabulary;
@@ -26,20 +27,22 @@ pub use element::{AtomicElement, DType, Element};
 pub use error::{Error, OtherError, Result};
 pub use grid::Grid;
 pub use half::{bf16, f16};
+pub use reduce_op::{Factor, ReduceOp};
 pub use settings::{Collectives, Settings};
 pub use typed::heap::HeapUsage;
 pub use typed::kernel::{Kernel, KernelArg, Module};
 #[cfg(feature = "dlpack")]
 pub use typed::memory::DlPack;
 pub use typed::memory::{
-    Addressable, Buffer, Counts, Numeric, Reducible, Signal, Signals, SourceFor, Symmetric, Tensor,
-    TensorView, View,
+    Addressable, Buffer, Counts, GetTarget, Numeric, Reducible, Signal, Signals, SourceFor,
+    Symmetric, Tensor, TensorView, View,
 };
 pub use typed::pe::Pe;
 pub use typed::pe::run::run;
 pub use typed::stream::graph::Graph;
+pub use typed::stream::messages::Message;
 pub use typed::stream::norm::RmsNorm;
 pub use typed::stream::strided::Strides;
 pub use typed::stream::{Event, PeStream};
 pub use typed::team::{PeTeam, TeamRank};
-pub use vocabulary::{AtomicOp, Cmp, Device, Operation, ReduceOp, SignalOp, Support};
+pub use vocabulary::{AtomicOp, Cmp, Device, Operation, SignalOp, Support};

@@ -4,6 +4,7 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
+use crate::reduce_op::{Scale, arithmetic};
 use crate::{DType, ReduceOp, Result};
 
 /// Reduces chunks in private buffers that fit the first-level cache.
@@ -34,6 +35,7 @@ impl Reducer {
     ) -> Result<&[u8]> {
         let total = &mut cast_slice_mut(room(&mut self.total, bytes.div_ceil(8)))[..bytes];
         let input = &mut cast_slice_mut(room(&mut self.input, bytes.div_ceil(8)))[..bytes];
+        let (op, by) = arithmetic(op, dtype, sources);
         load(0, total)?;
         if matches!(dtype, DType::F16 | DType::Bf16) {
             let wide_total = room(&mut self.wide_total, bytes / 2);
@@ -44,12 +46,14 @@ impl Reducer {
                 widen(dtype, wide_input, input);
                 combine(DType::F32, op, cast_slice_mut(wide_total), cast_slice(wide_input));
             }
+            scale(DType::F32, by, cast_slice_mut(wide_total));
             narrow(dtype, total, wide_total);
         } else {
             for source in 1..sources {
                 load(source, input)?;
                 combine(dtype, op, total, input);
             }
+            scale(dtype, by, total);
         }
         Ok(total)
     }
@@ -104,6 +108,7 @@ fn combine(dtype: DType, op: ReduceOp, total: &mut [u8], input: &[u8]) {
                 ReduceOp::And => zip(total, input, |a, b| a & b),
                 ReduceOp::Or => zip(total, input, |a, b| a | b),
                 ReduceOp::Xor => zip(total, input, |a, b| a ^ b),
+                ReduceOp::Avg | ReduceOp::ScaledSum(_) => unreachable!("{op} combines as a sum"),
             }
         }};
     }
@@ -126,6 +131,7 @@ fn combine(dtype: DType, op: ReduceOp, total: &mut [u8], input: &[u8]) {
                 ReduceOp::And | ReduceOp::Or | ReduceOp::Xor => {
                     unreachable!("the typed layer refuses {op} of floats")
                 }
+                ReduceOp::Avg | ReduceOp::ScaledSum(_) => unreachable!("{op} combines as a sum"),
             }
         }};
     }
@@ -141,6 +147,34 @@ fn combine(dtype: DType, op: ReduceOp, total: &mut [u8], input: &[u8]) {
         DType::F32 => floats!(f32),
         DType::F64 => floats!(f64),
         DType::F16 | DType::Bf16 => unreachable!("half types are widened first"),
+    }
+}
+
+fn scale(dtype: DType, by: Scale, total: &mut [u8]) {
+    fn each<T: Pod>(total: &mut [u8], step: impl Fn(T) -> T) {
+        let total = cast_slice_mut(total);
+        zip(total, &vec![(); total.len()], |value, ()| step(value));
+    }
+    macro_rules! divide {
+        ($ty:ty, $wide:ty, $divisor:expr) => {
+            each(total, |value: $ty| (<$wide>::from(value) / $divisor as $wide) as $ty)
+        };
+    }
+    match (by, dtype) {
+        (Scale::One, _) => {}
+        (Scale::Times(factor), DType::F64) => each(total, |value: f64| value * factor),
+        (Scale::Times(factor), _) => each(total, |value: f32| value * factor as f32),
+        (Scale::Over(members), DType::I8) => divide!(i8, i32, members),
+        (Scale::Over(members), DType::U8) => divide!(u8, u32, members),
+        (Scale::Over(members), DType::I16) => divide!(i16, i32, members),
+        (Scale::Over(members), DType::U16) => divide!(u16, u32, members),
+        (Scale::Over(members), DType::I32) => divide!(i32, i32, members),
+        (Scale::Over(members), DType::U32) => divide!(u32, u32, members),
+        (Scale::Over(members), DType::I64) => divide!(i64, i64, members),
+        (Scale::Over(members), DType::U64) => divide!(u64, u64, members),
+        (Scale::Over(members), DType::F32) => divide!(f32, f32, members),
+        (Scale::Over(members), DType::F64) => divide!(f64, f64, members),
+        (_, DType::F16 | DType::Bf16) => unreachable!("half types are widened first"),
     }
 }
 

@@ -24,41 +24,6 @@ macro_rules! named_enum {
 }
 pub(crate) use named_enum;
 
-named_enum! {
-    /// How a reduction combines elements.
-    ///
-    /// Integers wrap. `f16` and `bf16` accumulate in `f32` and round once. `Min` and `Max` give NaN if
-    /// any input is NaN, and order -0.0 below 0.0.
-    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-    #[non_exhaustive]
-    pub enum ReduceOp {
-        /// The sum.
-        Sum = "sum",
-        /// The product.
-        Product = "product",
-        /// The least value.
-        Min = "min",
-        /// The greatest value.
-        Max = "max",
-        /// Bitwise and, for integers.
-        And = "and",
-        /// Bitwise or, for integers.
-        Or = "or",
-        /// Bitwise exclusive or, for integers.
-        Xor = "xor",
-    }
-}
-
-impl ReduceOp {
-    /// Every operator.
-    pub const ALL: &[ReduceOp] = Self::VARIANTS;
-
-    /// Whether only integers have this operator.
-    pub const fn is_bitwise(self) -> bool {
-        matches!(self, Self::And | Self::Or | Self::Xor)
-    }
-}
-
 /// How a signal is updated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -241,6 +206,9 @@ operations!(
     ReduceScatter "reduce_scatter", AllReduce "all_reduce",
     Event "event", Synchronize "synchronize", Graph "graph", AdoptStream "adopt_stream",
     Kernel "kernel", AllReduceRmsNorm "all_reduce_rms_norm",
+    TeamOf "team_of", Send "send", Recv "recv", SendRecv "send_recv",
+    Reduce "reduce", Scatter "scatter", Gather "gather",
+    AllGatherUneven "all_gather_uneven", AllToAllUneven "all_to_all_uneven", Cast "cast",
 );
 
 impl fmt::Display for Operation {

@@ -36,7 +36,8 @@ pub(crate) use with_type;
 
 /// Every operator that `dtype` has.
 pub(crate) fn operators(dtype: DType) -> impl Iterator<Item = ReduceOp> {
-    ReduceOp::ALL.iter().copied().filter(move |op| !(op.is_bitwise() && dtype.is_float()))
+    let all = ReduceOp::ALL.iter().copied().chain([ReduceOp::scaled_sum(-0.3)]);
+    all.filter(move |op| op.suits(dtype))
 }
 
 pub(crate) fn bits_of(element: &[u8]) -> u64 {
@@ -107,8 +108,12 @@ pub(crate) struct Reduction {
 }
 
 impl Reduction {
+    fn adds(&self) -> bool {
+        matches!(self.op, ReduceOp::Sum | ReduceOp::Avg | ReduceOp::ScaledSum(_))
+    }
+
     fn rounds_freely(&self) -> bool {
-        let is_arithmetic = matches!(self.op, ReduceOp::Sum | ReduceOp::Product);
+        let is_arithmetic = self.adds() || self.op == ReduceOp::Product;
         self.in_any_order && self.dtype.is_float() && is_arithmetic
     }
 
@@ -185,9 +190,9 @@ impl Reduction {
         (self.pack(results), tolerances)
     }
 
-    fn integers(&self, inputs: &mut dyn Iterator<Item = u64>) -> u64 {
+    fn integers(&self, inputs: &mut dyn ExactSizeIterator<Item = u64>) -> u64 {
         let step = |a: i128, b: i128| match self.op {
-            ReduceOp::Sum => a + b,
+            _ if self.adds() => a + b,
             ReduceOp::Product => a.wrapping_mul(b),
             ReduceOp::Min => a.min(b),
             ReduceOp::Max => a.max(b),
@@ -195,29 +200,38 @@ impl Reduction {
             ReduceOp::Or => a | b,
             _ => a ^ b,
         };
-        inputs.map(|bits| to_integer(self.dtype, bits)).reduce(step).unwrap_or(0) as u64
+        let divisor = if self.op == ReduceOp::Avg { inputs.len() } else { 1 };
+        let total = inputs.map(|bits| to_integer(self.dtype, bits)).reduce(step).unwrap_or(0);
+        let wrapped = total as u64 & u64::MAX >> (64 - 8 * self.dtype.size());
+        (to_integer(self.dtype, wrapped) / divisor as i128) as u64
     }
 
-    fn floats(&self, inputs: &mut dyn Iterator<Item = u64>) -> u64 {
+    fn floats(&self, inputs: &mut dyn ExactSizeIterator<Item = u64>) -> u64 {
         // An f64 has over twice the digits of an f32, so rounding in two steps changes nothing.
         let round = |value: f64| if self.dtype == DType::F64 { value } else { value as f32 as f64 };
         let is_below = |a: f64, b: f64| a < b || a == b && a.is_sign_negative();
         let step = |a: f64, b: f64| match self.op {
-            ReduceOp::Sum => round(a + b),
+            _ if self.adds() => round(a + b),
             ReduceOp::Product => round(a * b),
             _ if a.is_nan() || b.is_nan() => f64::NAN,
             op if is_below(a, b) == (op == ReduceOp::Min) => a,
             _ => b,
         };
-        let total = inputs.map(|bits| to_float(self.dtype, bits)).reduce(step);
-        from_float(self.dtype, total.unwrap_or(0.0))
+        let members = inputs.len() as f64;
+        let total = inputs.map(|bits| to_float(self.dtype, bits)).reduce(step).unwrap_or(0.0);
+        let scaled = match self.op {
+            ReduceOp::Avg => total / members,
+            ReduceOp::ScaledSum(factor) => total * round(factor.get()),
+            _ => total,
+        };
+        from_float(self.dtype, scaled)
     }
 
     /// What `n` roundings of the accumulator in any order, and one of the result, can explain.
     fn tolerance(&self, result: u64, inputs: &[u64]) -> f64 {
         let magnitude = |&bits: &u64| to_float(self.dtype, bits).abs();
         let scale = match self.op {
-            ReduceOp::Sum => inputs.iter().map(magnitude).sum(),
+            _ if self.adds() => inputs.iter().map(magnitude).sum(),
             _ => magnitude(&result),
         };
         let step = epsilon(if self.dtype == DType::F64 { DType::F64 } else { DType::F32 });
@@ -256,6 +270,9 @@ mod tests {
             reduction(dtype, ReduceOp::Min, Values::Random).integers(&mut [1, 0xff].into_iter())
         };
         assert_eq!((least(DType::I8) as i8, least(DType::U8)), (-1, 1));
+        assert_eq!(floats(DType::F16, ReduceOp::Avg, &[60_000.0; 3]), 60_000.0);
+        let average = reduction(DType::I8, ReduceOp::Avg, Values::Random);
+        assert_eq!(average.integers(&mut [100, 100, 0].into_iter()) as i8, -18);
     }
 
     #[test]

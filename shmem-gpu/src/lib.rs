@@ -2,13 +2,14 @@
 //! rest may change in any release.
 
 // In layers, of which each uses only those before it: vendor, layout, topology, kernels, device, failure,
-// modules, one_sided, collectives, backend.
+// modules, one_sided, messages, collectives, backend.
 mod backend;
 mod collectives;
 mod device;
 mod failure;
 mod kernels;
 mod layout;
+mod messages;
 mod modules;
 mod one_sided;
 mod topology;
@@ -21,6 +22,6 @@ pub use backend::GpuShmem;
 pub mod internal {
     pub use crate::backend::{Toolchain, expected_support, source, start};
     pub use crate::kernels::Builder;
-    pub use crate::layout::scratch_bytes;
+    pub use crate::layout::{VENDOR_TEAMS, scratch_bytes};
     pub use crate::vendor::*;
 }

@@ -132,6 +132,9 @@ fn the_innermost_launcher_counts() {
     assert_eq!(place(&[SRUN, OPEN_MPI, TORCHRUN]), place(&[TORCHRUN]));
     assert_eq!(place(&[SRUN, "PMI_RANK=9 PMI_SIZE=11", OPEN_MPI]), place(&[OPEN_MPI]));
     assert_eq!(place(&[OURS, TORCHRUN]), place(&[TORCHRUN]));
+    let for_pytorch = "RANK=2 WORLD_SIZE=3 LOCAL_RANK=2";
+    assert_eq!(place(&[OURS, for_pytorch]), place(&[OURS]));
+    assert_eq!(place(&[OURS, for_pytorch, OPEN_MPI]), place(&[OPEN_MPI]));
     for scheduler in [SRUN, FLUX, JSRUN, PALS] {
         assert_eq!(place(&[scheduler, TORCHRUN]), place(&[TORCHRUN]));
         assert_eq!(place(&[scheduler, DEEPSPEED]), place(&[DEEPSPEED]));

@@ -181,7 +181,9 @@ fn a_device_that_holds_on_to_lent_memory_passes_the_drop_rule() {
 
 #[test]
 fn streams_that_take_only_symmetric_memory_get_the_rest_staged() {
-    let is_wanted = |name: &str| name.starts_with("ordinary::") || name.starts_with("norm::");
+    let is_wanted = |name: &str| {
+        ["ordinary::", "norm::", "sized::a_reduce"].iter().any(|start| name.starts_with(start))
+    };
     assert_clean(&run(&settings("device", 3), false, is_wanted), 3);
 }
 

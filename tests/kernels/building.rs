@@ -91,10 +91,15 @@ fn what_cannot_be_built_is_explained() {
     if compiler::is_missing() {
         return;
     }
+    let with_ptx = |ptx| {
+        format!("#define VALUE [] {{ int x = 0; asm volatile({ptx}); return x; }}()\n{STORE}")
+    };
     for (source, words) in [
         (format!("\n\n{STORE}"), &["store.cu:3:", "VALUE"][..]),
         (format!("int absent();\n#define VALUE absent()\n{STORE}"), &["undefined", "absent()"]),
-        (format!("#define VALUE __shfl_sync(1, 1, 1)\n{STORE}"), &["__shfl_sync"]),
+        (format!("#include <cub/cub.cuh>\n{STORE}"), &["no CUB", "`inclusive_scan`"]),
+        (with_ptx("\"membar.sys;\""), &["inline PTX", "`__threadfence_system`"]),
+        (with_ptx("\"ld.acquire.u32 %0, [%1];\" : \"=r\"(x) : \"l\"(&x)"), &["inline PTX"]),
         (format!("#define VALUE 1\nnamespace mine {{ {STORE} }}"), &["outside any namespace"]),
     ] {
         let error = stored(&settings("mock", 1), &source, &[]).unwrap_err();

@@ -4,8 +4,10 @@
 
 mod building;
 mod compiler;
+mod headers;
 mod model;
 mod running;
+mod warps;
 
 use std::time::Duration;
 

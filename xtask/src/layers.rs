@@ -12,7 +12,7 @@ const LAYERS: &[(&str, &[&str])] = &[
     (
         "shmem-api",
         &[
-            "element error grid vocabulary warnings",
+            "element error grid reduce_op vocabulary warnings",
             "platform",
             "settings",
             "reduce",
@@ -41,6 +41,7 @@ const LAYERS: &[(&str, &[&str])] = &[
             "modules",
             "one_sided",
             "collectives",
+            "messages",
             "backend",
         ],
     ),

@@ -93,6 +93,30 @@ unsafe impl Shmem for CheckShmem {
         Ok(CheckTeam::in_slot(&self.engine, self.rank, scope as usize))
     }
 
+    unsafe fn rendezvous(
+        &self,
+        members: &[usize],
+        mine: &[u8],
+        all: &mut [u8],
+        _: Duration,
+        site: Site,
+    ) -> Result<()> {
+        let id = self.engine.lock().world.rendezvous_of(members);
+        let pes = CheckTeam {
+            engine: self.engine.clone(),
+            pe: self.rank,
+            id,
+            slot: 0,
+            members: members.into(),
+        };
+        // SAFETY: the caller's promise is the same.
+        unsafe { pes.exchange(&Signature::new(Operation::TeamOf), mine, all, site) }
+    }
+
+    unsafe fn make_team(&self, members: &[usize], slot: usize) -> Result<Arc<dyn Team>> {
+        CheckTeam::make(&self.engine, self.rank, members, slot)
+    }
+
     fn stream(&self) -> Result<Arc<dyn Stream>> {
         Ok(Arc::new(CheckStream::new(&self.engine, self.rank)))
     }
@@ -257,6 +281,17 @@ impl CheckTeam {
         Arc::new(Self { engine: engine.clone(), pe, id, slot, members })
     }
 
+    fn make(
+        engine: &Arc<Engine>,
+        pe: usize,
+        members: &[usize],
+        slot: usize,
+    ) -> Result<Arc<dyn Team>> {
+        check_slot(slot, engine.lock().world.slots)?;
+        engine.lock().world.make_team(pe, members, slot);
+        Ok(Self::in_slot(engine, pe, slot))
+    }
+
     fn host_collective(
         &self,
         signature: &Signature,
@@ -289,8 +324,9 @@ unsafe impl Team for CheckTeam {
         &self.members
     }
 
-    fn rank_of(&self, pe: usize) -> Option<usize> {
-        self.members.binary_search(&pe).ok()
+    /// A wait that would reach any timeout is reported as a deadlock, at once.
+    fn set_timeout(&self, _: Duration) -> Result<()> {
+        Ok(())
     }
 
     fn staging(&self) -> Range<usize> {
@@ -332,10 +368,9 @@ unsafe impl Team for CheckTeam {
         slot: usize,
     ) -> Result<Option<Arc<dyn Team>>> {
         check_slot(slot, self.engine.lock().world.slots)?;
-        if !self.members[start..].iter().step_by(stride).take(size).any(|&pe| pe == self.pe) {
-            return Ok(None);
-        }
-        self.engine.lock().world.split(self.id, [start, stride, size], slot);
-        Ok(Some(Self::in_slot(&self.engine, self.pe, slot)))
+        let members =
+            Vec::from_iter(self.members[start..].iter().copied().step_by(stride).take(size));
+        let make = || Self::make(&self.engine, self.pe, &members, slot);
+        members.contains(&self.pe).then(make).transpose()
     }
 }

@@ -5,7 +5,7 @@ use std::ptr;
 
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
 use rustix::process::{Resource, getrlimit};
-use shmem_api::backend::{AnyCollective, Collective, Norm, Place};
+use shmem_api::backend::{AnyCollective, Collective, Norm, Parts, Place, Sizes};
 use shmem_api::internal::{Normaliser, Places, Room};
 use shmem_api::{Error, Result};
 
@@ -64,9 +64,13 @@ impl Chosen {
         let dst = any.norm.map_or(dst, |norm| src / norm.row_bytes() * norm.dst_row_bytes());
         // SAFETY: the caller's promise is the same.
         let span = |place, len| unsafe { Span::at(place, len) };
-        let counts =
-            any.counts.map(|(sent, received)| [sent, received].map(|at| span(at, 8 * size)));
-        Self { any: *any, dst: span(any.dst, dst), src: span(any.src, src), counts }
+        let counts = match any.parts {
+            Some(Parts::Counted { sent, received }) => {
+                Some([sent, received].map(|at| span(at, 8 * size)))
+            }
+            _ => None,
+        };
+        Self { any: any.clone(), dst: span(any.dst, dst), src: span(any.src, src), counts }
     }
 
     pub fn collective(&self) -> Collective {
@@ -75,6 +79,14 @@ impl Chosen {
 
     pub fn norm(&self) -> Option<Norm> {
         self.any.norm
+    }
+
+    pub fn sizes(&self) -> Option<&Sizes> {
+        self.any.sizes()
+    }
+
+    pub fn discards(&self) -> bool {
+        self.any.discards
     }
 }
 

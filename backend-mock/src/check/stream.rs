@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use shmem_api::backend::{self, AnyCollective, Argument, Event, Graph, Kernel, Op, Place, Site};
+use shmem_api::backend::{
+    self, AnyCollective, Argument, Event, Graph, Kernel, Message, Op, Place, Site,
+};
 use shmem_api::{Error, Grid, Operation, Result, Stream};
 
 use super::NAME;
@@ -81,6 +83,15 @@ unsafe impl Stream for CheckStream {
             Op::Copy { dst, src, bytes, .. } => unsafe {
                 Work::Copy { dst: Span::at(dst, bytes), src: Span::at(src, bytes) }
             },
+            Op::PutFrom(src, put, signal) => {
+                // SAFETY: the caller keeps the place allocated until the transfer is locally complete.
+                Work::PutFrom(unsafe { Span::at(src, put.bytes) }, put, signal)
+            }
+            Op::GetInto(dst, get) => {
+                // SAFETY: likewise.
+                let dst = unsafe { Span::at(dst, get.bytes) };
+                Work::Copy { dst, src: Span::heap(get.pe, get.src, get.bytes) }
+            }
             Op::Collective(collective) => {
                 // A sync can stand in for another collective.
                 operation = collective.signature.operation().unwrap_or(operation);
@@ -112,6 +123,14 @@ unsafe impl Stream for CheckStream {
         let chosen = Arc::new(unsafe { Chosen::new(any, size) });
         self.issue_or_capture(Work::Any(chosen), self.call(any.operation(), site))?;
         (!turn.is_captured).then(|| self.record_turn(site)).transpose()
+    }
+
+    unsafe fn submit_messages(&self, team: usize, batch: &[Message], site: Site) -> Result<()> {
+        // SAFETY: the caller keeps the memory allocated until the batch has run.
+        let spans =
+            batch.iter().map(|it| (*it, unsafe { Span::at(it.place, it.envelope.bytes()) }));
+        let call = self.call(Message::operation(batch), site);
+        self.issue_or_capture(Work::Messages(team, spans.collect()), call)
     }
 
     unsafe fn launch(

@@ -8,7 +8,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::{Duration, Instant};
 use std::{mem, process, thread};
 
-use crate::runner::{Access, AccessKind, Host, Launch, Request, STACK_BYTES, WordWait};
+use crate::runner::{Access, AccessKind, Host, Launch, Origin, Request, STACK_BYTES, WordWait};
 
 /// A block that has made this many accesses lets everything else run, in case it is waiting for that.
 const SLICE: u32 = 16 << 10;
@@ -44,16 +44,16 @@ impl std::ops::Deref for Vouched {
     }
 }
 
-/// Why a block has stopped. A number is a line.
+/// Why a block has stopped.
 pub(super) enum Question {
     /// It has ended, and the worker wants another.
     Next,
-    Call(Request, u32),
+    Call(Request, Origin),
     Waits {
         waits: Vec<WordWait>,
         is_idle: bool,
     },
-    Refused(String, u32),
+    Refused(String, Origin),
 }
 
 pub(super) enum Reply {
@@ -172,7 +172,7 @@ impl Host for Asker {
         self.ask_value(Question::Next)
     }
 
-    fn perform(&mut self, request: Request, line: u32) -> Option<u64> {
+    fn perform(&mut self, request: Request, line: Origin) -> Option<u64> {
         self.ask_value(Question::Call(request, line))
     }
 
@@ -185,7 +185,7 @@ impl Host for Asker {
         Some(())
     }
 
-    fn refuse(&mut self, mistake: String, line: u32) {
+    fn refuse(&mut self, mistake: String, line: Origin) {
         self.ask(Question::Refused(mistake, line));
     }
 

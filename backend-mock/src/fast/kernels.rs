@@ -15,7 +15,7 @@ use shmem_api::{AtomicOp, Error, Grid, Result, Support};
 
 use super::segment::Segment;
 use super::{NAME, SharedMemory, racy};
-use crate::runner::{self, Flavour, Heaps, Host, Launch, Request, STACK_BYTES, WordWait};
+use crate::runner::{self, Flavour, Heaps, Host, Launch, Origin, Request, STACK_BYTES, WordWait};
 
 impl Kernels for SharedMemory {
     fn support(&self) -> Support {
@@ -104,7 +104,8 @@ impl Worker<'_> {
     }
 
     #[cold]
-    fn timed_out(&self, what: String, line: u32, missing: Vec<usize>) -> Error {
+    fn timed_out(&self, what: String, line: Origin, missing: Vec<usize>) -> Error {
+        let line = Some(self.launch.kernel.line(line));
         let waiting_for = format!("{what}, in {}", self.launch.name_place(self.block, line));
         self.world.explain_timeout(self.segment.n_pes, waiting_for, missing)
     }
@@ -129,7 +130,7 @@ impl Worker<'_> {
         }
     }
 
-    fn sync(&self, line: u32) -> Result<()> {
+    fn sync(&self, line: Origin) -> Result<()> {
         let entered = self.segment.kernel_syncs(self.world.rank()).fetch_add(1, SeqCst) + 1;
         let mut missing = Vec::from_iter(0..self.segment.n_pes);
         let have_arrived = || {
@@ -149,7 +150,7 @@ impl Host for Worker<'_> {
         self.or_stop(self.health().map(|()| self.block))
     }
 
-    fn perform(&mut self, request: Request, line: u32) -> Option<u64> {
+    fn perform(&mut self, request: Request, line: Origin) -> Option<u64> {
         self.or_stop(self.health())?;
         let me = self.launch.heaps.rank;
         match request {
@@ -205,7 +206,8 @@ impl Host for Worker<'_> {
         Some(())
     }
 
-    fn refuse(&mut self, mistake: String, line: u32) {
+    fn refuse(&mut self, mistake: String, line: Origin) {
+        let line = Some(self.launch.kernel.line(line));
         self.failure.get_or_init(|| self.launch.refusal(self.block, line, &mistake));
     }
 }

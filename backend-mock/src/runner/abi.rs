@@ -24,16 +24,26 @@ pub enum Kind {
     Wait,
     Pause,
     Diverged,
+    WarpDiverged,
     Trap,
     NoMemory,
+}
+
+/// The line that made a call. All zero is none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Origin {
+    pub number: u32,
+    /// How far its file's name lies from the module's [`Run`].
+    pub(super) file: i32,
 }
 
 #[repr(C)]
 pub struct Call {
     pub kind: Kind,
-    pub line: u32,
+    pub line: Origin,
     pub pe: i32,
-    pub op: u32,
+    pub op: u64,
     pub dst: usize,
     pub src: usize,
     pub bytes: usize,

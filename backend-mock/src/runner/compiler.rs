@@ -7,28 +7,20 @@ use std::sync::LazyLock;
 use std::{env, fs, io};
 
 use parking_lot::Mutex;
-use shmem_api::internal::{Cache, DEVICE_HEADER, DEVICE_PRIMITIVES, digest, includes_other_files};
+use shmem_api::internal::{Cache, digest, includes_other_files};
 use shmem_api::{Error, Result, Support};
 use tempfile::TempDir;
 
-use super::{Flavour, SHARED_BYTES};
+use super::{Flavour, SHARED_BYTES, headers};
 
 /// The name under which the compiler sees the program's source.
 pub(super) const SOURCE_FILE: &str = "anyshmem_source.cu";
 
-const FILES: [(&str, &str); 6] = [
-    DEVICE_HEADER,
-    (DEVICE_PRIMITIVES, include_str!("cpp/primitives.h")),
-    ("anyshmem_abi.h", include_str!("cpp/abi.h")),
-    ("anyshmem_builtins.h", include_str!("cpp/builtins.h")),
-    ("runtime.cpp", include_str!("cpp/runtime.cpp")),
-    ("hooks.cpp", include_str!("cpp/hooks.cpp")),
-];
-
 const COMMON: &str = "-std=c++20 -fPIC -fvisibility=hidden -fno-exceptions -fno-rtti \
                       -fno-threadsafe-statics -fno-strict-aliasing -fdiagnostics-color=never";
 /// Arithmetic as on a GPU, where nothing is fused either.
-const KERNEL: &str = "-x c++ -nostdinc -fsigned-char -fwrapv -ffp-contract=off -fno-math-errno";
+const KERNEL: &str =
+    "-x c++ -DANYSHMEM_ON_CPU -fsigned-char -fwrapv -ffp-contract=off -fno-math-errno";
 /// A fortified `longjmp` refuses to jump down the stack.
 const RUNTIME: &str = "-O2 -U_FORTIFY_SOURCE -shared -Wl,-z,defs,-z,now,--as-needed";
 
@@ -99,14 +91,19 @@ impl Compiler {
         source: &str,
         options: &[&str],
     ) -> Result<Vec<u8>> {
-        let failed =
-            |log: String| Error::Compile { name: name.into(), log: log.replace(SOURCE_FILE, name) };
+        let failed = |log: String| {
+            let advice =
+                headers::advice(&log).map(|it| format!("\nhelp: {it}")).unwrap_or_default();
+            Error::Compile { name: name.into(), log: log.replace(SOURCE_FILE, name) + &advice }
+        };
         let workshop = || Workshop::new(self, source, options);
         // A checked test builds for each PE and seed, so it pays to put included files in the key.
         let expanded = includes_other_files(source, options).then(|| workshop()?.preprocess());
         let expanded = expanded.transpose().map_err(failed)?.unwrap_or_default();
         // This file has the options, and writes some of the code.
-        let ours = digest((FILES, include_str!("compiler.rs"), SHARED_BYTES)).to_string();
+        let ours =
+            digest((Vec::from_iter(headers::files()), include_str!("compiler.rs"), SHARED_BYTES))
+                .to_string();
         let (command, own) = (self.words.join(" "), self.options(flavour));
         let mut key = vec![&command, &self.version, env::consts::ARCH, &ours, &own];
         key.extend([source, &expanded].iter().chain(options));
@@ -138,10 +135,8 @@ struct Workshop<'a> {
 impl<'a> Workshop<'a> {
     fn new(compiler: &'a Compiler, source: &str, options: &'a [&'a str]) -> Result<Self, String> {
         let workshop = Self { compiler, options, folder: tempfile::tempdir().map_err(no_room)? };
-        FILES
-            .iter()
-            .chain([&(SOURCE_FILE, source)])
-            .try_for_each(|it| workshop.write(it.0, it.1))?;
+        let mut files = headers::files().chain([(SOURCE_FILE, source)]);
+        files.try_for_each(|(name, text)| workshop.write(name, text))?;
         Ok(workshop)
     }
 
@@ -150,7 +145,11 @@ impl<'a> Workshop<'a> {
     }
 
     fn write(&self, file: &str, text: &str) -> Result<(), String> {
-        fs::write(self.path(file), text).map_err(no_room)
+        let path = self.path(file);
+        path.parent()
+            .map_or(Ok(()), fs::create_dir_all)
+            .and_then(|()| fs::write(&path, text))
+            .map_err(no_room)
     }
 
     /// Runs the compiler, and takes this folder out of what it says.
@@ -163,8 +162,8 @@ impl<'a> Workshop<'a> {
     fn compile(&self, own: &str, file: &str) -> Command {
         let mut command = self.compiler.command();
         command.args([COMMON, KERNEL, own].iter().flat_map(|it| it.split_whitespace()));
-        command.arg("-I").arg(self.folder.path()).arg("-include");
-        command.arg(self.path("anyshmem_builtins.h")).args(self.options).arg(self.path(file));
+        command.arg("-isystem").arg(self.folder.path()).arg("-include");
+        command.arg(self.path("anyshmem_warp.h")).args(self.options).arg(self.path(file));
         command
     }
 
@@ -239,9 +238,4 @@ fn dynamic_arrays_in(source: &str) -> Vec<&str> {
     names.sort_unstable();
     names.dedup();
     names
-}
-
-/// Whether this is the name of a file that we add to a source.
-pub(super) fn is_ours(file: &str) -> bool {
-    FILES.iter().any(|&(name, _)| name == file)
 }

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use shmem_api::backend::{Argument, Kernel, Place};
 use shmem_api::{Error, Grid, Operation, Result, bytemuck};
 
-use super::module::CpuKernel;
-use super::{Access, AccessKind, Request, WordWait, abi};
+use super::module::{CpuKernel, Line};
+use super::{Access, AccessKind, Origin, Request, WordWait, abi};
 
 /// The heaps, as one PE sees them.
 pub(crate) struct Heaps {
@@ -26,13 +26,13 @@ pub(crate) trait Host {
     fn next_block(&mut self) -> Option<u64>;
 
     /// Gives the call's result, or anything if it has none.
-    fn perform(&mut self, request: Request, line: u32) -> Option<u64>;
+    fn perform(&mut self, request: Request, line: Origin) -> Option<u64>;
 
     /// Fills in the waits that are over. If the block `is_idle`, it has nothing else to do until one is.
     fn wait(&mut self, waits: &mut [WordWait], is_idle: bool) -> Option<()>;
 
     /// Fails the world, because the kernel has made a mistake.
-    fn refuse(&mut self, mistake: String, line: u32);
+    fn refuse(&mut self, mistake: String, line: Origin);
 
     /// Sees a plain access that a checked module is about to make. After `false`, the thread pauses
     /// and asks again.
@@ -88,12 +88,13 @@ impl Launch {
     }
 
     /// The same, and a line.
-    pub fn name_place(&self, block: u64, line: u32) -> String {
-        format!("{} at {}:{line}", self.name_block(block), self.kernel.module.name)
+    pub fn name_place(&self, block: u64, line: Option<Line>) -> String {
+        let place = line.map(|line| format!(" at {}:{}", line.file, line.number));
+        self.name_block(block) + &place.unwrap_or_default()
     }
 
     /// The fatal error for what [`Host::refuse`] was told.
-    pub fn refusal(&self, block: u64, line: u32, mistake: &str) -> Error {
+    pub fn refusal(&self, block: u64, line: Option<Line>, mistake: &str) -> Error {
         let message =
             format!("PE {}, {}: {mistake}", self.heaps.rank, self.name_place(block, line));
         Error::Vendor { call: "a kernel", message }

@@ -5,10 +5,12 @@
 
 mod abi;
 mod compiler;
+mod headers;
 mod launch;
 mod module;
 mod request;
 
+pub(crate) use abi::Origin;
 pub(crate) use compiler::support;
 pub(crate) use launch::{Heaps, Host, Launch};
 pub(crate) use module::{Flavour, Line, load};

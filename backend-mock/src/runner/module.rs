@@ -1,5 +1,6 @@
 //! A built source, loaded into this process, and its kernels.
 
+use std::ffi::{CStr, c_char};
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::fd::AsRawFd;
@@ -14,8 +15,9 @@ use shmem_api::backend::{Code, Kernel, Module};
 use shmem_api::internal::Cache;
 use shmem_api::{Error, Operation, Result};
 
-use super::compiler::{COMPILER, SOURCE_FILE, is_ours, output_of};
-use super::{RESIDENT_BLOCKS, SHARED_BYTES, abi};
+use super::compiler::{COMPILER, SOURCE_FILE, output_of};
+use super::headers::is_ours;
+use super::{Origin, RESIDENT_BLOCKS, SHARED_BYTES, abi};
 
 /// Which engine a source is built for.
 #[derive(Clone, Copy)]
@@ -123,11 +125,23 @@ pub(crate) struct Line {
 }
 
 impl CpuKernel {
-    pub fn line(&self, number: u32) -> Line {
-        let source = &self.module.source;
+    pub fn line(&self, Origin { number, file }: Origin) -> Line {
+        let name = (self.module.run as *const c_char).wrapping_offset(file as isize);
+        // SAFETY: `ANYSHMEM_HERE` took the distance to a string of this module, which is still loaded.
+        let name = (file != 0).then(|| unsafe { CStr::from_ptr(name) }.to_string_lossy());
+        self.line_in(name.as_deref().unwrap_or(SOURCE_FILE), number)
+    }
+
+    /// `path` is as the compiler saw it.
+    fn line_in(&self, path: &str, number: u32) -> Line {
+        let Loaded { name, source, .. } = &*self.module;
+        let (file, source) = match path.ends_with(SOURCE_FILE) {
+            true => (name.clone(), source.clone()),
+            false => (path.into(), fs::read_to_string(path).unwrap_or_default()),
+        };
         let index = (number as usize).checked_sub(1).filter(|_| !source.contains("#line"));
         let text = index.and_then(|index| source.lines().nth(index)).map(|it| it.trim().into());
-        Line { file: self.module.name.clone(), number, text }
+        Line { file, number, text }
     }
 
     /// The line of the code at this offset in a checked module. It takes `addr2line`, which comes with
@@ -143,11 +157,7 @@ impl CpuKernel {
         frames.lines().find_map(|frame| {
             let (file, rest) = frame.rsplit_once(':')?;
             let number = rest.split(' ').next()?.parse().ok().filter(|&number| number > 0)?;
-            match file.rsplit('/').next()? {
-                SOURCE_FILE => Some(self.line(number)),
-                name if is_ours(name) => None,
-                _ => Some(Line { file: file.into(), number, text: None }),
-            }
+            (!is_ours(file.rsplit('/').next()?)).then(|| self.line_in(file, number))
         })
     }
 }

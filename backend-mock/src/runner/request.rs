@@ -7,7 +7,7 @@ use shmem_api::internal::{atomic_on, comparison};
 use shmem_api::{AtomicOp, Cmp};
 
 use super::Heaps;
-use super::abi::{Call, Kind};
+use super::abi::{Call, Kind, Origin};
 
 /// A call that needs no other thread of its block. Its PE exists, its bytes lie in the heap, and its
 /// words are aligned.
@@ -37,7 +37,7 @@ pub(crate) struct WordWait {
     pub offset: usize,
     pub width: usize,
     pub cmp: Cmp,
-    pub line: u32,
+    pub line: Origin,
     /// The value that ended it.
     pub found: Option<u64>,
 }
@@ -146,13 +146,20 @@ impl Heaps {
                             make it, with the same arguments"
                     .into());
             }
+            Kind::WarpDiverged => {
+                return Err(
+                    "a warp's lanes disagree on a call; its mask must name the caller, and \
+                            every lane that it names must make it, with the same mask"
+                        .into(),
+                );
+            }
             Kind::Trap => return Err("an assertion failed, or the kernel trapped".into()),
             Kind::NoMemory => return Err("the host has no memory for a block's threads".into()),
         }))
     }
 
     pub(super) fn wait(&self, call: &Call) -> Result<WordWait, String> {
-        let cmp = comparison(call.op as u64, call.value);
+        let cmp = comparison(call.op, call.value);
         let (offset, Call { width, line, .. }) = (self.word(call)?, call);
         Ok(WordWait { offset, width: *width, cmp, line: *line, found: None })
     }

@@ -107,3 +107,30 @@ fn the_rows_of_a_norm_must_be_equally_long() {
         stream.synchronize()
     });
 }
+
+#[test]
+fn a_put_reads_and_a_get_writes_ordinary_memory() {
+    for (name, gets) in [("put", false), ("get", true)] {
+        caught(2, Race, &[name], |pe, fixed| {
+            let (remote, local, stream) = (pe.alloc::<f32>(2)?, pe.alloc_local(2)?, pe.stream()?);
+            let peer = 1 - pe.rank();
+            if gets {
+                stream.get(&local, &remote, peer)
+            } else {
+                stream.put(&remote, &local, peer)
+            }?;
+            touch_early(pe, &stream, &local, !gets, fixed)
+        });
+    }
+}
+
+#[test]
+fn a_put_from_ordinary_memory_lands_only_after_a_quiet() {
+    caught(2, Race, &["put", "copy"], |pe, fixed| {
+        let (inbox, local, stream) = (pe.alloc::<f32>(2)?, pe.alloc_local(2)?, pe.stream()?);
+        stream.put(&inbox, &local, 1 - pe.rank())?;
+        if fixed { stream.barrier(pe.world()) } else { stream.sync(pe.world()) }?;
+        stream.copy(&local, &inbox)?;
+        stream.synchronize()
+    });
+}

@@ -4,10 +4,12 @@ mod any_memory;
 mod collectives;
 mod failures;
 mod idioms;
+mod messages;
 mod model;
 mod options;
 mod progress;
 mod races;
+mod sized;
 mod threads;
 
 use std::time::Duration;

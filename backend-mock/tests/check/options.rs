@@ -125,7 +125,7 @@ fn options_that_make_no_sense_are_refused() {
         (Checker::new(2).seeds(3..3), "are empty"),
         (Checker::new(2).kill(2, 0), "no rank 2"),
         (Checker::new(2).heap_size(0), "above zero"),
-        (Checker::new(2).max_teams(usize::MAX), "0 to 256"),
+        (Checker::new(2).max_teams(usize::MAX), "0 to 1024"),
         (Checker::new(0), "`n_pes` takes the place of SHMEM_PES"),
         (Checker::new(2).heap_size(0), "`Checker::heap_size`"),
     ] {

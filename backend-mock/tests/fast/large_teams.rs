@@ -13,6 +13,27 @@ fn value(rank: usize, index: usize) -> u64 {
     (rank << 20 | index) as u64
 }
 
+#[test]
+fn a_large_team_in_falling_order_works_in_a_small_slot() {
+    let ended = run(&settings(SIZE), |pe| {
+        let _larger = (0..8).map(|_| pe.team_of(&[pe.rank()])).collect::<Result<Vec<_>>>()?;
+        let team = pe.split(pe.world(), Some(0), -(pe.rank() as i64))?.expect("it has a colour");
+        let parts = pe.all_gather(&team, &[pe.rank(); 40])?;
+        assert!(parts.chunks(40).eq((0..SIZE).rev().map(|rank| [rank; 40])));
+
+        let (sums, stream) = (pe.alloc_local::<u64>(20_000)?, pe.stream()?);
+        let mut values = Vec::from_iter(0..20_000_u64);
+        pe.write(&sums, &values)?;
+        pe.all_reduce(&team, &mut values, ReduceOp::Sum)?;
+        stream.all_reduce(&team, &sums, &sums, ReduceOp::Sum)?;
+        stream.synchronize()?;
+        assert!(values.iter().copied().eq((0..20_000).map(|value| value * SIZE as u64)));
+        assert!(pe.to_vec(&sums)? == values);
+        Ok(())
+    });
+    ended.unwrap();
+}
+
 fn collectives_give_what_they_promise(pe: &Pe, piece: usize, in_place: bool) -> Result<()> {
     let team = pe.split_strided(pe.world(), TeamRank(1), 1, SIZE)?;
     let (whole, stream) = (SIZE * piece, pe.stream()?);

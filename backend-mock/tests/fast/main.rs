@@ -2,6 +2,7 @@
 
 mod host_collectives;
 mod large_teams;
+mod pairs;
 mod queues;
 
 use std::sync::Mutex;

@@ -67,7 +67,7 @@ pub fn join(
     settings: &Settings,
 ) -> Result<Started> {
     let (claim, place) = (claim(found)?, (join.rank, join.n_pes));
-    found.limits.check(settings, gpu.free_memory()?)?;
+    found.limits.check(settings, join.n_pes, gpu.free_memory()?)?;
     transport::check(join.n_pes, id.0[ADDRESS..] != this_host())?;
     if join.rank == 0 && join.n_pes > 1 {
         warn_if_unset("so that rocSHMEM waits over 5 s for a late PE", &[BOOTSTRAP_TIMEOUT]);

@@ -5,6 +5,7 @@ use std::env;
 
 use shmem_api::backend::Scope;
 use shmem_api::{Error, Result, Settings};
+use shmem_platform::Launch;
 use shmem_platform::internal::environment;
 
 use crate::hip::queues;
@@ -25,23 +26,28 @@ pub const BOOTSTRAP_TIMEOUT: (&str, &str) = ("ROCSHMEM_BOOTSTRAP_TIMEOUT", "3162
 /// The part of the heap that is left for rocSHMEM's own use, and for padding.
 pub const RESERVE: usize = 8 << 20;
 
-/// The heap is sized before the job's size is known, so it is sized for a large one.
-const PLANNED_PES: usize = 4096;
+/// The heap is sized before the PEs meet, so it is sized for this many unless a launcher says more.
+const PLANNED_PES: usize = 512;
 
-fn heap_needed(settings: &Settings, capacity: usize) -> usize {
-    let scratch = shmem_gpu::internal::scratch_bytes(PLANNED_PES, settings.max_teams);
+fn heap_planned(settings: &Settings, capacity: usize) -> usize {
+    let launched = Launch::detect().ok().flatten().map_or(0, |launch| launch.n_pes());
+    heap_needed(settings, capacity, launched.max(PLANNED_PES))
+}
+
+fn heap_needed(settings: &Settings, capacity: usize, n_pes: usize) -> usize {
+    let scratch = shmem_gpu::internal::scratch_bytes(n_pes, settings.max_teams);
     let needed = capacity.saturating_add(scratch + 2 * RESERVE);
     needed.checked_next_multiple_of(2 << 20).unwrap_or(needed)
 }
 
 /// Each PE tests the limit alone, and the others then wait for it for ever. So it must be above
-/// our own, our built-in teams, and rocSHMEM's two.
+/// the teams that we ask of it, our built-in ones, and rocSHMEM's two.
 fn teams_needed(settings: &Settings) -> usize {
-    settings.max_teams + Scope::SLOTS + 2
+    settings.max_teams.min(shmem_gpu::internal::VENDOR_TEAMS) + Scope::SLOTS + 2
 }
 
 pub fn for_any_job(settings: &Settings) -> Vec<(&'static str, String)> {
-    let heap = heap_needed(settings, settings.symmetric_size.unwrap_or(DEFAULT_CAPACITY));
+    let heap = heap_planned(settings, settings.symmetric_size.unwrap_or(DEFAULT_CAPACITY));
     let (heap, teams) = ([(HEAP_SIZE, heap.to_string())], teams_needed(settings));
     let teams = (teams > DEFAULT_TEAMS).then(|| (MAX_TEAMS, teams.to_string()));
     let fixed =
@@ -51,11 +57,11 @@ pub fn for_any_job(settings: &Settings) -> Vec<(&'static str, String)> {
 
 /// Sets what is still unset. The program's own size replaces the one that a launcher gave for want of any.
 pub fn set_for_loading(settings: &Settings) {
-    let for_want_of_any = heap_needed(settings, DEFAULT_CAPACITY).to_string();
+    let for_want_of_any = heap_planned(settings, DEFAULT_CAPACITY).to_string();
     if let Some(capacity) = settings.symmetric_size
         && env::var(HEAP_SIZE).is_ok_and(|size| size == for_want_of_any)
     {
-        environment::set(&[(HEAP_SIZE, &heap_needed(settings, capacity).to_string())]);
+        environment::set(&[(HEAP_SIZE, &heap_planned(settings, capacity).to_string())]);
     }
     environment::set_defaults(&for_any_job(settings));
 }
@@ -80,8 +86,8 @@ impl Limits {
     }
 
     /// Refuses a job that these limits, or the GPU's `free` memory, cannot hold.
-    pub fn check(self, settings: &Settings, free: usize) -> Result<()> {
-        let heap = heap_needed(settings, settings.symmetric_size.unwrap_or(0));
+    pub fn check(self, settings: &Settings, n_pes: usize, free: usize) -> Result<()> {
+        let heap = heap_needed(settings, settings.symmetric_size.unwrap_or(0), n_pes);
         let needs = [
             (HEAP_SIZE, self.heap, heap, "SHMEM_SYMMETRIC_SIZE and our scratch"),
             (MAX_TEAMS, self.teams, teams_needed(settings), "SHMEM_MAX_TEAMS"),

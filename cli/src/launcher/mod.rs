@@ -6,6 +6,7 @@ mod outcome;
 mod output;
 mod placement;
 mod processes;
+mod pytorch;
 mod signals;
 mod spawn;
 mod supervise;

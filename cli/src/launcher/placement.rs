@@ -11,7 +11,7 @@ use shmem_backend_nvshmem::Nvshmem;
 use shmem_backend_rocshmem::Rocshmem;
 use shmem_platform::Vendor;
 
-use super::{MAX_PES, Options, mps};
+use super::{MAX_PES, Options, mps, pytorch};
 use crate::say;
 
 /// Under MPS a process gets 2 work queues by default, so a waiting stream can block another. The
@@ -24,6 +24,7 @@ const MOST_PES_WITH_MORE_QUEUES: usize = 8;
 pub(super) struct Plan {
     /// A variable with no value is removed.
     pub env: Vec<(&'static str, Option<OsString>)>,
+    pub pytorch: Option<pytorch::Variables>,
     /// The CPUs for the PEs of each GPU. PE `r` uses GPU `r` modulo their number.
     cpus: Vec<Option<CpuSet>>,
 }
@@ -84,7 +85,8 @@ impl Placement {
 
     /// Starts an MPS daemon in `folder` if this is the first job to need one.
     pub fn plan(&mut self, n_pes: usize, folder: &Path) -> Result<Plan> {
-        let mut plan = Plan::default();
+        let pytorch = pytorch::Variables::plan(n_pes, self.gpus.len());
+        let mut plan = Plan { pytorch, ..Plan::default() };
         if let Some(backend) = &self.options.backend {
             plan.set("SHMEM_BACKEND", backend);
         }
@@ -173,7 +175,7 @@ fn bindings(gpus: &[Vec<usize>], n_pes: usize, allowed: &CpuSet) -> Vec<Option<C
     gpus.iter().map(binding).collect()
 }
 
-fn is_set(name: &str) -> bool {
+pub(super) fn is_set(name: &str) -> bool {
     std::env::var_os(name).is_some_and(|value| !value.to_string_lossy().trim().is_empty())
 }
 

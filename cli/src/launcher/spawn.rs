@@ -19,6 +19,7 @@ pub(super) fn start(job: &Job, plan: &Plan, notes: &JobFolder, rank: usize) -> i
             None => command.env_remove(name),
         };
     }
+    command.envs(plan.pytorch.iter().flat_map(|variables| variables.of(rank)));
     command.envs(job.env.iter().cloned()).envs(notes.variables(rank, job.n_pes));
     if rank != 0 {
         command.stdin(Stdio::null());

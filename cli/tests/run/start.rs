@@ -17,6 +17,28 @@ fn each_pe_gets_its_rank_the_backend_and_loopback_unless_the_user_chose() {
 }
 
 #[test]
+fn each_pe_gets_pytorchs_variables_unless_the_user_has_set_them() {
+    let sandbox = Sandbox::new();
+    let script = "echo $RANK/$WORLD_SIZE $LOCAL_RANK $MASTER_ADDR:$MASTER_PORT";
+    let lines = |args, variables: &[(&str, &str)]| {
+        let ended = sandbox.complete(sandbox.script(args, script).envs(variables.iter().copied()));
+        ended.lines().join(", ")
+    };
+    let plain = lines("-n 2", &[]);
+    let port: u16 = plain.rsplit(':').next().unwrap().parse().unwrap();
+    assert_eq!(plain, format!("0/2 0 127.0.0.1:{port}, 1/2 1 127.0.0.1:{port}"));
+
+    let chosen = [("MASTER_ADDR", "localhost"), ("MASTER_PORT", "7")];
+    let shared = lines("-n 3 --backend rocshmem --assume-gpus 2", &chosen);
+    assert_eq!(shared, "0/3 0 localhost:7, 1/3 1 localhost:7, 2/3 0 localhost:7");
+    assert_eq!(lines("-n 1", &[("RANK", "3"), ("WORLD_SIZE", "4")]), "3/4 :");
+
+    let outer = ["RANK", "ANYSHMEM_RANK", "WORLD_SIZE", "ANYSHMEM_N_PES", "MASTER_PORT"];
+    let nested = lines("-n 1", &outer.map(|name| (name, "7")));
+    assert!(nested.starts_with("0/1 0 127.0.0.1:") && !nested.ends_with(":7"), "{nested}");
+}
+
+#[test]
 fn it_is_the_innermost_launcher_inside_another() {
     let sandbox = Sandbox::new();
     let outer = [("RANK", "3"), ("WORLD_SIZE", "4"), ("PMI_RANK", "0"), ("PMI_SIZE", "9")];

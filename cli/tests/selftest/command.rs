@@ -36,7 +36,7 @@ fn the_mock_passes_as_processes_with_a_line_for_each_case() {
 #[test]
 fn filters_pick_cases_and_full_adds_more() {
     let summary = |args: &str| selftest(args).1.lines().last().unwrap().to_owned();
-    let filters = "different_roots one_compare_swap";
+    let filters = "different_roots_are one_compare_swap";
     assert!(selftest(filters).1.ends_with("--full adds: 1\n1 passed, 0 failed, 0 skipped\n"));
     assert_eq!(summary(&format!("--full --no-mps {filters}")), "2 passed, 0 failed, 0 skipped");
     let (code, _, stderr) = selftest("different_roots");

@@ -1,7 +1,8 @@
 // What HIP has beyond the mock's built-ins. The stand-in for hiprtc puts this before every source.
 #pragma once
 
-#include "anyshmem_builtins.h"
+#define ANYSHMEM_WARP_SIZE 64
+#include "anyshmem_warp.h"
 
 #define __HIPCC_RTC__
 #undef ANYSHMEM_CALL
@@ -14,8 +15,7 @@ namespace stand_in {
 
 using namespace anyshmem::cpu;
 
-inline unsigned thread() { return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x; }
-extern "C" bool stand_in_is_first_thread() { return thread() == 0; }
+extern "C" bool stand_in_is_first_thread() { return thread_in_block() == 0; }
 
 // Older compilers have no `_Float16`.
 struct Half {
@@ -34,25 +34,3 @@ struct Half {
 #define __builtin_amdgcn_dispatch_ptr() anyshmem::cpu::launch->arguments
 #define __hip_atomic_load(at, order, scope) (anyshmem::cpu::poll(), __atomic_load_n(at, order))
 #define __hip_atomic_store(at, value, order, scope) __atomic_store_n(at, value, order)
-
-constexpr int warpSize = 64;
-
-// All threads of the warp must call it, or those that do wait for ever. A lane that does not exist gives
-// the caller's own value.
-template <class T> T __shfl(T value, int lane, int width = warpSize) {
-  static thread_local T values[2][1024];
-  static thread_local unsigned arrived[1024 / warpSize], rounds[1024 / warpSize];
-  const unsigned me = stand_in::thread(), warp = me / warpSize, round = rounds[warp];
-  const unsigned threads = blockDim.x * blockDim.y * blockDim.z, from = me / width * width + (lane & (width - 1));
-  values[round % 2][me] = value;
-  if (++arrived[warp] == min(threads - warp * warpSize, warpSize)) arrived[warp] = 0, rounds[warp]++;
-  while (rounds[warp] == round) stand_in::give_way();
-  return from < threads ? values[round % 2][from] : value;
-}
-
-template <class T> T __shfl_xor(T value, int mask, int width = warpSize) { return __shfl(value, stand_in::thread() ^ mask, width); }
-
-template <class T> T __shfl_down(T value, unsigned delta, int width = warpSize) {
-  const unsigned lane = stand_in::thread() % width;
-  return __shfl(value, lane + delta < width ? lane + delta : lane, width);
-}

@@ -43,6 +43,7 @@ static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {
     for (header, name) in [
         (format!("{RUNNER}/abi.h"), "anyshmem_abi.h"),
         (format!("{RUNNER}/builtins.h"), "anyshmem_builtins.h"),
+        (format!("{RUNNER}/warp.h"), "anyshmem_warp.h"),
         (format!("{SOURCES}/device.hpp"), "device.hpp"),
     ] {
         // An earlier run has made it, if this fails.

@@ -10,14 +10,18 @@ import torch.distributed as dist
 
 
 def pytest_addoption(parser):
-    parser.addoption("--start", choices=["launcher", "group"], default="launcher")
+    parser.addoption("--start", choices=["launcher", "group", "backend"], default="launcher")
 
 
 @pytest.fixture(scope="session", autouse=True)
 def job(request):
     rank, size = int(os.environ["ANYSHMEM_RANK"]), int(os.environ["ANYSHMEM_N_PES"])
-    dist.init_process_group("gloo", Path("store").resolve().as_uri(), rank=rank, world_size=size)
-    anyshmem.init(**{"group": dist.group.WORLD} if request.config.option.start == "group" else {})
+    start, store = request.config.option.start, Path("store").resolve().as_uri()
+    dist.init_process_group(
+        "anyshmem" if start == "backend" else "gloo", store, rank=rank, world_size=size
+    )
+    if start != "backend":
+        anyshmem.init(**{"group": dist.group.WORLD} if start == "group" else {})
     assert (anyshmem.rank(), anyshmem.n_pes()) == (rank, size)
     assert anyshmem.backend_name() == os.environ["SHMEM_BACKEND"]
     assert (anyshmem.device() == "cpu") == (anyshmem.backend_name() == "mock")
@@ -26,8 +30,8 @@ def job(request):
     yield
     # After a failure the PEs are out of step, and the exit ends the job instead.
     if not request.session.testsfailed:
-        anyshmem.finalize()
         dist.destroy_process_group()
+        anyshmem.finalize()
 
 
 @pytest.fixture

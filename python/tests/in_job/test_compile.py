@@ -30,6 +30,30 @@ def test_every_collective_is_traced(backend, me, n, device):
     assert torch.equal(found, expected) and torch.equal(traced, eager)
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_rooted_and_uneven_collectives_are_traced(backend, me, n, device):
+    sizes = [pe % 2 + 1 for pe in range(n)]
+
+    def chain(x, counts):
+        rooted, part, received = x + me, torch.empty_like(x[0]), torch.empty_like(counts)
+        anyshmem.reduce(rooted, root=1, factor=0.5)
+        anyshmem.scatter(part, rooted if me == 0 else None, root=0)
+        anyshmem.gather(rooted if me == 0 else None, part * 3, root=0)
+        joined, mine = x.new_empty(sum(sizes), 4), x.new_empty(n * sizes[me], 4)
+        anyshmem.all_gather(joined, rooted[: sizes[me]], sizes=sizes)
+        anyshmem.all_to_all(mine, joined, src_sizes=sizes)
+        roomy = x.new_ones(n + 1, 4)
+        anyshmem.all_to_all_v(roomy, received, mine, counts)
+        small = x.to(torch.float8_e5m2)
+        anyshmem.all_reduce(small, op="avg")
+        return rooted, roomy, received, small.float()
+
+    x = torch.arange(4.0 * n, device=device).view(n, 4)
+    counts = torch.ones(n, dtype=torch.int64, device=device)
+    found = torch.compile(chain, fullgraph=True, backend=backend)(x, counts)
+    torch.testing.assert_close(found, chain(x, counts), rtol=0, atol=0)
+
+
 def test_a_collective_stays_though_one_pe_ignores_its_result(me, n, device):
     @torch.compile(fullgraph=True)
     def two_sums(x):

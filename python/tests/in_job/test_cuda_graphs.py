@@ -76,3 +76,40 @@ def test_symmetric_and_one_sided_calls_are_captured(me, n, left, right):
     for replay in range(1, 4):
         graph.replay()
         assert everyone[:, 0].tolist() == [(pe - 1) % n + 10 * replay for pe in range(n)]
+
+
+def test_rooted_calls_atomics_and_ordinary_puts_are_captured(me, n, left, right, device):
+    x, inbox, count = (
+        torch.zeros(n, 4, device=device),
+        anyshmem.zeros(4),
+        anyshmem.zeros(1, torch.int32),
+    )
+    small, gathered = x[0].to(torch.float8_e4m3fn), torch.zeros_like(x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        x += me + 1
+        anyshmem.gather(gathered, x[0], root=0)
+        anyshmem.all_reduce(small.copy_(x[0]), op="max")
+        anyshmem.put(inbox, x[1], right)
+        anyshmem.atomic(count, "add", 1, right)
+        anyshmem.barrier()
+    for replay in range(1, 4):
+        graph.replay()
+        assert gathered[:, 0].tolist() == [(pe + 1) * replay * (me == 0) for pe in range(n)]
+        assert (small[0].item(), inbox[0].item(), count.item()) == (
+            n * replay,
+            (left + 1) * replay,
+            replay,
+        )
+
+
+def test_gradients_are_captured(n, device):
+    from anyshmem import functional
+
+    step = torch.compile(
+        lambda x: functional.all_reduce(x * 2).sum(), fullgraph=True, mode="reduce-overhead"
+    )
+    for _ in range(5):
+        x = torch.ones(8, device=device, requires_grad=True)
+        step(x).backward()
+        assert x.grad.tolist() == [2 * n] * 8

@@ -95,3 +95,50 @@ def test_one_threads_wait_holds_up_no_other(me, device):
     anyshmem.synchronize()
     sender.join()
     assert signal.item() == 3
+
+
+def test_a_source_and_a_gets_destination_may_be_ordinary(me, left, right, device, stream):
+    inbox, signal = anyshmem.zeros((2, 70_001)), anyshmem.zeros(1, torch.int64)
+    mine, back = torch.arange(70_001.0, device=device) + me, torch.zeros(70_001, device=device)
+    settle()
+    anyshmem.put(inbox[0], mine, right, stream=stream)
+    anyshmem.put_signal(inbox[1], mine, signal, "add", 1, right, stream=stream)
+    anyshmem.wait_until(signal, "==", 1, stream=stream)
+    anyshmem.barrier(stream=stream)
+    anyshmem.get(back, inbox[0], right, stream=stream)
+    anyshmem.synchronize(stream=stream)
+    assert torch.equal(inbox, (mine - me + left).expand(2, -1)) and torch.equal(back, mine)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.uint32, torch.int64, torch.uint64], ids=str)
+def test_atomics(dtype, me, n, right):
+    words, old = anyshmem.zeros(5, dtype), anyshmem.zeros(3, dtype)
+    anyshmem.atomic(words[0], "or", 1 << me, 0)
+    anyshmem.fetch_atomic(old[0], words[1], "add", 1, 0)
+    anyshmem.fetch_atomic(old[1], words[2], "set", me + 1, 0, expected=0)
+    for op, value in ("set", 0b1100), ("xor", 0b0110), ("and", 0b0011):
+        anyshmem.fetch_atomic(old[2], words[3], op, value, right)
+    settle()
+    everyone = old.new_empty(n, 3)
+    anyshmem.all_gather(everyone, old)
+    tickets, claims, last = everyone.cpu().long().T.tolist()
+    assert sorted(tickets) == list(range(n)) and claims.count(0) == 1 and last == [0b1010] * n
+    shared = [2**n - 1, n, claims.index(0) + 1] if me == 0 else [0, 0, 0]
+    assert words.tolist() == [*shared, 0b0010, 0]
+
+
+def test_bad_atomics_are_named(me):
+    words = anyshmem.zeros(2, torch.int32)
+    for message, (target, op, value), more in [
+        ("does not fit int32", (words[0], "add", 1 << 31), {}),
+        ("target has 2 elements", (words, "add", 1), {}),
+        ("target has dtype float32", (words.view(torch.float32)[0], "add", 1), {}),
+        ("target is not symmetric", (words[0].clone(), "add", 1), {}),
+        ('op is "max"', (words[0], "max", 1), {}),
+        ("expected needs", (words[0], "add", 1), {"expected": 0}),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            anyshmem.atomic(target, op, value, me, **more)
+    anyshmem.atomic(words[1], "add", -3, me)
+    anyshmem.quiet()
+    assert words.tolist() == [0, -3]

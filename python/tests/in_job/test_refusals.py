@@ -27,7 +27,6 @@ def peers():
 
 
 MISTAKES = {
-    "put: src is not symmetric": lambda: put(zeros(4), ordinary(4), 0),
     "get: src is not symmetric": lambda: get(zeros(4), peers(), 0),
     "put: dst is not symmetric": lambda: put(ordinary(4), zeros(4), 0),
     "the tensor is not symmetric": lambda: anyshmem.peer_tensor(ordinary(4), 0),
@@ -43,8 +42,8 @@ MISTAKES = {
     "float32 and src has dtype int32": lambda: get(zeros(4), zeros(4, torch.int32), 0),
     "bool and src has dtype uint8": lambda: all_to_all(zeros(6, torch.bool), zeros(6, torch.uint8)),
     "dst's 5 rows do not divide among": lambda: all_to_all(zeros((5, 6))),
-    "dtype bool cannot be reduced": lambda: all_reduce(zeros(4, torch.bool)),
-    "dtype float8_e4m3fn cannot be reduced": lambda: all_reduce(zeros(4, torch.float8_e4m3fn)),
+    "dtype bool cannot be reduced": lambda: all_reduce(zeros(4, torch.bool), op="avg"),
+    "dtype float8_e8m0fnu cannot be reduced": lambda: all_reduce(zeros(4, torch.float8_e8m0fnu)),
     "xor is not defined for f32": lambda: all_reduce(zeros(4), op="xor"),
     'op is "mean"': lambda: all_reduce(zeros(4), op="mean"),
     "all_reduce: dst and src overlap": lambda: all_reduce(*overlapping(zeros(8))),

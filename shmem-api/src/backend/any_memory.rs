@@ -1,11 +1,13 @@
 //! Collectives on memory that need not be symmetric.
 
+use std::sync::Arc;
+
 use super::{Collective, Place};
-use crate::{DType, Operation};
+use crate::{DType, Error, Operation};
 
 /// A collective that moves data, whose members each choose their own memory, symmetric or not, and whether
 /// to work in place.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct AnyCollective {
     /// Its `dst` and `src` are zero. Its `in_place` is this member's, and its signature says nothing of
@@ -17,16 +19,71 @@ pub struct AnyCollective {
     pub src: Place,
     /// With one, the call is a sum over whole rows, and `dst` gets what the norm makes of the sums.
     pub norm: Option<Norm>,
-    /// In an all-to-all-v, the counts to send and those received, in place of the offsets in `call`. Its
-    /// `count` and capacity are then this member's own.
-    pub counts: Option<(Place, Place)>,
+    /// In an all-to-all-v, these take the place of the offsets in `call`. Its `count` and capacity are then
+    /// this member's own.
+    pub parts: Option<Parts>,
+    /// Whether this member drops the result of an all-reduce, as all but the root of a reduce do. Its `dst`
+    /// is then its `src`, and must not be written.
+    pub discards: bool,
 }
 
 impl AnyCollective {
-    /// What kind of operation this is.
+    #[inline]
+    pub(crate) fn new(call: Collective, dst: Place, src: Place) -> Self {
+        Self { call, dst, src, norm: None, parts: None, discards: false }
+    }
+
+    /// The call that the program made.
     #[inline]
     pub fn operation(&self) -> Operation {
-        if self.norm.is_some() { Operation::AllReduceRmsNorm } else { self.call.kind.operation() }
+        self.call.signature.operation().unwrap_or(self.call.kind.operation())
+    }
+
+    /// The sizes of its parts, if the host knows them.
+    #[inline]
+    pub fn sizes(&self) -> Option<&Sizes> {
+        if let Some(Parts::Known(sizes)) = &self.parts { Some(sizes) } else { None }
+    }
+}
+
+/// How long the parts of an all-to-all-v are. All members pass the same variant.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Parts {
+    /// Memory has a `u64` for each member.
+    Counted {
+        /// The elements to send, which are read when the call runs.
+        sent: Place,
+        /// These are set to the elements received.
+        received: Place,
+    },
+    /// The host knows. Scatters, gathers and the uneven collectives are all this.
+    Known(Arc<Sizes>),
+}
+
+/// The elements that a member trades with each, by team rank. They fill its source and its destination.
+///
+/// If any member expects other than it is sent, all fail with [`Sizes::mismatch`] before anything is written.
+/// If the call is `in_place`, this member's part for itself is already where it belongs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Sizes {
+    /// The parts of the source.
+    pub sent: Vec<u64>,
+    /// The parts of the destination.
+    pub expected: Vec<u64>,
+    /// Whether each part that is sent is the whole source. It is the same on all members.
+    pub is_shared: bool,
+}
+
+impl Sizes {
+    /// The error for a part on whose size its sender and its receiver, given by world rank, disagree.
+    #[cold]
+    pub fn mismatch((from, sent): (usize, u64), (to, expected): (usize, u64)) -> Error {
+        let calls = format!(
+            "PE {from} sends {sent} elements to PE {to}, which expects {expected}; \
+             give both the same size for that part"
+        );
+        Error::Mismatch { calls }
     }
 }
 

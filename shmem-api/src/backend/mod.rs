@@ -10,6 +10,7 @@
 mod any_memory;
 mod heap;
 mod kernel;
+pub(crate) mod message;
 mod op;
 pub(crate) mod provider;
 mod shmem;
@@ -17,10 +18,11 @@ pub(crate) mod signature;
 mod stream;
 mod team;
 
-pub use any_memory::{AnyCollective, Norm, Scaling};
+pub use any_memory::{AnyCollective, Norm, Parts, Scaling, Sizes};
 pub use heap::{PrivateMemory, SymmetricAlloc};
 pub(crate) use kernel::no_kernels;
 pub use kernel::{Argument, Code, Kernel, Module};
+pub use message::{Envelope, Message, Route};
 pub use op::{Atomic, Collective, CollectiveKind, Op, Place, SignalUpdate, Transfer, Turn, Wait};
 pub use provider::{Join, Provider, UniqueId, registered};
 pub use shmem::Shmem;

@@ -50,6 +50,11 @@ pub enum Op {
     },
     /// A collective.
     Collective(Collective),
+    /// A put whose source is at this place, outside this PE's heap. It is one run, which is never empty,
+    /// and its `src` is zero.
+    PutFrom(Place, Transfer, Option<SignalUpdate>),
+    /// The same for a get and its destination.
+    GetInto(Place, Transfer),
 }
 
 impl Op {
@@ -57,11 +62,11 @@ impl Op {
     #[inline]
     pub fn operation(&self) -> Operation {
         match self {
-            Self::Put(_, Some(_)) => Operation::PutSignal,
+            Self::Put(_, Some(_)) | Self::PutFrom(.., Some(_)) => Operation::PutSignal,
             Self::Put(transfer, None) if transfer.rows > 1 => Operation::PutStrided,
-            Self::Put(..) => Operation::Put,
+            Self::Put(..) | Self::PutFrom(..) => Operation::Put,
             Self::Get(transfer) if transfer.rows > 1 => Operation::GetStrided,
-            Self::Get(_) => Operation::Get,
+            Self::Get(_) | Self::GetInto(..) => Operation::Get,
             Self::Signal(_) => Operation::Signal,
             Self::Atomic(..) => Operation::Atomic,
             Self::Wait(..) => Operation::Wait,

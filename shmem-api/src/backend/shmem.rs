@@ -7,6 +7,11 @@ use std::time::Duration;
 use super::{Atomic, Code, Module, Place, Scope, Site, Stream, SymmetricAlloc, Team, Wait};
 use crate::{Device, Error, Operation, Result, Support};
 
+fn only_strided_teams(backend: &'static str) -> Error {
+    let reason = "it has no teams of any members; use `Pe::split_strided`".into();
+    Error::Unsupported { backend, operation: Operation::TeamOf, reason }
+}
+
 /// One PE's connection to its world.
 ///
 /// Programs name this trait only as a bound, in `Pe<impl Shmem>`, and call [`Pe`](crate::Pe).
@@ -42,6 +47,39 @@ pub unsafe trait Shmem: Send + Sync + 'static {
     /// # Errors
     /// A fatal error.
     fn team(&self, scope: Scope) -> Result<Arc<dyn Team>>;
+
+    /// Gathers `mine` from the hosts of `members`, which need not be a team, into `all`. Only they call it.
+    /// Any two PEs make the calls that name both of them in the same order.
+    ///
+    /// # Safety
+    /// The members exist, differ, and include this PE. `mine` has at most 1 KiB, and `all` as much for each.
+    ///
+    /// # Errors
+    /// [`Error::Unsupported`], [`Error::Mismatch`] if a member names other members, or another fatal error.
+    unsafe fn rendezvous(
+        &self,
+        members: &[usize],
+        mine: &[u8],
+        all: &mut [u8],
+        timeout: Duration,
+        site: Site,
+    ) -> Result<()> {
+        let _ = (members, mine, all, timeout, site);
+        Err(only_strided_teams(self.name()))
+    }
+
+    /// Makes this PE's part of the team of `members` in `slot`, and waits neither for peers nor for streams.
+    /// All members have done so before the team is used.
+    ///
+    /// # Safety
+    /// The members exist, differ, and include this PE. The slot is free on all of them.
+    ///
+    /// # Errors
+    /// [`Error::Unsupported`], [`Error::TeamLimit`] if the backend has no such slot, or a fatal error.
+    unsafe fn make_team(&self, members: &[usize], slot: usize) -> Result<Arc<dyn Team>> {
+        let _ = (members, slot);
+        Err(only_strided_teams(self.name()))
+    }
 
     /// Makes a stream.
     ///

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use crate::error::who_did_what;
+use crate::reduce_op::code_of;
 use crate::{DType, Error, Operation, ReduceOp};
 
 /// What the members of a team must agree on in a collective, as a few words that can travel beside
@@ -23,6 +24,7 @@ impl PartialEq for Signature {
 
 const CODES: usize = 0;
 const COUNT: usize = 1;
+/// The width of elements that have no type. Those that have one leave it to the low bits of a factor.
 const WIDTH: usize = 2;
 const DST: usize = 3;
 const SRC: usize = 4;
@@ -35,6 +37,7 @@ const REDUCE_OP: u32 = 16;
 const REFUSED: u64 = 1 << 24;
 const IN_PLACE: u64 = 1 << 25;
 const ON_HEAP: u64 = 1 << 26;
+const FACTOR_TOP: u32 = 32;
 
 const WORD_MASK: u64 = (1 << 48) - 1;
 
@@ -64,13 +67,21 @@ impl Signature {
 
     #[inline]
     pub(crate) fn elements(self, count: usize, width: usize, dtype: Option<DType>) -> Self {
-        let dtype = dtype.map_or(0, |dtype| dtype as u64 + 1);
-        self.with(COUNT, count as u64).with(WIDTH, width as u64).with(CODES, dtype << DTYPE)
+        let (width, dtype) = dtype.map_or((width as u64, 0), |dtype| (0, dtype as u64 + 1));
+        self.with(COUNT, count as u64).with(WIDTH, width).with(CODES, dtype << DTYPE)
     }
 
     #[inline]
     pub(crate) fn reduction(self, op: ReduceOp) -> Self {
-        self.with(CODES, (op as u64 + 1) << REDUCE_OP)
+        let factor = if let ReduceOp::ScaledSum(factor) = op { factor.get().to_bits() } else { 0 };
+        let codes = (code_of(op) as u64 + 1) << REDUCE_OP | factor >> 48 << FACTOR_TOP;
+        self.with(CODES, codes).with(WIDTH, factor)
+    }
+
+    fn reduce_op(&self) -> Option<ReduceOp> {
+        let factor = f64::from_bits(self.0[CODES] >> FACTOR_TOP << 48 | self.0[WIDTH]);
+        let known = ReduceOp::ALL.get(self.code(REDUCE_OP).checked_sub(1)?);
+        Some(known.copied().unwrap_or(ReduceOp::scaled_sum(factor)))
     }
 
     #[inline]
@@ -98,7 +109,7 @@ impl Signature {
         with_placement(self, [0; 2])
     }
 
-    /// A broadcast's root, a norm's row length, or a digest of an all-to-all-v's other arguments.
+    /// A root, a norm's row length, or a digest of an all-to-all-v's other arguments.
     #[inline]
     pub(crate) fn extra(self, value: u64) -> Self {
         self.with(EXTRA, value)
@@ -107,6 +118,13 @@ impl Signature {
     /// The call that this describes, even where a sync stands in for it.
     pub fn operation(&self) -> Option<Operation> {
         Operation::ALL.get(self.code(OPERATION)).copied()
+    }
+
+    /// The team rank of the root, if the call has one.
+    pub fn root(&self) -> Option<usize> {
+        use Operation::*;
+        matches!(self.operation()?, Broadcast | Reduce | Scatter | Gather)
+            .then_some(self.0[EXTRA] as usize)
     }
 
     fn code(&self, shift: u32) -> usize {
@@ -135,10 +153,14 @@ impl fmt::Display for Signature {
         if words[CODES] & REFUSED != 0 {
             return write!(f, " with arguments that were refused");
         }
-        if let Some(op) = ReduceOp::ALL.get(self.code(REDUCE_OP).wrapping_sub(1)) {
+        if let Some(op) = self.reduce_op() {
             write!(f, " ({op})")?;
         }
-        let has_own_lengths = operation == Operation::AllToAllV && words[CODES] & ON_HEAP == 0;
+        let has_own_lengths = words[CODES] & ON_HEAP == 0
+            && matches!(
+                operation,
+                Operation::AllToAllV | Operation::AllToAllUneven | Operation::AllGatherUneven
+            );
         let count = if has_own_lengths { "any number".into() } else { words[COUNT].to_string() };
         match DType::ALL.get(self.code(DTYPE).wrapping_sub(1)) {
             Some(dtype) => write!(f, " of {count} x {dtype}")?,
@@ -151,7 +173,7 @@ impl fmt::Display for Signature {
             write!(f, " from heap offset {:#x} to {:#x}", words[SRC], words[DST])?;
         }
         match operation {
-            Operation::Broadcast => write!(f, " with root {}", words[EXTRA]),
+            _ if self.root().is_some() => write!(f, " with root {}", words[EXTRA]),
             Operation::AllReduceRmsNorm => write!(f, " in rows of {}", words[EXTRA]),
             Operation::AllToAllV if has_own_lengths => write!(f, " with views"),
             Operation::AllToAllV => {

@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{AnyCollective, Argument, Kernel, Norm, Op, Place, Site, Turn};
+use super::{AnyCollective, Argument, Kernel, Message, Norm, Op, Place, Site, Turn};
 use crate::{Error, Grid, Operation, Result};
 
 /// A queue of operations that run in order, beside the host. Dropping it cancels nothing, and must
@@ -86,6 +86,27 @@ pub unsafe trait Stream: Send + Sync {
         Err(Error::Unsupported {
             backend: "this backend",
             operation: Operation::AllReduceRmsNorm,
+            reason,
+        })
+    }
+
+    /// Queues sends and receives on the team in slot `team`, which progress together. They take no turn at the
+    /// team: the typed layer orders each route's messages, with events from [`record_turn`](Self::record_turn).
+    ///
+    /// There is at least one, none is with this PE, and no destination overlaps another message. They are sorted
+    /// by their sender and receiver, in an order that all members share, and within a route as they are matched.
+    ///
+    /// # Safety
+    /// As for [`submit`](Self::submit).
+    ///
+    /// # Errors
+    /// As for `submit`.
+    unsafe fn submit_messages(&self, team: usize, batch: &[Message], site: Site) -> Result<()> {
+        let (_, reason) =
+            ((team, site), "it has no sends and receives; use puts and signals".into());
+        Err(Error::Unsupported {
+            backend: "selected",
+            operation: Message::operation(batch),
             reason,
         })
     }

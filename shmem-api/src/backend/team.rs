@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::{Signature, Site};
 use crate::reduce::Reducer;
-use crate::{DType, ReduceOp, Result};
+use crate::{DType, Error, Operation, ReduceOp, Result};
 
 /// The teams that exist from the start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,7 +38,9 @@ pub unsafe trait Team: Send + Sync {
 
     /// Translates a world rank into a team rank.
     fn rank_of(&self, pe: usize) -> Option<usize> {
-        self.members().iter().position(|&member| member == pe)
+        // Most teams are in rising order.
+        let members = self.members();
+        members.binary_search(&pe).ok().or_else(|| members.iter().position(|&member| member == pe))
     }
 
     /// Heap offsets that the typed layer may use as this team's buffer: at least 256 bytes, aligned
@@ -50,6 +53,15 @@ pub unsafe trait Team: Send + Sync {
         false
     }
 
+    /// Bounds this PE's later waits for the team's members by `timeout`, in place of `SHMEM_TIMEOUT`.
+    ///
+    /// # Errors
+    /// [`Error::Unsupported`], or a fatal error.
+    fn set_timeout(&self, timeout: Duration) -> Result<()> {
+        let (_, reason) = (timeout, "its teams have no timeouts of their own".into());
+        Err(Error::Unsupported { backend: "selected", operation: Operation::TeamOf, reason })
+    }
+
     /// Gathers `mine` from every member's host into `all`, in rank order. Collective. It is ordered
     /// with the team's other exchanges, and with no stream.
     ///
@@ -58,7 +70,7 @@ pub unsafe trait Team: Send + Sync {
     /// lay out their heaps by it.
     ///
     /// # Errors
-    /// [`Error::Mismatch`](crate::Error::Mismatch) if the members' signatures differ, or another fatal error.
+    /// [`Error::Mismatch`] if the members' signatures differ, or another fatal error.
     unsafe fn exchange(
         &self,
         call: &Signature,
@@ -71,7 +83,7 @@ pub unsafe trait Team: Send + Sync {
     /// ordered as an [`exchange`](Self::exchange) is. By default every member reads all the others' values.
     ///
     /// # Safety
-    /// `call` describes this reduction, which `dtype` admits, of at least one whole element.
+    /// Equal `call`s mean equal arguments. `dtype` has the operator, and there is at least one whole element.
     ///
     /// # Errors
     /// As for `exchange`.
@@ -104,7 +116,7 @@ pub unsafe trait Team: Send + Sync {
     /// The `size` ranks exist, and the slot is free on the new team's members.
     ///
     /// # Errors
-    /// [`Error::TeamLimit`](crate::Error::TeamLimit) if the backend has no such slot or the vendor no more teams, or a fatal error.
+    /// [`Error::TeamLimit`] if the backend has no such slot or the vendor no more teams, or a fatal error.
     unsafe fn split(
         &self,
         start: usize,

@@ -28,7 +28,7 @@ pub(super) fn on_own_heap(any: &AnyCollective, pe: usize) -> Option<Collective> 
     // In place, only the larger side starts at the same offset on all. Zero stands for other memory.
     let placement = if any.call.in_place { [dst.min(src) + 1, 0] } else { [dst + 1, src + 1] };
     let signature = with_placement(any.call.signature, placement.map(|word| word as u64));
-    (any.norm.is_none() && any.counts.is_none()).then_some(Collective {
+    (any.norm.is_none() && any.parts.is_none() && !any.discards).then_some(Collective {
         dst,
         src,
         signature,
@@ -52,10 +52,18 @@ impl Chunk {
         let stride = match (any.norm, any.call.kind) {
             (Some(norm), _) => room - room % norm.row_bytes(),
             (None, Kind::AllToAll | Kind::ReduceScatter(_)) => room / size / 64 * 64,
+            // Only the root offers, so it fills one half while the others empty the other.
+            (None, Kind::Broadcast(_)) => room / 2,
             (None, _) => room,
         };
+        let in_turn = if matches!(any.call.kind, Kind::Broadcast(_)) { start % room } else { 0 };
         let len = stride.min(any.call.piece() - start);
-        Self { start, len, offered: channel.scratch.start, stride: len.next_multiple_of(64) }
+        Self {
+            start,
+            len,
+            offered: channel.scratch.start + in_turn,
+            stride: len.next_multiple_of(64),
+        }
     }
 
     /// The parts of an all-reduce that the members other than this one do.
@@ -86,7 +94,7 @@ impl Steps for AnyCollective {
                 Some(payload) => {
                     engine.start_copy(engine.own(payload), self.src, call.src_range(size).len())?
                 }
-                None if self.counts.is_some() => engine.offer_counts(channel, self)?,
+                None if self.parts.is_some() => engine.offer_counts(channel, self)?,
                 None => engine.offer(channel, self, Chunk::at(channel, self, 0))?,
             }
         }
@@ -108,7 +116,7 @@ impl Steps for AnyCollective {
             unsafe { engine.take(channel, self, whole) }?;
             return engine.land(channel);
         }
-        if self.counts.is_some() {
+        if self.parts.is_some() {
             // SAFETY: every member has offered its counts.
             return unsafe { engine.pass_windows(channel, self) };
         }
@@ -129,13 +137,7 @@ impl<T: Transport> Engine<T> {
         channel: &mut Channel,
         call: &Collective,
     ) -> Result<()> {
-        let any = AnyCollective {
-            call: *call,
-            dst: self.own(call.dst),
-            src: self.own(call.src),
-            norm: None,
-            counts: None,
-        };
+        let any = AnyCollective::new(*call, self.own(call.dst), self.own(call.src));
         // SAFETY: the caller's promise is the same, and this is the offer that the others wait for.
         unsafe {
             self.offer(channel, &any, Chunk::at(channel, &any, 0))?;
@@ -156,21 +158,25 @@ impl<T: Transport> Engine<T> {
     unsafe fn pass_chunks(&self, channel: &mut Channel, any: &AnyCollective) -> Result<()> {
         let mut chunk = Chunk::at(channel, any, 0);
         loop {
-            // SAFETY: the chunk lies in every piece, and the barriers keep the members in step.
+            let end = chunk.start + chunk.len;
+            let next = (end < any.call.piece()).then(|| Chunk::at(channel, any, end));
+            let early = next.filter(|next| next.offered != chunk.offered);
+            // SAFETY: the chunks lie in every piece, and the barriers keep the members in step.
             unsafe {
+                early.map_or(Ok(()), |next| self.offer(channel, any, next))?;
                 if let Kind::AllReduce(op) = any.call.kind {
                     self.all_reduce_in_shares(channel, any, op, chunk)?;
                 } else {
                     self.take(channel, any, chunk)?;
                     self.meet_again(channel, &any.call)?;
                 }
-                if chunk.start + chunk.len == any.call.piece() {
-                    return self.land(channel);
+                let Some(next) = next else { return self.land(channel) };
+                if early.is_none() {
+                    self.offer(channel, any, next)?;
+                    self.meet_again(channel, &any.call)?;
                 }
-                chunk = Chunk::at(channel, any, chunk.start + chunk.len);
-                self.offer(channel, any, chunk)?;
+                chunk = next;
             }
-            self.meet_again(channel, &any.call)?;
         }
     }
 
@@ -207,6 +213,7 @@ impl<T: Transport> Engine<T> {
             }
         };
         match call.kind {
+            _ if any.discards => Ok(()),
             Kind::Broadcast(root) => copy(dst, (root, channel.members[root])),
             Kind::AllGather | Kind::AllToAll => (channel.staggered(rank))
                 .try_for_each(|member @ (from, _)| copy(dst.advanced(from * piece), member)),
@@ -229,7 +236,11 @@ impl<T: Transport> Engine<T> {
         chunk: Chunk,
     ) -> Result<()> {
         let (scratch, own) = (self.own(chunk.offered), any.src.advanced(chunk.start));
-        let dst = if any.norm.is_some() { scratch } else { any.dst.advanced(chunk.start) };
+        let dst = if any.norm.is_some() || any.discards {
+            scratch
+        } else {
+            any.dst.advanced(chunk.start)
+        };
         let mine = share(chunk.len, channel.members.len(), channel.rank);
         // SAFETY: the shares lie in the chunk, which for a norm is whole rows.
         unsafe {
@@ -240,7 +251,7 @@ impl<T: Transport> Engine<T> {
                 let sums = (scratch, chunk.len / norm.row_bytes());
                 return channel.normaliser.run(&mut &*self, &norm, dst, sums);
             }
-            chunk.others_shares(channel).try_for_each(|part| {
+            chunk.others_shares(channel).filter(|_| !any.discards).try_for_each(|part| {
                 self.start_copy(dst.advanced(part.start), scratch.advanced(part.start), part.len())
             })
         }
@@ -266,7 +277,7 @@ impl<T: Transport> Engine<T> {
             false => Place::Heap { pe: members[of], offset: offered },
         };
         #[cfg(target_arch = "x86_64")]
-        let part = if op == ReduceOp::Sum && channel.bases.is_some() {
+        let part = if channel.bases.is_some() {
             let address = |place| match place {
                 Place::Heap { pe, offset } => {
                     self.transport.base(pe).expect("plain memory is mapped") + offset
@@ -282,7 +293,9 @@ impl<T: Transport> Engine<T> {
             let source = |from: usize| sources[from];
             let _exclusive = self.private_memory.lock();
             // SAFETY: the part lies at each address, and the lock keeps references to private memory away.
-            unsafe { super::sums::Sum { sources: size, source, targets, dst: 0, part }.run(dtype) }
+            unsafe {
+                super::sums::Sum { sources: size, source, targets, dst: 0, part }.run(dtype, op)
+            }
         } else {
             part
         };

@@ -58,7 +58,7 @@ impl Channel {
         let bases = members.iter().map(|&pe| transport.base(pe).filter(|_| is_plain)).collect();
         // On plain memory a few PEs pass a second barrier sooner than the copies in their records change caches.
         let eager_limit = if is_plain { 64 * members.len().pow(2) } else { usize::MAX };
-        let eager_limit = eager_limit.min(SyncArea::CAPACITY);
+        let eager_limit = eager_limit.min(sync.capacity());
         let has_workers = is_plain && SyncArea::is_large(members.len());
         let workers = if has_workers { SyncArea::WORKERS } else { members.len() };
         let (reducer, normaliser, addresses, arrival) = Default::default();
@@ -327,11 +327,11 @@ impl<T: Transport> Engine<T> {
         let dtype = call.dtype.expect("a reduction has an element type");
         let part = match bases {
             #[cfg(target_arch = "x86_64")]
-            Some(bases) if op == ReduceOp::Sum => {
+            Some(bases) => {
                 let (targets, source) = (&bases[targets.clone()], |from| bases[from] + src(from));
                 let sum = super::sums::Sum { sources: bases.len(), source, targets, dst, part };
                 // SAFETY: the part lies in each member's buffers, which are plain memory.
-                unsafe { sum.run(dtype) }
+                unsafe { sum.run(dtype, op) }
             }
             _ => part,
         };

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::Transport;
 use super::engine::Engine;
 use super::queue::HostStream;
-use super::team::HostTeam;
+use super::team::{HostTeam, Started};
 use crate::backend::{Atomic, Code, Module, Place, PrivateMemory, Scope, SignalUpdate, Site, Wait};
 use crate::internal::alloc_on_host;
 use crate::{
@@ -18,13 +18,17 @@ use crate::{
 /// The whole [`Shmem`] contract, over a [`Transport`].
 pub struct Emulated<T> {
     engine: Arc<Engine<T>>,
-    teams: OnceLock<Result<[Arc<dyn Team>; Scope::SLOTS]>>,
+    started: OnceLock<Result<Started>>,
 }
 
 impl<T: Transport> Emulated<T> {
     /// Wraps one PE's transport. It does not communicate, so one thread can make all of a world's PEs.
     pub fn new(transport: T, settings: &Settings) -> Self {
-        Self { engine: Arc::new(Engine::new(transport, settings)), teams: OnceLock::new() }
+        Self { engine: Arc::new(Engine::new(transport, settings)), started: OnceLock::new() }
+    }
+
+    fn started(&self) -> Result<&Started> {
+        self.started.get_or_init(|| HostTeam::builtin(&self.engine)).as_ref().map_err(Error::clone)
     }
 }
 
@@ -57,13 +61,15 @@ unsafe impl<T: Transport> Shmem for Emulated<T> {
         use Operation::*;
         match operation {
             AdoptStream => Support::Missing,
+            Cast => Support::Native,
             Kernel => self.engine.kernels().map_or(Support::Missing, |it| it.support()),
             PeerAccess if (0..self.n_pes()).all(|pe| self.base(pe).is_some()) => Support::Native,
             PeerAccess => Support::Missing,
             Start | Finish | Alloc | Free | Read | Write | Fill | Copy | Put | Get | PutStrided
             | GetStrided | PutSignal | Signal | Wait | Atomic | Fence | Quiet | Split | Destroy
             | Barrier | Sync | Broadcast | AllGather | AllToAll | AllToAllV | ReduceScatter
-            | AllReduce | AllReduceRmsNorm | Event | Synchronize | Graph => {
+            | AllReduce | AllReduceRmsNorm | Reduce | Scatter | Gather | AllGatherUneven
+            | AllToAllUneven | Event | Synchronize | Graph | TeamOf | Send | Recv | SendRecv => {
                 self.engine.transport.supports(operation)
             }
         }
@@ -74,8 +80,25 @@ unsafe impl<T: Transport> Shmem for Emulated<T> {
     }
 
     fn team(&self, scope: Scope) -> Result<Arc<dyn Team>> {
-        let teams = self.teams.get_or_init(|| HostTeam::builtin(&self.engine));
-        teams.as_ref().map(|teams| teams[scope as usize].clone()).map_err(Error::clone)
+        Ok(self.started()?.teams[scope as usize].clone())
+    }
+
+    unsafe fn rendezvous(
+        &self,
+        members: &[usize],
+        mine: &[u8],
+        all: &mut [u8],
+        timeout: Duration,
+        _: Site,
+    ) -> Result<()> {
+        let mut rendezvous = self.started()?.rendezvous.lock();
+        // SAFETY: the caller's promise is the same.
+        unsafe { rendezvous.gather(&*self.engine, members, mine, all, timeout) }
+    }
+
+    unsafe fn make_team(&self, members: &[usize], slot: usize) -> Result<Arc<dyn Team>> {
+        // SAFETY: the caller's promise is the same.
+        Ok(unsafe { HostTeam::new(&self.engine, slot, members) }?)
     }
 
     fn stream(&self) -> Result<Arc<dyn Stream>> {

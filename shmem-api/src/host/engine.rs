@@ -1,17 +1,20 @@
 //! What one emulated PE's host, streams and teams share: the transport, and the world's health.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytemuck::{Zeroable, bytes_of, bytes_of_mut};
 use parking_lot::Mutex;
 
 use super::collectives::Channel;
+use super::layout::{self, Slot};
+use super::messages::{BUFFERS, CHUNK, Mailboxes};
 use super::queue::LastTurn;
 use super::{Lock, Transport};
 use crate::backend::Scope;
 use crate::internal::{
-    LAST_WORDS, LastCall, OwnFailure, Poller, SyncArea, Wire, last_calls, last_words, peer_failed,
+    LAST_WORDS, LastCall, OwnFailure, Poller, Rendezvous, Wire, check_slot, last_calls, last_words,
+    peer_failed,
 };
 use crate::{Error, Result, Settings};
 
@@ -24,15 +27,8 @@ const LAST_CALL: usize = 128;
 /// The last words of the PE that failed.
 const MESSAGE: usize = 256;
 const CONTROL_BYTES: usize = 2048;
-
-/// The hosts' data passes through their sync area, at a barrier for each filling.
-pub(super) const HOST_CAPACITY: usize = 64 << 10;
-
-// A team's slot.
-pub(super) const HOST_SYNC: usize = 0;
-pub(super) const STREAM_SYNC: usize = SyncArea::bytes(HOST_CAPACITY);
-pub(super) const STAGING: usize = STREAM_SYNC + SyncArea::BYTES;
-pub(super) const SLOT_BYTES: usize = STAGING + (256 << 10);
+/// It follows the control block and the messages' buffers.
+const RENDEZVOUS: usize = CONTROL_BYTES + BUFFERS * CHUNK;
 
 pub(super) struct Engine<T> {
     pub transport: T,
@@ -43,9 +39,12 @@ pub(super) struct Engine<T> {
     pub channels: Box<[Lock<Option<Channel>>]>,
     /// By slot too.
     pub last_turns: Box<[LastTurn<T>]>,
+    pub mailboxes: Box<[Lock<Option<Arc<Mailboxes>>>]>,
+    /// The offsets of the buffers that no message holds.
+    pub buffers: Lock<Vec<usize>>,
     /// Held during every access to private memory, so that it can be used as a plain slice.
     pub private_memory: Mutex<()>,
-    /// The offset of the control block, which the slots follow.
+    /// The offset of the control block.
     control: OnceLock<usize>,
     pub own_error: OwnFailure,
 }
@@ -65,6 +64,8 @@ impl<T: Transport> Engine<T> {
             poller: Poller::new(transport.n_pes()),
             transport,
             channels: slots.clone().map(|_| Lock::new(None)).collect(),
+            mailboxes: slots.clone().map(|_| Lock::new(None)).collect(),
+            buffers: Lock::default(),
             last_turns: slots.map(|_| LastTurn::default()).collect(),
             private_memory: Mutex::new(()),
             control: OnceLock::new(),
@@ -72,9 +73,9 @@ impl<T: Transport> Engine<T> {
         }
     }
 
-    /// Makes the control block and the slots, and gives the offset of the first slot. Collective.
-    pub fn reserve(&self) -> Result<usize> {
-        let bytes = CONTROL_BYTES + self.channels.len() * SLOT_BYTES;
+    /// Makes the control block, and all that follows it. Collective.
+    pub fn reserve(&self) -> Result<Rendezvous> {
+        let bytes = self.slots(0).last().map_or(0, |(_, end)| end);
         let control = self.transport.grow(bytes)?.ok_or_else(|| {
             let or_raise =
                 self.transport.headroom_limit().map(|limit| format!(", or raise {limit}"));
@@ -87,7 +88,22 @@ impl<T: Transport> Engine<T> {
         // SAFETY: these bytes lie in the block that was just made.
         unsafe { self.post(control + CULPRIT, &[0; MESSAGE]) }?;
         self.control.get_or_init(|| control);
-        Ok(control + CONTROL_BYTES)
+        self.buffers
+            .lock()
+            .extend((0..BUFFERS).map(|index| control + CONTROL_BYTES + index * CHUNK));
+        // SAFETY: it has its bytes there.
+        unsafe { Rendezvous::new(self, control + RENDEZVOUS, self.transport.n_pes()) }
+    }
+
+    fn slots(&self, control: usize) -> impl Iterator<Item = (Slot, usize)> {
+        let n_pes = self.transport.n_pes();
+        layout::slots(control + RENDEZVOUS + Rendezvous::bytes(n_pes), self.channels.len(), n_pes)
+    }
+
+    pub fn slot(&self, index: usize) -> Result<Slot> {
+        check_slot(index, self.channels.len())?;
+        let slot = self.control.get().and_then(|&control| self.slots(control).nth(index));
+        slot.map(|(slot, _)| slot).ok_or(Error::Finished)
     }
 
     /// Every call asks this, so all that can make an error stays out of line.

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use super::Transport;
 use super::queue::Queue;
 use crate::backend::{Event, Site};
+use crate::internal::wait_hook;
 use crate::{Error, Result};
 
 pub(super) struct HostEvent<T> {
@@ -64,6 +65,7 @@ impl<T: Transport> Event for HostEvent<T> {
     fn synchronize(&self, _: Site) -> Result<()> {
         if self.passed.get().is_none() {
             self.queue.wake_worker();
+            while self.passed.get().is_none() && wait_hook::nap() {}
             // Every operation before the event has a deadline.
             self.passed.wait();
         }

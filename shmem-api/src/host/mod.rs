@@ -9,6 +9,8 @@ mod collectives;
 mod emulated;
 mod engine;
 mod event;
+mod layout;
+mod messages;
 mod one_sided;
 mod queue;
 #[cfg(target_arch = "x86_64")]

@@ -9,7 +9,7 @@ use std::{ptr, slice};
 
 use super::engine::Engine;
 use super::{BOUNCE, Transport, update};
-use crate::backend::{Atomic, Op, Place, SignalUpdate, Wait};
+use crate::backend::{Atomic, Op, Place, SignalUpdate, Transfer, Wait};
 use crate::internal::{LastCall, Places, Wire, scan_signals};
 use crate::{Error, Result, SignalOp};
 
@@ -26,9 +26,15 @@ impl<T: Transport> Engine<T> {
                     transfer.runs().try_for_each(|(dst, src)| {
                         transport.copy((transfer.pe, dst), (me, src), bytes)
                     })?;
-                    signal.map_or(Ok(()), |signal| {
-                        transport.fence().and_then(|()| self.signal(&signal))
-                    })
+                    self.signal_after_put(signal)
+                }
+                Op::PutFrom(src, Transfer { pe, dst, bytes, .. }, signal) => {
+                    self.start_copy(Place::Heap { pe, offset: dst }, src, bytes)?;
+                    self.signal_after_put(signal)
+                }
+                Op::GetInto(dst, Transfer { pe, src, bytes, .. }) => {
+                    self.start_copy(dst, Place::Heap { pe, offset: src }, bytes)?;
+                    self.finish_writing(dst)
                 }
                 Op::Get(transfer) => {
                     let bytes = transfer.bytes;
@@ -59,6 +65,14 @@ impl<T: Transport> Engine<T> {
                 Op::Collective(ref collective) => self.collective(collective),
             }
         }
+    }
+
+    #[inline]
+    unsafe fn signal_after_put(&self, update: Option<SignalUpdate>) -> Result<()> {
+        let Some(update) = update else { return Ok(()) };
+        self.transport.fence()?;
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.signal(&update) }
     }
 
     #[inline]

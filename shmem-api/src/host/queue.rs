@@ -18,9 +18,9 @@ use super::engine::Engine;
 use super::event::{HostEvent, Pending};
 use super::{Lock, Transport};
 use crate::backend::{
-    AnyCollective, Argument, Event, Graph, Kernel, Norm, Op, Place, Site, Transfer, Turn,
+    AnyCollective, Argument, Event, Graph, Kernel, Message, Norm, Op, Place, Site, Transfer, Turn,
 };
-use crate::internal::{Normaliser, Prepared};
+use crate::internal::{Normaliser, Prepared, wait_hook};
 use crate::{Error, Grid, Operation, Result, Stream};
 
 /// Up to this many bytes, moving them costs less than handing them to another thread.
@@ -41,6 +41,8 @@ enum Item {
     /// This and the next are boxed so that they make no other item larger.
     Any(Box<AnyCollective>),
     Norm(Box<(Norm, Place, (Place, usize))>),
+    /// With their team's slot.
+    Messages(usize, Box<[Message]>),
     Launch(Arc<dyn Prepared>),
     Replay(Arc<Recording>),
     WaitFor(Arc<dyn Event>, Site),
@@ -211,9 +213,14 @@ impl<T: Transport> Queue<T> {
         let mut state = self.state.lock();
         while !state.is_idle() {
             if state.running {
-                state.waiting.push(thread::current());
+                let me = thread::current();
+                if state.waiting.iter().all(|other| other.id() != me.id()) {
+                    state.waiting.push(me);
+                }
                 drop(state);
-                thread::park();
+                if !wait_hook::nap() {
+                    thread::park();
+                }
                 state = self.state.lock();
             } else {
                 state = self.drain(state);
@@ -295,6 +302,10 @@ impl<T: Transport> Queue<T> {
                 unsafe { Normaliser::default().run(&mut &*engine, &norm, dst, sums) }?;
                 engine.transport.quiet()
             }
+            Item::Messages(team, batch) => {
+                // SAFETY: likewise.
+                engine.status().and_then(|()| unsafe { engine.pass_messages(*team, batch) })
+            }
             // SAFETY: whoever queued the launch vouches for it in the same way.
             Item::Launch(launch) => unsafe { launch.run(engine) },
             Item::Replay(recording) => recording.0.iter().try_for_each(|item| self.run(item)),
@@ -315,6 +326,7 @@ fn capture_is_full(captured: usize, limit: &str) -> Error {
 fn is_short(op: &Op) -> bool {
     match *op {
         Op::Put(transfer, _) | Op::Get(transfer) => transfer.bytes * transfer.rows <= SHORT,
+        Op::PutFrom(_, transfer, _) | Op::GetInto(_, transfer) => transfer.bytes <= SHORT,
         Op::Copy { bytes, .. } => bytes <= SHORT,
         Op::Fill { count, width, .. } => count * width <= SHORT,
         Op::Signal(_) | Op::Atomic(..) | Op::Fence | Op::Quiet => true,
@@ -397,7 +409,7 @@ unsafe impl<T: Transport> Stream for HostStream<T> {
         }
         // SAFETY: the caller's promise is the same.
         if !(queue.is_clear.load(Acquire) && unsafe { queue.engine.begin_collective(any) }) {
-            queue.enqueue(Item::Any(Box::new(*any)))?;
+            queue.enqueue(Item::Any(Box::new(any.clone())))?;
             queue.note_turn(turn);
         }
         Ok(None)
@@ -414,6 +426,10 @@ unsafe impl<T: Transport> Stream for HostStream<T> {
         self.0.enqueue(Item::Norm(Box::new((*norm, dst, sums))))?;
         self.0.note_turn(turn);
         Ok(None)
+    }
+
+    unsafe fn submit_messages(&self, team: usize, batch: &[Message], _: Site) -> Result<()> {
+        self.0.enqueue(Item::Messages(team, batch.into()))
     }
 
     unsafe fn await_turns(&self, team: usize, site: Site) -> Result<()> {

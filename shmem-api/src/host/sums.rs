@@ -7,7 +7,8 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::ops::Range;
 
-use crate::DType;
+use crate::reduce_op::{Scale, arithmetic};
+use crate::{DType, ReduceOp};
 
 /// Four vectors, so that the loop over members costs little for each.
 type Block = [__m256i; 4];
@@ -27,39 +28,46 @@ pub(super) struct Sum<'a, F> {
 }
 
 impl<F: Fn(usize) -> usize> Sum<'_, F> {
-    /// Does as much as it can on this CPU and for this type, and gives the rest of the part.
+    /// Does as much as it can on this CPU and for this type and operator, and gives the rest of the part.
     ///
     /// # Safety
     /// There is a source, and all those bytes are mapped, with no Rust reference to them.
-    pub unsafe fn run(&self, dtype: DType) -> Range<usize> {
-        if self.part.len() < BLOCK || !is_x86_feature_detected!("avx2") {
+    pub unsafe fn run(&self, dtype: DType, op: ReduceOp) -> Range<usize> {
+        let (op, scale) = arithmetic(op, dtype, self.sources);
+        if op != ReduceOp::Sum || self.part.len() < BLOCK || !is_x86_feature_detected!("avx2") {
             return self.part.clone();
         }
         // SAFETY: the CPU has the feature, and the caller vouches for the memory.
-        unsafe { self.with_avx2(dtype)..self.part.end }
+        unsafe { self.with_avx2(dtype, scale)..self.part.end }
     }
 
     /// Intrinsics, because the compiler's own vector code for this loop spills in some instantiations.
     #[target_feature(enable = "avx2")]
-    unsafe fn with_avx2(&self, dtype: DType) -> usize {
+    unsafe fn with_avx2(&self, dtype: DType, scale: Scale) -> usize {
         let same = |vector| vector;
+        let singles = |total| match scale {
+            Scale::One => total,
+            Scale::Times(factor) => _mm256_mul_ps(total, _mm256_set1_ps(factor as f32)),
+            Scale::Over(members) => _mm256_div_ps(total, _mm256_set1_ps(members as f32)),
+        };
         // SAFETY: the caller vouches for the memory.
         unsafe {
             match dtype {
                 DType::F32 => self.blocks(
                     |vector| _mm256_castsi256_ps(vector),
                     |a, b| _mm256_add_ps(a, b),
-                    |total| _mm256_castps_si256(total),
-                ),
-                DType::F64 => self.blocks(
-                    |vector| _mm256_castsi256_pd(vector),
-                    |a, b| _mm256_add_pd(a, b),
-                    |total| _mm256_castpd_si256(total),
+                    |total| _mm256_castps_si256(singles(total)),
                 ),
                 DType::Bf16 => self.blocks(
                     |vector| widen_bf16(vector),
                     |a, b| [_mm256_add_ps(a[0], b[0]), _mm256_add_ps(a[1], b[1])],
-                    |total| narrow_bf16(total),
+                    |[even, odd]| narrow_bf16([singles(even), singles(odd)]),
+                ),
+                _ if scale != Scale::One => self.part.start,
+                DType::F64 => self.blocks(
+                    |vector| _mm256_castsi256_pd(vector),
+                    |a, b| _mm256_add_pd(a, b),
+                    |total| _mm256_castpd_si256(total),
                 ),
                 DType::I32 | DType::U32 => self.blocks(same, |a, b| _mm256_add_epi32(a, b), same),
                 DType::I64 | DType::U64 => self.blocks(same, |a, b| _mm256_add_epi64(a, b), same),
@@ -182,7 +190,7 @@ mod tests {
                 part: 0..2 * all.len(),
             };
             // SAFETY: the three vectors hold the part, and nothing borrows them meanwhile.
-            let rest = unsafe { sum.run(DType::Bf16) };
+            let rest = unsafe { sum.run(DType::Bf16, ReduceOp::Sum) };
             assert_eq!(rest.is_empty(), is_x86_feature_detected!("avx2"));
             for (&value, &sum) in all.iter().zip(&sums).take(rest.start / 2) {
                 let [a, b] = [value, addend].map(|bits| bf16::from_bits(bits).to_f32());

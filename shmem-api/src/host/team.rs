@@ -2,35 +2,37 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::collectives::Channel;
-use super::engine::{Engine, HOST_CAPACITY, HOST_SYNC, SLOT_BYTES, STAGING, STREAM_SYNC};
+use super::engine::Engine;
+use super::messages::{MAILBOX_BYTES, Mailboxes};
 use super::{Lock, Transport};
 use crate::backend::{Scope, Signature, Site};
-use crate::internal::{Neighbours, SyncArea, check_slot};
+use crate::internal::{Neighbours, Rendezvous, SyncArea, TeamTimeout, check_slot};
 use crate::{DType, Operation, ReduceOp, Result, Team};
 
 pub(super) struct HostTeam<T> {
     engine: Arc<Engine<T>>,
     members: Arc<[usize]>,
-    /// The offset of slot 0.
-    slots: usize,
-    slot: usize,
+    staging: Range<usize>,
+    timeout: TeamTimeout,
     sync: Lock<SyncArea>,
 }
 
-fn staging_of(slots: usize, slot: usize) -> Range<usize> {
-    let start = slots + slot * SLOT_BYTES;
-    start + STAGING..start + SLOT_BYTES
+/// What the start makes.
+pub(super) struct Started {
+    pub teams: [Arc<dyn Team>; Scope::SLOTS],
+    pub rendezvous: Lock<Rendezvous>,
 }
 
 impl<T: Transport> HostTeam<T> {
     /// Makes the world, node and shared teams. Collective.
-    pub fn builtin(engine: &Arc<Engine<T>>) -> Result<[Arc<dyn Team>; Scope::SLOTS]> {
-        let (slots, transport) = (engine.reserve()?, &engine.transport);
+    pub fn builtin(engine: &Arc<Engine<T>>) -> Result<Started> {
+        let (rendezvous, transport) = (Lock::new(engine.reserve()?), &engine.transport);
         // SAFETY: each scope has a slot of its own, and its members exist.
         let team = |scope: Scope, members: Vec<usize>| unsafe {
-            Self::new(engine, slots, scope as usize, members)
+            Self::new(engine, scope as usize, &members)
         };
         let world = team(Scope::World, (0..transport.n_pes()).collect())?;
         transport.barrier()?;
@@ -43,39 +45,42 @@ impl<T: Transport> HostTeam<T> {
         let shared = team(Scope::Shared, neighbours.shared(engine.rank))?;
         sync.barrier(&**engine, &world.members, &Signature::new(Operation::Start))?;
         drop(sync);
-        Ok([world, node, shared])
+        Ok(Started { teams: [world, node, shared], rendezvous })
     }
 
     /// # Safety
-    /// `slots` came from [`Engine::reserve`], the slot is free, and the members exist.
-    unsafe fn new(
+    /// The slot is free, and the members exist.
+    pub unsafe fn new(
         engine: &Arc<Engine<T>>,
-        slots: usize,
-        slot: usize,
-        members: Vec<usize>,
+        index: usize,
+        members: &[usize],
     ) -> Result<Arc<Self>> {
         let rank =
             members.iter().position(|&pe| pe == engine.rank).expect("only members make a team");
-        let mut channel = engine.channels[slot].lock();
-        // SAFETY: both sync areas lie in the slot, which exists because its channel does.
-        let sync = |at, capacity| unsafe {
-            SyncArea::with_capacity(&**engine, slots + slot * SLOT_BYTES + at, capacity)
+        let (slot, timeout) = (engine.slot(index)?, TeamTimeout::default());
+        let sync = |(offset, capacity)| {
+            // SAFETY: both sync areas lie in the slot.
+            unsafe { SyncArea::new(&**engine, offset, capacity) }.map(|sync| sync.within(&timeout))
         };
         let members: Arc<[usize]> = members.into();
-        *channel = Some(Channel::new(
+        *engine.channels[index].lock() = Some(Channel::new(
             &engine.transport,
-            sync(STREAM_SYNC, SyncArea::CAPACITY)?.on_stream(),
+            sync(slot.stream_sync)?.on_stream(),
             members.clone(),
             rank,
-            staging_of(slots, slot),
+            slot.staging.clone(),
         ));
-        Ok(Arc::new(Self {
-            engine: engine.clone(),
-            members,
-            slots,
-            slot,
-            sync: Lock::new(sync(HOST_SYNC, HOST_CAPACITY)?),
-        }))
+        // SAFETY: the slot has a mailbox for each PE.
+        unsafe { engine.fill(slot.mailboxes, members.len() * MAILBOX_BYTES, &[0]) }?;
+        *engine.mailboxes[index].lock() = Some(Arc::new(Mailboxes {
+            offset: slot.mailboxes,
+            members: members.clone(),
+            rank,
+            timeout: timeout.clone(),
+            busy: Lock::default(),
+        }));
+        let sync = Lock::new(sync(slot.host_sync)?);
+        Ok(Arc::new(Self { engine: engine.clone(), members, staging: slot.staging, timeout, sync }))
     }
 }
 
@@ -85,12 +90,13 @@ unsafe impl<T: Transport> Team for HostTeam<T> {
         &self.members
     }
 
-    fn rank_of(&self, pe: usize) -> Option<usize> {
-        self.members.binary_search(&pe).ok()
+    fn set_timeout(&self, timeout: Duration) -> Result<()> {
+        self.timeout.set(timeout);
+        Ok(())
     }
 
     fn staging(&self) -> Range<usize> {
-        staging_of(self.slots, self.slot)
+        self.staging.clone()
     }
 
     /// In a large team a few members work for all, so the data must be where they can reach it.
@@ -133,6 +139,6 @@ unsafe impl<T: Transport> Team for HostTeam<T> {
             return Ok(None);
         }
         // SAFETY: the caller says that the slot is free, and the members are some of ours.
-        Ok(Some(unsafe { Self::new(&self.engine, self.slots, slot, members) }?))
+        Ok(Some(unsafe { Self::new(&self.engine, slot, &members) }?))
     }
 }

@@ -13,7 +13,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use super::Transport;
 use super::collectives::Channel;
 use super::engine::Engine;
-use crate::backend::{AnyCollective, Collective, CollectiveKind, Place};
+use crate::backend::{AnyCollective, Collective, CollectiveKind, Parts, Place, Sizes};
 use crate::{Error, Result};
 
 fn check(pe: usize, operand: &'static str, total: u64, capacity: usize) -> Result<()> {
@@ -21,6 +21,10 @@ fn check(pe: usize, operand: &'static str, total: u64, capacity: usize) -> Resul
         capacity if total > capacity => Err(Error::Counts { pe, operand, total, capacity }),
         _ => Ok(()),
     }
+}
+
+fn is_shared(any: &AnyCollective) -> bool {
+    any.sizes().is_some_and(|sizes| sizes.is_shared)
 }
 
 /// One member's source, in bytes, as this member sees it.
@@ -98,17 +102,23 @@ impl<T: Transport> Engine<T> {
 
     /// Offers the source's capacity, a zero, and where each part ends.
     pub(super) unsafe fn offer_counts(&self, channel: &Channel, any: &AnyCollective) -> Result<()> {
-        let (send_counts, _) = any.counts.expect("it is an all-to-all-v");
         let mut words = vec![0_u64; 2 + channel.members.len()];
         if size_of_val(&words[..]) > channel.scratch.len() {
             let most = channel.scratch.len() / 8 - 2;
             let reason =
-                format!("with views, a team can have {most} members; pass symmetric buffers");
+                format!("a team can have {most} members, unless it is an all_to_all_v of buffers");
             return Err(Error::invalid(any.operation(), reason));
         }
-        // SAFETY: there is a count for each member.
-        unsafe { self.read(cast_slice_mut(&mut words[2..]), send_counts) }?;
-        (2..words.len()).for_each(|at| words[at] = words[at].saturating_add(words[at - 1]));
+        match any.parts.as_ref().expect("it is an all-to-all-v") {
+            Parts::Counted { sent, .. } => {
+                // SAFETY: there is a count for each member.
+                unsafe { self.read(cast_slice_mut(&mut words[2..]), *sent) }?
+            }
+            Parts::Known(sizes) => words[2..].copy_from_slice(&sizes.sent),
+        }
+        if !is_shared(any) {
+            (2..words.len()).for_each(|at| words[at] = words[at].saturating_add(words[at - 1]));
+        }
         words[0] = any.call.count as u64;
         // SAFETY: they fit in the scratch.
         unsafe { self.start_write(self.own(channel.scratch.start), cast_slice(&words)) }
@@ -119,8 +129,9 @@ impl<T: Transport> Engine<T> {
     unsafe fn take_counts(
         &self,
         channel: &mut Channel,
-        call: &Collective,
+        any: &AnyCollective,
     ) -> Result<(Vec<Source>, Vec<u64>)> {
+        let call = &any.call;
         let CollectiveKind::AllToAllV { capacity, .. } = call.kind else {
             unreachable!("no other has counts")
         };
@@ -135,6 +146,7 @@ impl<T: Transport> Engine<T> {
             let part = |of: usize| two_words(pe, channel.scratch.start + 8 * (1 + of));
             let [room, _] = two_words(pe, channel.scratch.start)?;
             let ([start, end], [_, pivot]) = (part(channel.rank)?, part(member)?);
+            let [start, pivot] = if is_shared(any) { [0, 0] } else { [start, pivot] };
             let [_, total] = part(channel.members.len() - 1)?;
             check(pe, "source", total, if pe == self.rank { call.count } else { room as usize })?;
             let [total, pivot, dst] = [total, pivot, received].map(bytes);
@@ -142,12 +154,23 @@ impl<T: Transport> Engine<T> {
             counts.push(end - start);
             received = received.saturating_add(end - start);
         }
+        // The first member whose part is not what this one expects, if any, and both sizes.
+        let expected = any.sizes().map_or(&counts, |sizes| &sizes.expected);
+        let odd =
+            counts.iter().zip(expected).position(|(sent, expected)| sent != expected).unwrap_or(0);
+        let verdict = [odd as u64, counts[odd], expected[odd], received, capacity as u64];
         let payload = channel.sync.next_payload();
         // SAFETY: they fit in the sync area's record.
-        unsafe { self.start_write(self.own(payload), cast_slice(&[received, capacity as u64])) }?;
+        unsafe { self.start_write(self.own(payload), cast_slice(&verdict)) }?;
         self.meet_again(channel, call)?;
         for &pe in channel.members.iter() {
-            let [total, capacity] = two_words(pe, payload)?;
+            let mut verdict = [0_u64; 5];
+            // SAFETY: every member has written those.
+            unsafe { self.transport.get(pe, payload, cast_slice_mut(&mut verdict)) }?;
+            let [odd, sent, expected, total, capacity] = verdict;
+            if sent != expected {
+                return Err(Sizes::mismatch((channel.members[odd as usize], sent), (pe, expected)));
+            }
             check(pe, "destination", total, capacity as usize)?;
         }
         Ok((sources, counts))
@@ -159,39 +182,49 @@ impl<T: Transport> Engine<T> {
         channel: &mut Channel,
         any: &AnyCollective,
     ) -> Result<()> {
-        let (_, recv_counts) = any.counts.expect("it is an all-to-all-v");
         // SAFETY: the caller's promise is the same.
-        let (sources, counts) = unsafe { self.take_counts(channel, &any.call) }?;
+        let (sources, counts) = unsafe { self.take_counts(channel, any) }?;
+        // A member offers in one half while the others take from the other.
         let (own, scratch, room) =
-            (&sources[channel.rank], channel.scratch.start, channel.scratch.len());
+            (&sources[channel.rank], channel.scratch.start, channel.scratch.len() / 2);
         // SAFETY: only parts and windows are passed, whose totals were checked against the buffers.
         let copy = |dst, src, bytes: Range<usize>| unsafe {
             if bytes.is_empty() { Ok(()) } else { self.start_copy(dst, src, bytes.len()) }
         };
-        let offered = |pe, at| Place::Heap { pe, offset: scratch + at };
-        copy(any.dst.advanced(own.dst), any.src.advanced(own.part.start), own.part.clone())?;
-        for round in 0..sources.iter().map(|source| source.total.div_ceil(room)).fold(0, usize::max)
-        {
+        let offered =
+            |pe, round: usize, at| Place::Heap { pe, offset: scratch + round % 2 * room + at };
+        if !any.call.in_place {
+            copy(any.dst.advanced(own.dst), any.src.advanced(own.part.start), own.part.clone())?;
+        }
+        let kept = if is_shared(any) { 0..0 } else { own.part.clone() };
+        let offer = |round| {
             let Range { start, end } = own.window(round, room);
-            for bytes in [start..end.min(own.part.start), start.max(own.part.end)..end] {
-                copy(
-                    offered(self.rank, bytes.start - start),
-                    any.src.advanced(bytes.start),
-                    bytes,
-                )?;
-            }
-            self.meet_again(channel, &any.call)?;
+            [start..end.min(kept.start), start.max(kept.end)..end].into_iter().try_for_each(
+                |bytes| {
+                    let to = offered(self.rank, round, bytes.start - start);
+                    copy(to, any.src.advanced(bytes.start), bytes)
+                },
+            )
+        };
+        let rounds = sources.iter().map(|source| source.total.div_ceil(room)).fold(0, usize::max);
+        if rounds > 0 {
+            offer(0).and_then(|()| self.meet_again(channel, &any.call))?;
+        }
+        for round in 0..rounds {
+            offer(round + 1)?;
             for (member, pe) in channel.staggered(channel.rank).skip(1) {
                 let source @ Source { part, .. } = &sources[member];
                 let window = source.window(round, room);
                 let bytes = window.start.max(part.start)..window.end.min(part.end);
                 let dst = any.dst.advanced(source.dst + (bytes.start - part.start));
-                copy(dst, offered(pe, bytes.start - window.start), bytes)?;
+                copy(dst, offered(pe, round, bytes.start - window.start), bytes)?;
             }
             self.meet_again(channel, &any.call)?;
         }
-        // SAFETY: there is a count for each member.
-        unsafe { self.start_write(recv_counts, cast_slice(&counts)) }?;
+        if let Some(Parts::Counted { received, .. }) = any.parts {
+            // SAFETY: there is a count for each member.
+            unsafe { self.start_write(received, cast_slice(&counts)) }?;
+        }
         self.land(channel)
     }
 }

@@ -9,8 +9,11 @@ mod neighbours;
 mod norm;
 mod poll;
 mod private;
+mod rendezvous;
 mod room;
 mod sync_area;
+mod team_timeout;
+pub(crate) mod wait_hook;
 mod wire;
 
 use std::hash::{BuildHasher, Hash};
@@ -24,13 +27,17 @@ pub use neighbours::Neighbours;
 pub use norm::{Normaliser, Places};
 pub use poll::Poller;
 pub use private::alloc_on_host;
+pub use rendezvous::{Rendezvous, different_members};
 pub use sync_area::SyncArea;
+pub use team_timeout::TeamTimeout;
 pub use wire::Wire;
 
+pub use crate::backend::message::ENVELOPE_SIZE_BITS;
 pub use crate::backend::provider::{Registration, Wrapped};
 pub use crate::backend::signature::{PLACEMENT_WORDS, with_placement};
 use crate::backend::{Atomic, Scope, Site, Wait};
 pub use crate::reduce::Reducer;
+pub use crate::reduce_op::{Scale, arithmetic, code_of};
 pub use crate::settings::{bytes as parse_bytes, number as parse_number, variables};
 use crate::{AtomicOp, Error, Operation, Result};
 pub use room::{Room, available_memory};
@@ -50,7 +57,10 @@ pub fn is_internal(site: Site) -> bool {
 #[inline]
 pub fn is_bookkeeping(operation: Operation) -> bool {
     use Operation as O;
-    matches!(operation, O::Start | O::Finish | O::Alloc | O::Free | O::Split | O::Destroy)
+    matches!(
+        operation,
+        O::Start | O::Finish | O::Alloc | O::Free | O::Split | O::TeamOf | O::Destroy
+    )
 }
 
 /// A hash that is the same in every process, which `DefaultHasher` does not promise.

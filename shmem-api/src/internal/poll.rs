@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 use std::{hint, thread};
 
+use super::wait_hook;
 use crate::Result;
 
 const SPINS: u32 = 500;
@@ -66,7 +67,8 @@ impl Poller {
                 Some(left) if waited > YIELD_FOR => {
                     let shortest = YIELD_FOR * self.crowding;
                     let longest = LONGEST_SLEEP * self.crowding.max(1);
-                    thread::sleep((waited / 16).clamp(shortest, longest).min(left))
+                    thread::sleep((waited / 16).clamp(shortest, longest).min(left));
+                    wait_hook::call();
                 }
                 _ => thread::yield_now(),
             }

@@ -74,6 +74,8 @@ macro_rules! settings {
 }
 
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
+pub(crate) const TIMEOUTS: std::ops::RangeInclusive<Duration> =
+    Duration::from_millis(1)..=LONGEST_TIMEOUT;
 
 settings! {
     /// Which backend runs the job. `anyshmem info` lists them.
@@ -90,15 +92,15 @@ settings! {
     |text| optional(text, bytes), "a size above zero, such as 512M, 512MiB or 1.5g, or none",
     |size| *size != Some(0);
 
-    /// How long any wait for a peer may last.
+    /// How long any wait for a peer may last, except on a team that has its own timeout.
     "SHMEM_TIMEOUT" ("10 minutes") => timeout: Duration = Duration::from_secs(600),
     duration, "a time from 1ms to a year, such as 30 (seconds), 500ms, 10min, 1h30m or 01:30:00",
-    |time| (Duration::from_millis(1)..=LONGEST_TIMEOUT).contains(time);
+    |time| TIMEOUTS.contains(time);
 
-    /// How many split teams can exist at once. Disjoint teams of one `split_2d` count once. Each
-    /// takes 6.3 MiB of a GPU's memory.
-    "SHMEM_MAX_TEAMS" ("24") => max_teams: usize = 24,
-    count, "a whole number from 0 to 256", |n| *n <= 256;
+    /// How many teams can exist at once, beside the built-in ones. Disjoint teams count once. Each after the first 16
+    /// takes 0.22 MiB of a GPU's memory.
+    "SHMEM_MAX_TEAMS" ("256") => max_teams: usize = 256,
+    count, "a whole number from 0 to 1024", |n| *n <= 1024;
 
     /// Whether a GPU uses its vendor's collectives even where ours would do.
     "SHMEM_COLLECTIVES" ("auto") => collectives: Collectives = Collectives::Auto,

@@ -1,17 +1,21 @@
 //! Handles to teams, and ranks within them.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, AtomicU64};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::backend::{Event, Scope};
+use crate::backend::{Event, Route, Scope};
+use crate::internal::TeamTimeout;
+use crate::settings::TIMEOUTS;
 use crate::typed::world::World;
 use crate::typed::world::lease::{Lease, Resource};
 use crate::typed::world::timeline::NO_STREAM;
-use crate::{Error, Result, Team};
+use crate::{Error, Operation, Result, Team};
 
 /// A rank within a team. World ranks are plain `usize`, so the two cannot be mixed up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -25,8 +29,8 @@ impl fmt::Display for TeamRank {
 
 /// A PE's handle to a team that it is a member of.
 ///
-/// Clones share the team. Dropping never communicates: the team's slot is reused by a later split,
-/// of a parent that has all its members, once each of them has dropped its last handle.
+/// Clones share the team. Dropping never communicates: once each member has dropped its last handle,
+/// the team's slot is reused when all of them next take part in one split or [`team_of`](crate::Pe::team_of).
 ///
 /// ```
 /// # use anyshmem::TeamRank;
@@ -47,6 +51,7 @@ pub struct PeTeam {
     pub(crate) turns: Arc<Turns>,
     team: Arc<dyn Team>,
     rank: usize,
+    timeout: TeamTimeout,
 }
 
 impl PeTeam {
@@ -61,7 +66,14 @@ impl PeTeam {
             call: "making a team",
             message: format!("the backend gave PE {pe} the team of {:?}", team.members()),
         })?;
-        Ok(Self { lease, slot, turns: Arc::new(Turns::new()), team, rank })
+        Ok(Self {
+            lease,
+            slot,
+            turns: Arc::new(Turns::new()),
+            team,
+            rank,
+            timeout: TeamTimeout::default(),
+        })
     }
 
     /// This PE's rank in the team (`shmem_team_my_pe`).
@@ -106,6 +118,36 @@ impl PeTeam {
         Ok(other.rank_of(self.world_rank(rank)?))
     }
 
+    /// Bounds this PE's waits for the team's members, on the host and on streams, in place of `SHMEM_TIMEOUT`.
+    ///
+    /// Not collective. It holds for all handles to the team, and for waits that begin later, in graphs too.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// anyshmem::mock::run(2, |pe| {
+    ///     let team = pe.team_of(&[1, 0])?;
+    ///     assert_eq!(team.timeout(), None);
+    ///     team.set_timeout(Duration::from_secs(30))?;
+    ///     assert_eq!(team.timeout(), Some(Duration::from_secs(30)));
+    ///     pe.barrier(&team)
+    /// });
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] unless it is from a millisecond to a year, or [`Error::Unsupported`].
+    pub fn set_timeout(&self, timeout: Duration) -> Result<()> {
+        check_timeout(timeout)?;
+        self.lease.world.check()?;
+        self.lease.world.escalate(self.team.set_timeout(timeout))?;
+        self.timeout.set(timeout);
+        Ok(())
+    }
+
+    /// The team's own timeout. Without one, `SHMEM_TIMEOUT` holds.
+    pub fn timeout(&self) -> Option<Duration> {
+        self.timeout.get()
+    }
+
     pub(crate) fn backend(&self) -> &dyn Team {
         &*self.team
     }
@@ -117,7 +159,17 @@ impl PeTeam {
     }
 }
 
-/// Where the team's last collective was queued, which all its handles share.
+pub(crate) fn check_timeout(timeout: Duration) -> Result<()> {
+    if TIMEOUTS.contains(&timeout) {
+        return Ok(());
+    }
+    let reason = format!("the timeout is {timeout:?}, but must be from 1ms to a year");
+    Err(Error::invalid(Operation::TeamOf, reason))
+}
+
+type LastMessage = (u64, Arc<dyn Event>);
+
+/// Where the team's last collective and messages were queued, which all its handles share.
 pub(crate) struct Turns {
     /// The number of the stream that had the last turn, unless one is being queued.
     pub stream: AtomicU64,
@@ -125,12 +177,14 @@ pub(crate) struct Turns {
     pub site: AtomicPtr<Location<'static>>,
     /// The end of the last turn that the backend does not count by itself.
     pub end: Mutex<Option<Arc<dyn Event>>>,
+    /// For each route that has been used: the number of its last message's stream, and that message's end.
+    pub routes: Mutex<BTreeMap<Route, LastMessage>>,
 }
 
 impl Turns {
     pub fn new() -> Self {
         let site = AtomicPtr::new(std::ptr::from_ref(Location::caller()).cast_mut());
-        Self { stream: NO_STREAM.into(), site, end: Mutex::default() }
+        Self { stream: NO_STREAM.into(), site, end: Mutex::default(), routes: Mutex::default() }
     }
 }
 

@@ -1,17 +1,18 @@
 //! The collectives that move data, and the sweeps over sizes that reductions use too.
 
 use shmem_api::Operation::{AllGather, AllToAll, Broadcast, Sync};
-use shmem_api::{DType, PeTeam, Result, Shmem, SignalOp};
+use shmem_api::{DType, Error, PeTeam, Result, Shmem, SignalOp, TeamRank};
 
 use super::{Pixel, Token};
 use crate::batch::{Batch, Call, Kind, Placing};
 use crate::case::cases;
-use crate::tester::Tester;
+use crate::tester::{Tester, refused};
 
 cases! {
     a_host_barrier_holds_until_the_last_pe_arrives,
     a_sync_holds_until_the_last_pe_arrives: needs([Sync]),
     the_host_gathers_any_length,
+    the_host_broadcasts_any_length,
     broadcast_works_from_every_root: needs([Broadcast]),
     broadcast_works_at_every_size: needs([Broadcast]),
     all_gather_works_at_every_size: needs([AllGather]),
@@ -102,6 +103,25 @@ fn the_host_gathers_any_length(pe: &Tester<impl Shmem>) -> Result<()> {
         let all = pe.all_gather(pe.world(), &mine)?;
         pe.check_eq("the gathered length", all.len(), len * pe.n_pes());
         pe.check_each(format_args!("{len} from each PE"), &all, |at| token(at / len, at % len));
+    }
+    Ok(())
+}
+
+fn the_host_broadcasts_any_length(pe: &Tester<impl Shmem>) -> Result<()> {
+    let (odd, pixel) =
+        (pe.odd_pes()?, |pe: usize, at: usize| [pe as u8, at as u8, !(at >> 8) as u8]);
+    for team in odd.iter().chain([pe.world()]) {
+        for (turn, len) in [0, 1, 67, 25_001].into_iter().enumerate() {
+            let root = TeamRank(turn % team.size());
+            let mut values: Vec<Pixel> = (0..len).map(|at| pixel(pe.rank(), at)).collect();
+            pe.broadcast(team, &mut values, root)?;
+            pe.check_each("the root's pixels", &values, |at| pixel(team.members()[root.0], at));
+        }
+        refused!(
+            pe,
+            pe.broadcast(team, &mut [0_u8], TeamRank(team.size())),
+            Error::NoSuchPe { .. }
+        );
     }
     Ok(())
 }

@@ -1,14 +1,17 @@
 //! Faults that end the world. Each must give an error that says what happened, on every PE, and
 //! from then on.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use shmem_api::Operation::{AllGather, AllReduce, AllReduceRmsNorm, AllToAllV, Broadcast, Graph};
+use shmem_api::Operation::{
+    AllGather, AllReduce, AllReduceRmsNorm, AllToAllV, Broadcast, Graph, Reduce, SendRecv, TeamOf,
+};
 use shmem_api::{
-    Buffer, Cmp, Device, Error, PeStream, ReduceOp, Result, RmsNorm, Shmem, Signal, SignalOp,
-    TeamRank,
+    Buffer, Cmp, Device, Error, PeStream, PeTeam, ReduceOp, Result, RmsNorm, Shmem, Signal,
+    SignalOp, TeamRank,
 };
 
+use super::sized::MOVES;
 use super::uneven::takes_views;
 use crate::case::Setup::ShortTimeout;
 use crate::case::cases;
@@ -27,7 +30,12 @@ cases! {
     counts_that_pick_different_algorithms_are_named: full() breaks_a_collective() needs([AllReduce]),
     different_types_are_named: full() breaks_a_collective() needs([AllReduce]),
     different_operators_are_named: full() breaks_a_collective() needs([AllReduce]),
+    different_factors_are_named: full() breaks_a_collective() needs([AllReduce]),
     different_roots_are_named: full() breaks_a_collective() needs([Broadcast]),
+    different_roots_of_a_reduce_are_named: full() breaks_a_collective() needs([Reduce]),
+    different_roots_on_the_host_are_named: full() ends_world() pes(2),
+    different_sizes_of_a_part_are_named_and_nothing_is_written: full() breaks_a_collective() needs(MOVES),
+    different_sizes_of_a_gathered_part_are_named: full() breaks_a_collective() needs(MOVES),
     different_offsets_are_named: full() breaks_a_collective() needs([AllGather]),
     different_ordinary_lengths_are_named: full() breaks_a_collective() needs([AllReduce]),
     ordinary_counts_that_pick_different_algorithms_are_named: full() breaks_a_collective() needs([AllReduce]),
@@ -38,6 +46,14 @@ cases! {
     a_mismatch_in_a_graph_is_named: full() breaks_a_collective() needs([Graph]),
     a_mismatch_in_a_team_reaches_outsiders: full() breaks_a_collective() pes(3),
     different_host_collectives_are_named: full() ends_world() pes(2),
+    different_lists_of_members_are_named: full() ends_world() pes(2) needs([TeamOf]),
+    a_pe_that_never_comes_to_its_team_is_named: full() ends_world() pes(2) needs([TeamOf]),
+    a_teams_timeout_bounds_its_streams: full() breaks_a_collective() needs([TeamOf, AllReduce]),
+    a_teams_timeout_bounds_its_hosts: full() ends_world() pes(2) needs([TeamOf]),
+    messages_of_different_lengths_are_named: full() ends_world() pes(2) needs([SendRecv]),
+    messages_of_different_types_are_named: full() ends_world() pes(2) needs([SendRecv]),
+    a_receiver_that_never_comes_is_named: full() ends_world() pes(2) needs([TeamOf, SendRecv]),
+    a_sender_that_never_comes_is_named: full() ends_world() pes(2) needs([TeamOf, SendRecv]),
     a_pe_that_misses_a_collective_is_named: setup(ShortTimeout) breaks_a_collective() needs([AllReduce]),
     a_stream_that_waits_too_long_times_out: setup(ShortTimeout) ends_world(),
     a_pe_that_misses_a_host_barrier_is_named: full() setup(ShortTimeout) ends_world() pes(2),
@@ -237,10 +253,62 @@ fn different_operators_are_named(pe: &Tester<impl Shmem>) -> Result<()> {
     })
 }
 
+fn different_factors_are_named(pe: &Tester<impl Shmem>) -> Result<()> {
+    mismatch(pe, &["(sum times 0.1) of", "(sum times -0.1) of"], |stream, all, is_odd| {
+        let (floats, factor) = (all.cast::<f32>()?, if is_odd { 0.1 } else { -0.1 });
+        stream.all_reduce(pe.world(), &floats, &floats, ReduceOp::scaled_sum(factor))
+    })
+}
+
 fn different_roots_are_named(pe: &Tester<impl Shmem>) -> Result<()> {
     mismatch(pe, &["root 0", "root 1"], |stream, all, is_odd| {
         let values = all.slice(..8)?;
         stream.broadcast(pe.world(), &values, &values, TeamRank(usize::from(!is_odd)))
+    })
+}
+
+fn different_roots_of_a_reduce_are_named(pe: &Tester<impl Shmem>) -> Result<()> {
+    mismatch(pe, &["reduce (sum) of 200000 x u32 with root 0", "root 1"], |stream, all, is_odd| {
+        stream.reduce(pe.world(), Some(all), all, SUM, TeamRank(usize::from(!is_odd)))
+    })
+}
+
+fn different_roots_on_the_host_are_named(pe: &Tester<impl Shmem>) -> Result<()> {
+    mismatch(pe, &["root 0", "root 1"], |_, _, is_odd| {
+        pe.broadcast(pe.world(), &mut [7_u32], TeamRank(usize::from(!is_odd)))
+    })
+}
+
+/// Each member sends each 10 elements, but PE 0 expects one less of PE 1.
+#[track_caller]
+fn unequal_sizes(
+    pe: &Tester<impl Shmem>,
+    queue: impl FnOnce(&PeStream, &Buffer<u32>, &[usize], &Buffer<u32>) -> Result<()>,
+) -> Result<()> {
+    if !takes_views(pe)? {
+        return Ok(());
+    }
+    let mut sizes = vec![10; pe.n_pes()];
+    sizes[1] -= usize::from(pe.rank() == 0);
+    let dst = pe.alloc::<u32>(10 * pe.n_pes())?.slice(..sizes.iter().sum::<usize>())?;
+    let words = &["PE 1 sends 10 elements to PE 0, which expects 9"];
+    leaves_zeros(pe, &dst, || {
+        mismatch(pe, words, |stream, all, _| queue(stream, &dst, &sizes, all))
+    })
+}
+
+fn different_sizes_of_a_part_are_named_and_nothing_is_written(
+    pe: &Tester<impl Shmem>,
+) -> Result<()> {
+    let n = pe.n_pes();
+    unequal_sizes(pe, |stream, dst, expected, all| {
+        stream.all_to_all_uneven(pe.world(), dst, expected, &all.slice(..10 * n)?, &vec![10; n])
+    })
+}
+
+fn different_sizes_of_a_gathered_part_are_named(pe: &Tester<impl Shmem>) -> Result<()> {
+    unequal_sizes(pe, |stream, dst, sizes, all| {
+        stream.all_gather_uneven(pe.world(), dst, &all.slice(..10)?, sizes)
     })
 }
 
@@ -418,6 +486,110 @@ fn a_pe_that_misses_a_collective_is_named(pe: &Tester<impl Shmem>) -> Result<()>
 
 fn a_pe_that_misses_a_host_barrier_is_named(pe: &Tester<impl Shmem>) -> Result<()> {
     one_pe_is_missing(pe, |_| pe.world_barrier())
+}
+
+/// Holds PE 0 back until the others have left the collective calls before this, which its fault would fail.
+fn go_last(pe: &Tester<impl Shmem>, ready: &Signal) -> Result<()> {
+    match pe.rank() {
+        0 => pe.wait_until(ready, Cmp::Eq(pe.n_pes() as u64 - 1), Duration::MAX).map(drop),
+        _ => pe.send_signal(ready, SignalOp::Add(1), 0),
+    }
+}
+
+fn different_lists_of_members_are_named(pe: &Tester<impl Shmem>) -> Result<()> {
+    let (never, ready) = (pe.signal()?, pe.signal()?);
+    mismatch(pe, &["PE 0 entered team_of([0, 1])", "PE 1 entered team_of([1, 0])"], |_, _, _| {
+        go_last(pe, &ready)?;
+        match pe.rank() {
+            me @ (0 | 1) => pe.team_of(&[me, 1 - me]).map(drop),
+            _ => await_failure(pe, &never),
+        }
+    })
+}
+
+/// Far below `SHMEM_TIMEOUT`.
+const TEAM_TIMEOUT: Duration = Duration::from_millis(300);
+
+/// PE 0 calls `enter`, and must give up on PE 1 after [`TEAM_TIMEOUT`].
+#[track_caller]
+fn outlasts_its_team(
+    pe: &Tester<impl Shmem>,
+    enter: impl FnOnce(&PeStream) -> Result<()>,
+) -> Result<()> {
+    let (stream, never, ready) = (pe.stream()?, pe.signal()?, pe.signal()?);
+    let (waited, start) = (go_last(pe, &ready), Instant::now());
+    let result = waited
+        .and_then(|()| if pe.rank() == 0 { enter(&stream) } else { await_failure(pe, &never) });
+    pe.check(start.elapsed() < pe.settings.timeout.max(10 * TEAM_TIMEOUT), "it took SHMEM_TIMEOUT");
+    let names_it = |error: &Error| matches!(error, Error::Timeout { missing, after: TEAM_TIMEOUT, .. } if missing[..] == [1]);
+    check_fatal(pe, &stream, result, stuck(pe, "PE 1 has not arrived".into(), names_it))
+}
+
+/// The team of PEs 1 and 0, with [`TEAM_TIMEOUT`].
+fn impatient_pair(pe: &Tester<impl Shmem>) -> Result<PeTeam> {
+    let team = if pe.rank() < 2 { pe.team_of(&[1, 0])? } else { pe.team_of(&[pe.rank()])? };
+    team.set_timeout(TEAM_TIMEOUT).map(|()| team)
+}
+
+fn a_pe_that_never_comes_to_its_team_is_named(pe: &Tester<impl Shmem>) -> Result<()> {
+    outlasts_its_team(pe, |_| pe.team_of_within(&[1, 0], TEAM_TIMEOUT).map(drop))
+}
+
+fn a_teams_timeout_bounds_its_streams(pe: &Tester<impl Shmem>) -> Result<()> {
+    let (team, values) = (impatient_pair(pe)?, pe.alloc::<f32>(100)?);
+    outlasts_its_team(pe, |stream| {
+        stream.all_reduce(&team, &values, &values, SUM).and_then(|()| stream.synchronize())
+    })
+}
+
+fn a_teams_timeout_bounds_its_hosts(pe: &Tester<impl Shmem>) -> Result<()> {
+    let team = impatient_pair(pe)?;
+    outlasts_its_team(pe, |_| pe.barrier(&team))
+}
+
+/// PE 1 sends 100,000 `u32`, and PE 0 calls `receive`.
+#[track_caller]
+fn unequal_messages(
+    pe: &Tester<impl Shmem>,
+    words: &'static [&str],
+    receive: impl FnOnce(&PeStream, &Buffer<u32>) -> Result<()>,
+) -> Result<()> {
+    let (never, ready, dst) = (pe.signal()?, pe.signal()?, pe.alloc::<u32>(100_001)?);
+    leaves_zeros(pe, &dst, || {
+        mismatch(pe, words, |stream, all, _| {
+            go_last(pe, &ready)?;
+            match pe.rank() {
+                0 => receive(stream, &dst),
+                1 => stream.send(pe.world(), &all.slice(..100_000)?, TeamRank(0)),
+                _ => await_failure(pe, &never),
+            }
+        })
+    })
+}
+
+fn messages_of_different_lengths_are_named(pe: &Tester<impl Shmem>) -> Result<()> {
+    let words = &["PE 1 entered send of 100000 x u32 to PE 0", "recv of 100001 x u32"];
+    unequal_messages(pe, words, |stream, dst| stream.recv(pe.world(), dst, TeamRank(1)))
+}
+
+fn messages_of_different_types_are_named(pe: &Tester<impl Shmem>) -> Result<()> {
+    unequal_messages(pe, &["100000 x u32", "400000 x u8"], |stream, dst| {
+        stream.recv(pe.world(), &dst.as_bytes().slice(..400_000)?, TeamRank(1))
+    })
+}
+
+fn a_receiver_that_never_comes_is_named(pe: &Tester<impl Shmem>) -> Result<()> {
+    let (team, values) = (impatient_pair(pe)?, pe.alloc::<f32>(100)?);
+    outlasts_its_team(pe, |stream| {
+        stream.send(&team, &values, TeamRank(0)).and_then(|()| stream.synchronize())
+    })
+}
+
+fn a_sender_that_never_comes_is_named(pe: &Tester<impl Shmem>) -> Result<()> {
+    let (team, values) = (impatient_pair(pe)?, pe.alloc::<f32>(100)?);
+    outlasts_its_team(pe, |stream| {
+        stream.recv(&team, &values, TeamRank(0)).and_then(|()| stream.synchronize())
+    })
 }
 
 fn is_timed_out_wait(error: &Error) -> bool {

@@ -1,7 +1,9 @@
 //! A world with a small heap, and room for few teams.
 
-use shmem_api::{Error, Result, Shmem, TeamRank};
+use shmem_api::Operation::{AllReduce, TeamOf};
+use shmem_api::{Error, ReduceOp, Result, Shmem, TeamRank};
 
+use super::any_teams::{backwards, if_member};
 use super::streams::Gated;
 use crate::case::Setup::Cramped;
 use crate::case::{FEW_TEAMS, SMALL_HEAP, cases};
@@ -15,6 +17,7 @@ cases! {
     a_broken_up_heap_does_not_wait_for_buffers_that_could_not_help: setup(Cramped),
     freed_neighbours_merge: setup(Cramped),
     the_team_limit_names_its_setting: setup(Cramped),
+    teams_are_made_and_given_up_without_end: setup(Cramped) needs([TeamOf, AllReduce]),
 }
 
 fn the_whole_capacity_can_be_allocated(pe: &Tester<impl Shmem>) -> Result<()> {
@@ -125,4 +128,29 @@ fn the_team_limit_names_its_setting(pe: &Tester<impl Shmem>) -> Result<()> {
         pe.check_each("the ranks gathered", &pe.all_gather(team, &[pe.rank()])?, |rank| rank);
     }
     Ok(())
+}
+
+/// There is room for only one more team. No pair has all the members of the one before it.
+fn teams_are_made_and_given_up_without_end(pe: &Tester<impl Shmem>) -> Result<()> {
+    let (value, stream, n) = (pe.alloc::<u64>(1)?, pe.stream()?, pe.n_pes());
+    let kept = (1..FEW_TEAMS).map(|_| pe.team_of(&backwards(pe))).collect::<Result<Vec<_>>>()?;
+    for round in 0..24 {
+        let (is_dropped, mut members) = (round >= 16, vec![round % n, (round + 1) % n]);
+        members.dedup();
+        let members = if is_dropped { backwards(pe) } else { members };
+        let Some(team) = if_member(pe, &members)? else { continue };
+        pe.write(&value, &[round as u64])?;
+        stream.all_reduce(&team, &value, &value, ReduceOp::Sum)?;
+        if round == 0 {
+            refused!(pe, pe.team_of(&members), Error::TeamLimit { limit: FEW_TEAMS, .. });
+        }
+        if is_dropped {
+            drop(team)
+        } else {
+            pe.destroy(team)?
+        }
+        stream.synchronize()?;
+        pe.check_eq("a team's sum", pe.to_vec(&value)?[0] as usize, round * members.len());
+    }
+    kept.into_iter().try_for_each(|team| pe.destroy(team))
 }

@@ -11,6 +11,7 @@ use crate::tester::{Tester, refused};
 
 cases! {
     the_host_reads_back_what_it_wrote,
+    a_cast_names_the_same_bytes_on_every_pe,
     new_buffers_are_zero_even_where_memory_is_reused,
     a_peers_new_buffer_can_be_written_at_once,
     one_pe_may_bring_values_to_an_allocation,
@@ -40,6 +41,21 @@ fn the_host_reads_back_what_it_wrote(pe: &Tester<impl Shmem>) -> Result<()> {
 
     let nested = pe.alloc_from(&[0_u32, 1, 2, 3, 4, 5, 6])?.slice(2..)?.slice(1..=2)?;
     pe.check_eq("a sub-range of a sub-range", pe.to_vec(&nested)?, vec![3, 4]);
+    Ok(())
+}
+
+fn a_cast_names_the_same_bytes_on_every_pe(pe: &Tester<impl Shmem>) -> Result<()> {
+    let (bytes, local) = (pe.alloc::<u8>(12)?, pe.alloc_local::<u32>(3)?);
+    pe.put(&bytes.slice(4..8)?.cast::<u16>()?, &[0x0201, 0x0403], pe.right())?;
+    pe.world_barrier()?;
+    pe.check_eq("the words", pe.to_vec(&bytes.cast::<u32>()?)?, vec![0, 0x0403_0201, 0]);
+    pe.write(&local.slice(1..)?.cast::<f32>()?, &[1.0, -0.0])?;
+    pe.check_eq("ordinary words", pe.to_vec(&local)?, vec![0, 0x3f80_0000, 1 << 31]);
+
+    refused!(pe, bytes.cast::<u64>(), Error::Invalid { .. }, "12 bytes", "u64");
+    refused!(pe, bytes.slice(2..6)?.cast::<f32>(), Error::Invalid { .. }, "aligned to 4");
+    refused!(pe, local.slice(1..)?.cast::<f64>(), Error::Invalid { .. }, "aligned to 8");
+    refused!(pe, local.cast::<()>(), Error::Invalid { .. }, "no size");
     Ok(())
 }
 

@@ -1,5 +1,6 @@
 //! The cases. Each is free of races under the memory model, and leaves nothing in flight.
 
+mod any_teams;
 mod atomics;
 mod collectives;
 mod drops;
@@ -9,12 +10,15 @@ mod host_memory;
 mod kernels;
 mod limits;
 mod memory;
+mod messages;
 mod norm;
 mod order;
 mod ordinary;
+mod ordinary_transfers;
 mod reductions;
 mod refusals;
 mod signals;
+mod sized;
 mod streams;
 mod stress;
 mod teams;
@@ -34,6 +38,7 @@ pub(crate) fn all<B: Shmem>() -> Vec<Case<B>> {
         memory::cases,
         host_memory::cases,
         transfers::cases,
+        ordinary_transfers::cases,
         signals::cases,
         atomics::cases,
         streams::cases,
@@ -42,7 +47,10 @@ pub(crate) fn all<B: Shmem>() -> Vec<Case<B>> {
         ordinary::cases,
         norm::cases,
         uneven::cases,
+        sized::cases,
         teams::cases,
+        any_teams::cases,
+        messages::cases,
         tensors::cases,
         graphs::cases,
         order::cases,

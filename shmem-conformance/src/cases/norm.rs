@@ -26,7 +26,7 @@ cases! {
 const TYPES: [DType; 3] = [Bf16, F16, F32];
 
 #[track_caller]
-fn check_problem(
+pub(super) fn check_problem(
     pe: &Tester<impl Shmem>,
     team: &PeTeam,
     problem: &Problem,

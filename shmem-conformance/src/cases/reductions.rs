@@ -1,11 +1,11 @@
 //! All-reduce and reduce-scatter: of symmetric buffers, of ordinary memory, and of host slices.
 
-use shmem_api::Operation::{AllReduce, ReduceScatter};
+use shmem_api::Operation::{AllReduce, Copy, ReduceScatter};
 use shmem_api::{DType, Element, ReduceOp, Result, Shmem, bf16, bytemuck};
 
 use super::collectives::{HUGE, check_large, sweep};
 use crate::arena::Arena;
-use crate::batch::{Batch, Call, Kind, Placing};
+use crate::batch::{Batch, Call, Except, Kind, Memory, Placing};
 use crate::case::cases;
 use crate::numbers::{Reduction, Values, operators, with_type};
 use crate::tester::Tester;
@@ -17,6 +17,7 @@ cases! {
     reduce_scatter_has_every_type_and_operator: needs([ReduceScatter]),
     special_floats_keep_their_meaning: needs([AllReduce, ReduceScatter]),
     halves_accumulate_in_f32: needs([AllReduce]),
+    averages_and_scaled_sums_have_the_same_bits_at_every_size: needs([AllReduce, Copy, ReduceScatter]),
     megabytes_are_reduced_whole: needs([AllReduce, ReduceScatter]),
     ordinary_memory_is_reduced_in_chunks: needs([AllReduce]),
     host_slices_have_every_type_and_operator,
@@ -81,6 +82,25 @@ fn halves_accumulate_in_f32(pe: &Tester<impl Shmem>) -> Result<()> {
         stream.all_reduce(pe.world(), &values, &values, SUM)?;
         stream.synchronize()?;
         pe.check_each("256 and a 1 from each other PE", &pe.to_vec(&values)?, |_| expected);
+    }
+    Ok(())
+}
+
+/// Aligned floats, for which a GPU has kernels of their own.
+fn averages_and_scaled_sums_have_the_same_bits_at_every_size(
+    pe: &Tester<impl Shmem>,
+) -> Result<()> {
+    let ops = [ReduceOp::Avg, ReduceOp::scaled_sum(1.0 / 7.0)];
+    for (turn, dtype) in [DType::Bf16, DType::F32, DType::F16].into_iter().enumerate() {
+        let mut calls = Vec::new();
+        for (index, kib) in [1, 200, 600].into_iter().enumerate() {
+            let (op, count) = (ops[(turn + index) % 2], (kib << 10) / dtype.size());
+            let part = (count / pe.n_pes()).next_multiple_of(8);
+            let scattered = Call::new(Kind::ReduceScatter(op), part, Placing::ALIGNED);
+            let whole = Call::new(Kind::AllReduce(op), count, Placing::IN_PLACE);
+            calls.extend([scattered.on(Memory::Ordinary, Except::Nobody), whole]);
+        }
+        Batch::check(pe, Some(pe.world()), dtype, &calls)?;
     }
     Ok(())
 }

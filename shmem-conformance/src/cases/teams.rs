@@ -32,7 +32,11 @@ fn each_collective() -> Vec<Call> {
 
 /// Checks who is in `team`, if this PE is, and runs each collective on it.
 #[track_caller]
-fn check_team(pe: &Tester<impl Shmem>, team: Option<&PeTeam>, members: &[usize]) -> Result<()> {
+pub(super) fn check_team(
+    pe: &Tester<impl Shmem>,
+    team: Option<&PeTeam>,
+    members: &[usize],
+) -> Result<()> {
     let rank = members.iter().position(|&member| member == pe.rank());
     let found = team.map(|team| (team.rank().0, team.size(), team.members()));
     pe.check_eq("rank, size and members", found, rank.map(|rank| (rank, members.len(), members)));
@@ -196,7 +200,7 @@ fn a_teams_barrier_completes_puts(pe: &Tester<impl Shmem>) -> Result<()> {
     stream.synchronize()
 }
 
-/// More teams than any backend has room for. They differ in their members and in how many
+/// More teams than a vendor has room for. They differ in their members and in how many
 /// collectives they run, so that what one leaves in a slot would mislead the next.
 fn a_slot_serves_one_team_after_another(pe: &Tester<impl Shmem>) -> Result<()> {
     let (src, dst, stream) = (pe.alloc::<u64>(3)?, pe.alloc::<u64>(3)?, pe.stream()?);

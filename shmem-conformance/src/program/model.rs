@@ -172,6 +172,9 @@ fn collective(kind: Kind, sources: &[Vec<u32>]) -> Vec<Vec<u32>> {
                 .zip(source)
                 .for_each(|(total, &value)| *total = combine(op, *total, value));
         }
+        if op == ReduceOp::Avg {
+            total.iter_mut().for_each(|total| *total /= size as u32);
+        }
         total
     };
     match kind {
@@ -190,7 +193,7 @@ fn collective(kind: Kind, sources: &[Vec<u32>]) -> Vec<Vec<u32>> {
 
 fn combine(op: ReduceOp, a: u32, b: u32) -> u32 {
     match op {
-        ReduceOp::Sum => a.wrapping_add(b),
+        ReduceOp::Sum | ReduceOp::Avg => a.wrapping_add(b),
         ReduceOp::Product => a.wrapping_mul(b),
         ReduceOp::Min => a.min(b),
         ReduceOp::Max => a.max(b),

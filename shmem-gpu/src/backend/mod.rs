@@ -26,6 +26,7 @@ pub use toolchain::Toolchain;
 use crate::collectives::Collectives;
 use crate::device::Context;
 use crate::failure::Health;
+use crate::messages::Messages;
 use crate::modules::Modules;
 use crate::one_sided::OneSided;
 use crate::vendor::Driver;
@@ -36,6 +37,7 @@ struct Gpu {
     health: Arc<Health>,
     modules: Modules,
     one_sided: Arc<OneSided>,
+    messages: Messages,
     collectives: Collectives,
     recycler: recycler::Recycler,
     registered: registered::Registered,

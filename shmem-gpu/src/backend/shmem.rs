@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytemuck::cast_slice_mut;
+use parking_lot::Mutex;
 use shmem_api::backend::{Atomic, Code, Module, Place, Scope, SignalUpdate, Site, Wait};
-use shmem_api::internal::{LastCall, Poller, Wire, scan_signals};
+use shmem_api::internal::{LastCall, Poller, Rendezvous, Wire, check_slot, scan_signals};
 use shmem_api::warnings::warn;
 use shmem_api::{Device, Error, Operation, Result, Shmem, Stream, Support, SymmetricAlloc, Team};
 
@@ -28,6 +29,7 @@ pub struct GpuShmem {
     pub(super) gpu: Arc<Gpu>,
     pub(super) heap: Heap,
     pub(super) teams: [Arc<GpuTeam>; Scope::SLOTS],
+    pub(super) rendezvous: Mutex<Rendezvous>,
 }
 
 impl fmt::Debug for GpuShmem {
@@ -65,6 +67,24 @@ unsafe impl Shmem for GpuShmem {
 
     fn team(&self, scope: Scope) -> Result<Arc<dyn Team>> {
         Ok(self.teams[scope as usize].clone())
+    }
+
+    unsafe fn rendezvous(
+        &self,
+        members: &[usize],
+        mine: &[u8],
+        all: &mut [u8],
+        timeout: Duration,
+        _: Site,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.rendezvous.lock().gather(&*self.gpu.health, members, mine, all, timeout) }
+    }
+
+    unsafe fn make_team(&self, members: &[usize], slot: usize) -> Result<Arc<dyn Team>> {
+        check_slot(slot, self.gpu.context.layout.slots.len())?;
+        // SAFETY: the caller's promise is the same.
+        Ok(unsafe { GpuTeam::new(&self.gpu, slot, members.into(), None, None) }?)
     }
 
     fn stream(&self) -> Result<Arc<dyn Stream>> {

@@ -2,11 +2,12 @@
 
 use crate::kernels::prelude;
 pub use crate::kernels::{vendor_definitions, vendor_shim};
-use crate::{collectives, device, one_sided};
+use crate::{collectives, device, messages, one_sided};
 
-/// Transfers, atomics, waits, and what surrounds the vendor's collectives. Every job needs these.
+/// Transfers, atomics, waits, messages, and what surrounds the vendor's collectives. Every job needs these.
 pub fn basic() -> String {
-    prelude() + &device::source() + &one_sided::source() + &collectives::basic_source()
+    let transfers = device::source() + &one_sided::source() + &messages::source(false);
+    prelude() + &transfers + &collectives::basic_source()
 }
 
 /// The name and source of each module that is loaded at the start: [`basic`], and then the collectives over
@@ -18,5 +19,5 @@ pub fn unlinked(tuned_sizes: &[usize]) -> Vec<(String, String)> {
 
 /// What needs the vendor's device calls, for [`Builder::linked`](crate::kernels::Builder::linked).
 pub fn linked() -> String {
-    one_sided::linked_source() + &collectives::linked_source()
+    one_sided::linked_source() + &messages::source(true) + &collectives::linked_source()
 }

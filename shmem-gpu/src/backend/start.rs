@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytemuck::{Zeroable, bytes_of, cast_slice};
 use parking_lot::{Mutex, RwLock};
 use shmem_api::backend::Scope;
-use shmem_api::internal::{Cache, SyncArea, Wire};
+use shmem_api::internal::{Cache, Rendezvous, SyncArea, Wire};
 use shmem_api::{Error, Result, Settings};
 
 use super::heap::Heap;
@@ -19,6 +19,7 @@ use crate::device::{Context, MemoryKernels, Teams};
 use crate::failure::Health;
 use crate::kernels::{Control, KernelTable};
 use crate::layout::{CONTROL_BASES, Layout};
+use crate::messages::Messages;
 use crate::modules::Modules;
 use crate::one_sided::OneSided;
 use crate::vendor::deadline::{COMPILING, Deadline};
@@ -48,7 +49,7 @@ pub unsafe fn start(
     let (basic, direct) = toolchain.load(&*driver, &cache, (rank, n_pes))?;
     let context = Arc::new(allocate_scratch(driver, library, &basic, settings)?);
     let health = Arc::new(Health::new(context.clone(), settings.timeout)?);
-    let mut sync_area = write_control_block(&health)?;
+    let (mut sync_area, rendezvous) = write_control_block(&health)?;
     health.host_barrier()?;
 
     let mut survey = Survey { health: &health, sync_area: &mut sync_area };
@@ -66,6 +67,7 @@ pub unsafe fn start(
 
     let one_sided = Arc::new(OneSided::new(context.clone(), &basic, &linked));
     let gpu = Arc::new(Gpu {
+        messages: Messages::new(one_sided.clone(), &basic, linked.as_ref().ok()),
         collectives: Collectives::new(one_sided.clone(), basic, direct.ok(), linked.ok(), forced),
         context,
         health,
@@ -79,7 +81,7 @@ pub unsafe fn start(
     let teams = GpuTeam::builtin(&gpu, sync_area).inspect_err(|error| gpu.health.fail(error))?;
     // Nobody may use a team before all its members have cleared its slot.
     gpu.health.host_barrier()?;
-    Ok(GpuShmem { heap: Heap(gpu.clone()), gpu, teams })
+    Ok(GpuShmem { heap: Heap(gpu.clone()), gpu, teams, rendezvous: Mutex::new(rendezvous) })
 }
 
 fn allocate_scratch(
@@ -94,7 +96,12 @@ fn allocate_scratch(
     let deadline =
         Deadline { pe: rank, waiting_for, after: settings.timeout.saturating_add(COMPILING) };
     let (mut slot, bytes) = (Ok(library), layout.bytes);
-    let base = deadline.lend(&mut slot, || None, move |library| library.malloc(bytes, 2 << 20))?;
+    // Kernels take the scratch's offsets as 32 bits.
+    let malloc = move |library: &mut dyn Library| match u32::try_from(bytes) {
+        Ok(_) => library.malloc(bytes, 2 << 20),
+        Err(_) => Ok(None),
+    };
+    let base = deadline.lend(&mut slot, || None, malloc)?;
     let library = slot?;
     let base = base.ok_or_else(|| Error::Launch {
         reason: format!(
@@ -121,8 +128,8 @@ fn allocate_scratch(
     })
 }
 
-/// Also makes the world's sync area.
-fn write_control_block(health: &Health) -> Result<SyncArea> {
+/// Also makes the world's sync area, and the rendezvous.
+fn write_control_block(health: &Health) -> Result<(SyncArea, Rendezvous)> {
     let context = &health.context;
     let control = Control {
         page: health.first.address,
@@ -138,7 +145,10 @@ fn write_control_block(health: &Health) -> Result<SyncArea> {
         health.post(0, &[0; CONTROL_BASES])?;
         health.post(0, bytes_of(&control))?;
         health.post(CONTROL_BASES, cast_slice(&bases))?;
-        SyncArea::new(health, context.layout.slots[Scope::World as usize].sync_area)
+        health.post(context.layout.claims.start, &vec![0; context.layout.claims.len()])?;
+        let (offset, capacity) = context.layout.slot(Scope::World as usize, bases.len()).sync_area;
+        let rendezvous = Rendezvous::new(health, context.layout.rendezvous, bases.len())?;
+        Ok((SyncArea::new(health, offset, capacity)?, rendezvous))
     }
 }
 

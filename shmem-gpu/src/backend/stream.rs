@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use shmem_api::backend::{
-    AnyCollective, Argument, Event, Graph, Kernel, Norm, Op, Place, Site, Turn,
+    AnyCollective, Argument, Event, Graph, Kernel, Message, Norm, Op, Place, Site, Turn,
 };
 use shmem_api::{Error, Grid, Operation, Result, Stream};
 
@@ -115,6 +115,20 @@ unsafe impl Stream for GpuStream {
         let _open = self.gpu.context.open()?;
         // SAFETY: the caller's promise is the same.
         unsafe { self.gpu.collectives.submit_norm(norm, dst, sums, turn, self.raw) }.map(|()| None)
+    }
+
+    unsafe fn submit_messages(&self, team: usize, batch: &[Message], _: Site) -> Result<()> {
+        let (Gpu { context, messages, collectives, .. }, on) = (&*self.gpu, self.raw);
+        let _open = context.open()?;
+        // The typed layer cannot order the streams of a capture of the program's.
+        let captured = if self.is_captured_by_owner() { batch } else { &[] };
+        let orders = || captured.iter().map(|message| (team, Some(message.route)));
+        // SAFETY: the caller's promise is the same.
+        unsafe {
+            orders().try_for_each(|order| collectives.turns.follow_in_capture(order, on))?;
+            messages.submit(team, batch, on)?;
+            orders().try_for_each(|order| collectives.turns.note_captured(order, on))
+        }
     }
 
     unsafe fn await_turns(&self, team: usize, _: Site) -> Result<()> {

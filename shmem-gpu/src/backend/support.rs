@@ -9,6 +9,8 @@ use crate::vendor::Atomics;
 
 struct Abilities {
     all_mapped: bool,
+    /// Whether every PE's kernels reach every other PE, by either route.
+    reaches_all: bool,
     /// Whether there are atomics, and whether the program's kernels compile, by either route.
     has_atomics: bool,
     has_kernels: bool,
@@ -25,17 +27,21 @@ impl Abilities {
             Op::Atomic => native_or(self.has_atomics, Support::Missing),
             Op::Kernel => native_or(self.has_kernels, Support::Missing),
             Op::PutStrided | Op::GetStrided => native_or(self.all_mapped, Support::Emulated),
+            Op::Send | Op::Recv | Op::SendRecv => native_or(self.reaches_all, Support::Missing),
             Op::Barrier | Op::Sync => planned(Kind::Barrier),
             Op::Broadcast => planned(Kind::Broadcast),
             Op::AllGather => planned(Kind::AllGather),
             Op::AllToAll => planned(Kind::AllToAll),
-            Op::AllToAllV => planned(Kind::AllToAllV),
+            Op::AllToAllV | Op::AllToAllUneven | Op::AllGatherUneven | Op::Scatter | Op::Gather => {
+                planned(Kind::AllToAllV)
+            }
             Op::ReduceScatter => planned(Kind::ReduceScatter),
-            Op::AllReduce | Op::AllReduceRmsNorm => planned(Kind::AllReduce),
+            Op::AllReduce | Op::AllReduceRmsNorm | Op::Reduce => planned(Kind::AllReduce),
             Op::Start
             | Op::Finish
             | Op::Alloc
             | Op::Free
+            | Op::Cast
             | Op::Read
             | Op::Write
             | Op::Fill
@@ -48,6 +54,7 @@ impl Abilities {
             | Op::Fence
             | Op::Quiet
             | Op::Split
+            | Op::TeamOf
             | Op::Destroy
             | Op::Event
             | Op::Synchronize
@@ -63,6 +70,7 @@ pub(super) fn support(gpu: &Gpu, operation: Operation) -> Support {
     let (topology, world) = (gpu.context.topology(), gpu.collectives.facts(&world));
     let abilities = Abilities {
         all_mapped: gpu.context.bases.iter().all(Option::is_some),
+        reaches_all: world.is_linked || topology.neighbours.are_mapped(&gpu.context.everyone()),
         has_atomics: topology.has_atomics || world.is_linked && topology.atomics == Atomics::All,
         has_kernels: topology.has_atomics && topology.has_direct_kernels || world.is_linked,
         world,
@@ -80,5 +88,6 @@ pub fn expected_support(operation: Operation, all_mapped: bool) -> Support {
         max_blocks: 1,
         ..TeamFacts::default()
     };
-    Abilities { all_mapped, has_atomics: true, has_kernels: true, world }.support(operation)
+    Abilities { all_mapped, reaches_all: true, has_atomics: true, has_kernels: true, world }
+        .support(operation)
 }

@@ -3,14 +3,16 @@
 use std::array;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use shmem_api::backend::{Scope, Signature, Site};
-use shmem_api::internal::{SyncArea, Wire, check_slot};
+use shmem_api::internal::{SyncArea, TeamTimeout, Wire, check_slot};
 use shmem_api::{DType, ReduceOp, Result, Team};
 
 use super::Gpu;
 use crate::device::{TeamState, VendorTeam};
+use crate::layout::VENDOR_TEAMS;
 use crate::vendor::RawTeam;
 
 pub(super) struct GpuTeam {
@@ -52,7 +54,7 @@ impl GpuTeam {
 
     /// # Safety
     /// The slot is free, and the members exist and include this PE.
-    unsafe fn new(
+    pub unsafe fn new(
         gpu: &Arc<Gpu>,
         slot: usize,
         members: Vec<usize>,
@@ -60,12 +62,16 @@ impl GpuTeam {
         sync_area: Option<SyncArea>,
     ) -> Result<Arc<Self>> {
         let Gpu { context, health, .. } = &**gpu;
-        let scratch = context.layout.slots[slot].clone();
+        let (scratch, timeout) = (context.layout.slot(slot, members.len()), TeamTimeout::default());
+        let (channel, (offset, capacity)) = (scratch.channel.start, scratch.sync_area);
         // SAFETY: all of this lies in the slot.
         let sync_area = unsafe {
-            health.host.clear(context.base + scratch.channel, scratch.members - scratch.channel)?;
+            health.host.clear(context.base + channel, scratch.staging.start - channel)?;
+            health.publish(scratch.timeout(), context.ticks(health.timeout))?;
             health.post(scratch.members, bytemuck::cast_slice(&members))?;
-            sync_area.map_or_else(|| SyncArea::new(&**health, scratch.sync_area), Ok)?
+            sync_area
+                .map_or_else(|| SyncArea::new(&**health, offset, capacity), Ok)?
+                .within(&timeout)
         };
         let rank = members.iter().position(|&pe| pe == context.rank).expect("this PE is a member");
         let base_of = |&pe: &usize| context.bases[pe].expect("a direct team's members are mapped");
@@ -83,6 +89,7 @@ impl GpuTeam {
             bases,
             has_links,
             vendor,
+            timeout,
             turns: 0.into(),
         });
         context.teams.insert(state.clone());
@@ -98,6 +105,13 @@ impl GpuTeam {
 unsafe impl Team for GpuTeam {
     fn members(&self) -> &[usize] {
         &self.state.members
+    }
+
+    fn set_timeout(&self, timeout: Duration) -> Result<()> {
+        let Gpu { context, health, .. } = &*self.gpu;
+        self.state.timeout.set(timeout);
+        // SAFETY: the word lies in the slot.
+        unsafe { health.publish(self.state.scratch.timeout(), context.ticks(timeout)) }
     }
 
     fn staging(&self) -> Range<usize> {
@@ -144,7 +158,10 @@ unsafe impl Team for GpuTeam {
             self.members()[start..].iter().copied().step_by(stride).take(size).collect();
         // SAFETY: the caller says that those ranks exist, and that the slot is free.
         unsafe {
-            let vendor = self.split_vendor(&members, start, stride)?;
+            let vendor = match slot < Scope::SLOTS + VENDOR_TEAMS {
+                true => self.split_vendor(&members, start, stride)?,
+                false => None,
+            };
             if !members.contains(&self.gpu.context.rank) {
                 return Ok(None);
             }

@@ -5,6 +5,7 @@ use shmem_api::backend::{Collective, CollectiveKind, Signature};
 
 use super::exchange::Exchange;
 use super::norm::NormArgs;
+use super::operator::Operator;
 use crate::kernels::{SIGNATURE_WORDS, codes, shared_structs};
 use crate::topology::MAX_MEMBERS;
 use crate::vendor::CollectiveLimits;
@@ -120,6 +121,8 @@ pub(crate) struct TeamFacts {
     /// What the vendor's collectives can do, if they are the ones to use.
     pub vendor: Option<CollectiveLimits>,
     pub max_blocks: usize,
+    /// Whether the channel has no room for a norm's chunks.
+    pub has_short_channel: bool,
     /// The units of 16 bytes in each of the two inboxes, and in the ring.
     pub inbox_units: usize,
     pub ring_units: usize,
@@ -148,15 +151,18 @@ shared_structs! {
     /// miss, so what few need comes last.
     CallArgs {
         own_base,
-        /// Addresses. If they are symmetric, `Call::on` gives a member's.
+        /// Addresses. If they are symmetric, `Call::on` gives a member's. One that discards its result has no `dst`.
         src, dst, piece,
         /// The piece, if the source has one for each member.
         part,
         /// If it is a whole turn outside a graph.
         counted_in as "Turns*",
+        reduces: Operator as "Operator",
         /// Heap offsets.
         channel: u32, inbox: u32, ring: u32,
-        inbox_units: u32, rank: u32, size: u32, kind: u32, dtype: u32, op: u32, root: u32,
+        inbox_units: u32, rank: u32, size: u32, kind: u32,
+        /// Where results come from: a broadcast's root, or their first slot in a two-shot push.
+        origin: u32,
         /// See [`Tiling`](super::tiling::Tiling).
         tile: u32, tile_units: u32, tiles: u32, share: u32, split: u32, share_reciprocal: u32,
         is_early: u32, is_streamed: u32, in_place: u32,

@@ -4,12 +4,14 @@ use std::time::Duration;
 
 use bytemuck::Zeroable;
 use shmem_api::Result;
-use shmem_api::backend::{Collective, CollectiveKind};
+use shmem_api::backend::{Collective, CollectiveKind, Sizes};
 use shmem_api::internal::with_placement;
 
 use super::algorithm::{CallArgs, Entry, Kind, Method, Request};
 use super::algorithms::PLAN;
 use super::norm::NormArgs;
+use super::operator::Operator;
+use super::sizes::SizesArgs;
 use super::source::Variant;
 use crate::device::{Context, TeamState};
 use crate::kernels::KernelTable;
@@ -40,6 +42,8 @@ pub(super) struct Resolved<'a> {
     pub norm: NormArgs,
     /// Those that an all-to-all-v sends and receives.
     pub counts: (usize, usize),
+    /// These take their place, if the host knows them.
+    pub sizes: Option<&'a Sizes>,
 }
 
 /// A kernel, and one for each size of team that has its own.
@@ -82,7 +86,7 @@ impl Direct {
         &self,
         context: &Context,
         team: &TeamState,
-        (&Resolved { call, ref request, dst, src, norm, counts }, row): (&Resolved, usize),
+        (&Resolved { call, ref request, dst, src, norm, counts, sizes }, row): (&Resolved, usize),
         counted_in: usize,
         on: RawStream,
     ) -> Result<()> {
@@ -98,7 +102,7 @@ impl Direct {
             dst,
             piece,
             part: if request.scatters() { piece } else { 0 },
-            channel: team.scratch.channel as u32,
+            channel: team.scratch.channel.start as u32,
             inbox: team.scratch.work.start as u32,
             ring: team.scratch.ring().start as u32,
             inbox_units: request.team.inbox_units as u32,
@@ -121,19 +125,28 @@ impl Direct {
         } else if bytes > HANDSHAKE_FIRST_BEYOND {
             // SAFETY: it touches only the team's channel.
             unsafe {
-                start(context, self.handshake, (1, request.team.least_threads()), 0, &mut args, on)
+                start(
+                    context,
+                    self.handshake,
+                    (1, request.team.least_threads()),
+                    0,
+                    &mut args,
+                    None,
+                    on,
+                )
             }?;
         }
         if let CollectiveKind::Broadcast(root) = call.kind {
-            args.root = root as u32;
+            args.origin = root as u32;
         } else if let (
             CollectiveKind::AllReduce(op) | CollectiveKind::ReduceScatter(op),
             Some(dtype),
         ) = (call.kind, call.dtype)
         {
-            (args.dtype, args.op, reduction) = (dtype as u32, op as u32, Some((dtype, op)));
+            (args.reduces, reduction) = (Operator::new(dtype, op, size), Some((dtype, op)));
         }
         let (blocks, threads) = grid(request, &mut args);
+        let blocks = blocks.clamp(1, request.team.max_blocks);
         let grid = (blocks, threads.max(request.team.least_threads()).min(max_threads));
         if request.mixes && args.is_symmetric != 0 {
             // In place, one of the two lies at another offset on each member.
@@ -148,28 +161,39 @@ impl Direct {
             .find(|instances| instances.variant == variant)
             .expect("each variant has one");
         let kernel = tuned.iter().find(|it| it.0 == size).map_or(*general, |it| it.1);
+        let sizes = (request.kind == Kind::AllToAllV).then(|| {
+            Box::new(sizes.map_or_else(SizesArgs::zeroed, |sizes| SizesArgs::new(sizes, 0)))
+        });
         // SAFETY: a kernel touches a peer's buffers only once it has seen the same signature there, and an
         // all-to-all-v checks the counts against the capacities.
-        unsafe { start(context, kernel, grid, bytes, &mut args, on) }
+        unsafe { start(context, kernel, grid, bytes, &mut args, sizes.as_deref(), on) }
     }
 }
 
 /// # Safety
-/// `args` describes a checked collective, for this kernel.
+/// `args` describes a checked collective, for this kernel. `sizes` follow them if it is an all-to-all-v.
 unsafe fn start(
     context: &Context,
     kernel: RawKernel,
     (blocks, threads): (usize, usize),
     bytes: usize,
     args: &mut CallArgs,
+    sizes: Option<&SizesArgs>,
     on: RawStream,
 ) -> Result<()> {
-    let blocks = blocks.clamp(1, context.topology().max_blocks);
     args.linger = context.ticks(linger(bytes, blocks, args.keepers as usize));
     let blocks = blocks as u32;
     let threads = threads.next_multiple_of(64) as u32;
+    let args = bytemuck::bytes_of(args);
+    let longer = sizes.map(|sizes| [args, bytemuck::bytes_of(sizes)].concat());
     // SAFETY: the caller vouches for the argument, and these kernels wait for the one before them.
     unsafe {
-        context.driver.launch_overlapping(kernel, blocks, threads, bytemuck::bytes_of(args), on)
+        context.driver.launch_overlapping(
+            kernel,
+            blocks,
+            threads,
+            longer.as_deref().unwrap_or(args),
+            on,
+        )
     }
 }

@@ -15,7 +15,7 @@ KERNEL anyshmem_sign(HandshakeArgs a) {
 KERNEL anyshmem_verify(HandshakeArgs a) {
   if (block_any(has_failed(a.control))) return hold_stream(a.control);
   u64 words = a.size * SIGNATURE_WORDS;
-  Deadline deadline(a.control);
+  Deadline deadline(a.control, a.timeout_offset);
   bool absent = false, differs = false;
   for (u64 i = threadIdx.x; i < words && !absent; i += block_width()) {
     u64 own = a.rows[a.rank * SIGNATURE_WORDS + i % SIGNATURE_WORDS], difference;

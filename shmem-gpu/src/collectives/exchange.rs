@@ -25,7 +25,7 @@ use crate::vendor::{Library, RawStream};
 shared_structs! {
     HandshakeArgs {
         control as "Control*", epoch as "u64*", rows as "u64*", slot, rank, size, signature: Signature,
-        turn: Turn as "Turn",
+        turn: Turn as "Turn", timeout_offset,
     }
     AnnounceArgs { control as "Control*", row as "u64*", members as "const u64*", rank, size }
 }
@@ -106,7 +106,18 @@ impl Exchange<'_> {
         let Inbox { epoch, rows } = scratch.inboxes[earlier % 2];
         let (control, size, bytes) = (context.base, members.len(), size_of::<Signature>());
         let (epoch, rows) = (control + epoch, control + rows);
-        let args = HandshakeArgs { control, epoch, rows, slot, rank, size, signature, turn };
+        let timeout_offset = scratch.timeout();
+        let args = HandshakeArgs {
+            control,
+            epoch,
+            rows,
+            slot,
+            rank,
+            size,
+            signature,
+            turn,
+            timeout_offset,
+        };
         let (row, words) = (rows + rank * bytes, size * SIGNATURE_WORDS);
         // SAFETY: the inbox has a row for each member, and the slot lists them.
         unsafe {

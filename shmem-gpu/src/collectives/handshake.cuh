@@ -30,17 +30,21 @@ struct Channel {
   alignas(128) u64 retired;
   // By the epoch's parity: how many tiles the blocks have claimed.
   alignas(128) u64 tiles[2];
-  // How far each block of each member has come: the epoch, above 8 bits that count its steps.
-  alignas(128) u64 progress[MAX_MEMBERS * MAX_BLOCKS];
   // A keeper's word is the last epoch in which it dismissed its followers. A follower's is twice the last
   // epoch in which it left, or one more once its keeper no longer lets it.
   alignas(128) u64 leaves[MAX_BLOCKS];
+  // This member's in an all-to-all-v on any memory.
+  alignas(128) u64 capacities[2], counts[MAX_MEMBERS], expected[MAX_MEMBERS];
+  // How far each block of each member has come: the epoch, above 8 bits that count its steps. A short channel ends in it.
+  alignas(128) u64 progress[MAX_MEMBERS * MAX_BLOCKS];
   // What the blocks that share the rows of a norm tell each other: two values for each chunk.
   alignas(128) Pair chunks[2][NORM_SHARED_CHUNKS];
-  // This member's in an all-to-all-v on any memory.
-  alignas(128) u64 capacities[2], counts[MAX_MEMBERS];
 };
+static_assert(sizeof(Channel) - sizeof(Channel::progress) - sizeof(Channel::chunks) <= CHANNEL_HEAD, "a short channel has too little room");
 static_assert(sizeof(Channel) <= CHANNEL_BYTES, "the slot has too little room");
+
+// The team's timeout is the word before its channel, which lies at that heap offset.
+INLINE Deadline team_deadline(Control* control, u32 channel) { return Deadline(control, channel - 8); }
 
 struct Call : CallArgs {
 #if TEAM_SIZE
@@ -48,6 +52,7 @@ struct Call : CallArgs {
   static constexpr u32 size = TEAM_SIZE;
 #endif
   INLINE Control* control() const { return (Control*)own_base; }
+  INLINE Deadline deadline() const { return team_deadline(control(), channel); }
   INLINE Channel* own_channel() const { return (Channel*)(own_base + channel); }
   INLINE Channel* channel_of(u32 member) const { return (Channel*)(bases[member] + channel); }
   // A member's copy of a symmetric address.
@@ -94,7 +99,7 @@ COLD_CALLER u32 await_late_members(Control* control, Channel* channel, u64 epoch
   const bool is_keeper = blockIdx.x < keepers;
   const u64 until = now() + linger;
   auto has_lingered = [&] { return is_keeper ? now() > until : load_relaxed(&channel->leaves[blockIdx.x % keepers]) == epoch; };
-  Deadline deadline(control);
+  Deadline deadline = team_deadline(control, (u64)channel - (u64)control);
   for (bool lingers = true;; lingers = false) {
     u64 difference = 0;
     bool is_restless = false;

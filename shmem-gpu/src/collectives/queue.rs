@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bytemuck::Zeroable;
 use shmem_api::Result;
-use shmem_api::backend::{self, AnyCollective, Collective, CollectiveKind, Norm, Op, Place};
+use shmem_api::backend::{self, AnyCollective, Collective, CollectiveKind, Norm, Op, Parts, Place};
 
 use super::algorithm::{Kind, Method, Request, TeamFacts};
 use super::algorithms::{PLAN, plan};
@@ -16,6 +16,7 @@ use super::norm::{NormAloneArgs, NormArgs, rows_in_tile};
 use super::turns::{Turn, TurnOrder};
 use crate::device::{Context, TeamState};
 use crate::kernels::{KernelTable, THREADS};
+use crate::layout::CHANNEL_BYTES;
 use crate::one_sided::OneSided;
 use crate::vendor::RawStream;
 
@@ -69,7 +70,8 @@ impl Collectives {
             fences: topology.maps_other_gpus,
             is_linked: self.linked.is_some(),
             vendor: team.vendor.map(|vendor| vendor.limits),
-            max_blocks: topology.max_blocks,
+            max_blocks: topology.max_blocks.min(team.scratch.most_blocks(team.members.len())),
+            has_short_channel: team.scratch.channel.len() < CHANNEL_BYTES,
             // Each unit has two more bytes on the side.
             inbox_units: team.scratch.work.len() / (2 * (16 + 2)) / 8 * 8,
             ring_units: team.scratch.ring().len() / 16,
@@ -103,11 +105,13 @@ impl Collectives {
         let context = &*self.context;
         let resolve = |team: &TeamState| {
             let (dst, src) = context.copy_ends(any.dst, any.src)?;
-            let mut resolved = self.resolve(team, &any.call, dst, src)?;
+            let mut resolved =
+                self.resolve(team, &any.call, if any.discards { 0 } else { dst }, src)?;
             let is_own = |place| matches!(place, Place::Heap { pe, .. } if pe == context.rank);
             (resolved.request.is_symmetric, resolved.request.mixes) =
-                (is_own(any.dst) && is_own(any.src), true);
-            if let Some((sent, received)) = any.counts {
+                (is_own(any.dst) && is_own(any.src) && !any.discards, true);
+            resolved.sizes = any.sizes();
+            if let Some(Parts::Counted { sent, received }) = any.parts {
                 resolved.counts = context.copy_ends(sent, received)?;
             }
             if let Some(norm) = &any.norm {
@@ -174,7 +178,7 @@ impl Collectives {
             }
             _ => (0, 0),
         };
-        Ok(Resolved { call, request, dst, src, norm: NormArgs::zeroed(), counts })
+        Ok(Resolved { call, request, dst, src, norm: NormArgs::zeroed(), counts, sizes: None })
     }
 
     /// If `queue` fails, it must have opened the turn if it was to, and not have closed it.
@@ -196,7 +200,7 @@ impl Collectives {
         // SAFETY: the caller's promise is the same.
         unsafe {
             if turn.is_captured && turn.opens {
-                self.turns.follow_in_capture(turn.team, on)?;
+                self.turns.follow_in_capture((turn.team, None), on)?;
             }
             let queued = queue(&team, args);
             // A turn that stayed open would make the next one look like an overlap.
@@ -204,7 +208,7 @@ impl Collectives {
                 self.turns.mark(Turn { closes: 1, ..args.end() }, on)?;
             }
             match (turn.closes || queued.is_err(), turn.is_captured) {
-                (true, true) => self.turns.note_captured(turn.team, on)?,
+                (true, true) => self.turns.note_captured((turn.team, None), on)?,
                 (true, false) => team.turns.store(team.turns.load(Relaxed) + 1, Relaxed),
                 (false, _) => {}
             }
@@ -221,7 +225,8 @@ impl Collectives {
     ) -> Result<()> {
         let context = &*self.context;
         let planned = resolved.and_then(|resolved| {
-            let operation = resolved.call.kind.operation();
+            let Collective { kind, signature, .. } = resolved.call;
+            let operation = signature.operation().unwrap_or(kind.operation());
             let Some(row) = plan(&resolved.request, self.forced) else {
                 self.one_sided.linked(operation)?;
                 return Err(context.unsupported(operation, "it has no algorithm for it"));

@@ -55,14 +55,59 @@ ADD_HALVES(f16)
 ADD_HALVES(bf16)
 #endif
 
-// A running reduction of units. Members are folded in rank order, so rank 0 starts it.
-template <class T> struct Sum {
+// A running reduction of units. Members are folded in rank order, so rank 0 starts it. One that SCALES multiplies even a plain
+// sum by its operand of 1, which costs less than a branch.
+template <class T, bool SCALES = false> struct Sum {
+  const Operator how;
   Floats<T> totals = {};
 
-  INLINE Sum(u32, u32) {}
+  INLINE explicit Sum(Operator how) : how(how) {}
   INLINE void fold(bool is_first, Widest unit) { totals = is_first ? Floats<T>::from(unit) : totals + Floats<T>::from(unit); }
-  INLINE Widest result() const { return totals.rounded(); }
+
+  INLINE Widest result() const {
+    if (!SCALES) return totals.rounded();
+    const f32 operand = bit_cast<f32>((u32)how.operand);
+    Floats<T> scaled = totals;
+    // A size that has kernels of its own is a power of two, whose average is a product.
+#if !TEAM_SIZE
+    if (how.op == OP_AVG) {
+#pragma unroll
+      for (u32 i = 0; i < Floats<T>::COUNT; i++) scaled.of[i] /= operand;
+      return scaled.rounded();
+    }
+#endif
+#pragma unroll
+    for (u32 i = 0; i < Floats<T>::COUNT; i++) scaled.of[i] *= operand;
+    return scaled.rounded();
+  }
 };
+
+INLINE bool scales(u32 op) { return op == OP_AVG || op == OP_SCALED_SUM; }
+
+// Scales the totals in a word, which for half types are `f32`.
+INLINE u64 scaled(Operator how, u64 totals) {
+  auto scale = [&](auto total, auto operand) { return how.op == OP_AVG ? total / operand : total * operand; };
+  const u32 dtype = how.dtype;
+  if (dtype == DTYPE_F64) return bit_cast<u64>(scale(bit_cast<f64>(totals), bit_cast<f64>(how.operand)));
+  const bool is_float = dtype == DTYPE_F16 || dtype == DTYPE_BF16 || dtype == DTYPE_F32;
+  const bool is_signed = dtype == DTYPE_I8 || dtype == DTYPE_I16 || dtype == DTYPE_I32 || dtype == DTYPE_I64;
+  const u32 bits = dtype == DTYPE_I8 || dtype == DTYPE_U8 ? 8 : dtype == DTYPE_I16 || dtype == DTYPE_U16 ? 16 : dtype == DTYPE_I64 || dtype == DTYPE_U64 ? 64 : 32;
+  const u64 mask = ~0ull >> (64 - bits);
+  u64 results = 0;
+#pragma unroll 1
+  for (u32 shift = 0; shift < 64; shift += bits) {
+    u64 value = totals >> shift & mask;
+    if (is_float) {
+      value = bit_cast<u32>(scale(bit_cast<f32>((u32)value), bit_cast<f32>((u32)how.operand)));
+    } else {
+      const bool is_negative = is_signed && value >> (bits - 1);
+      value = (is_negative ? (0 - value) & mask : value) / how.operand;
+      if (is_negative) value = (0 - value) & mask;
+    }
+    results |= value << shift;
+  }
+  return results;
+}
 
 template <class T, class Units> INLINE Units combine(u32 op, Units first, Units second) {
   struct Packed { T of[sizeof(Units) / sizeof(T)]; } a = bit_cast<Packed>(first), b = bit_cast<Packed>(second);
@@ -70,10 +115,10 @@ template <class T, class Units> INLINE Units combine(u32 op, Units first, Units 
 #pragma unroll
     for (u32 i = 0; i < sizeof(Units) / sizeof(T); i++) a.of[i] = step(a.of[i], b.of[i]);
   };
-  if (op == OP_SUM) each([](T a, T b) { return add(a, b); });
-  else if (op == OP_PRODUCT) each([](T a, T b) { return multiply(a, b); });
+  if (op == OP_PRODUCT) each([](T a, T b) { return multiply(a, b); });
   else if (op == OP_MIN) each([](T a, T b) { return minimum(a, b); });
-  else each([](T a, T b) { return maximum(a, b); });
+  else if (op == OP_MAX) each([](T a, T b) { return maximum(a, b); });
+  else each([](T a, T b) { return add(a, b); });
   return bit_cast<Units>(a);
 }
 
@@ -97,12 +142,13 @@ INLINE Widest combine(u32 dtype, u32 op, Widest a, Widest b) {
 }
 
 // The same for any type and operator, in one kernel. Half types accumulate as two units of `f32`.
-struct AnyReduction {
+template <bool SCALES> struct AnyReduction {
   struct Wide { Widest low, high; };
+  const u64 operand;
   const u32 dtype, op;
   Wide totals = {};
 
-  INLINE AnyReduction(u32 dtype, u32 op) : dtype(dtype), op(op) {}
+  INLINE explicit AnyReduction(Operator how) : operand(how.operand), dtype(how.dtype), op(how.op) {}
 
   INLINE void fold(bool is_first, Widest unit) {
     if (dtype == DTYPE_F16 || dtype == DTYPE_BF16) {
@@ -113,7 +159,18 @@ struct AnyReduction {
     }
   }
 
-  INLINE Widest result() const {
+  // Once for each total.
+  INLINE Widest result() {
+    if (SCALES && scales(op)) {
+      // The words take turns, so that one copy of the code serves them all.
+      Pair low = bit_cast<Pair>(totals.low), high = bit_cast<Pair>(totals.high);
+#pragma unroll 1
+      for (u32 turn = 0; turn < 4; turn++) {
+        const u64 word = turn < 2 || dtype == DTYPE_F16 || dtype == DTYPE_BF16 ? scaled({operand, dtype, op}, low.low) : 0;
+        low = {low.high, high.low}, high = {high.high, word};
+      }
+      totals = {bit_cast<Widest>(low), bit_cast<Widest>(high)};
+    }
     if (dtype == DTYPE_F16) return bit_cast<Floats<f16>>(totals).rounded();
     return dtype == DTYPE_BF16 ? bit_cast<Floats<bf16>>(totals).rounded() : totals.low;
   }

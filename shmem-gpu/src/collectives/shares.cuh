@@ -15,7 +15,9 @@ template <bool IS_ALIGNED> struct Destination {
 
   INLINE explicit Destination(const Call& call) : call(call) {}
   INLINE void begin(const Tile<ALIGNED>&) const {}
-  INLINE void accept(const Tile<ALIGNED>& tile, u32 unit, Widest value) const { tile.store(call.dst, unit, value); }
+  INLINE void accept(const Tile<ALIGNED>& tile, u32 unit, Widest value) const {
+    if (call.dst) tile.store(call.dst, unit, value);
+  }
   INLINE void finish(const Tile<ALIGNED>&) const {}
 };
 
@@ -35,7 +37,7 @@ template <class Output, bool MAY_STREAM = false> struct Shares : Tile<Output::AL
   INLINE void deliver(u32 member, u32 i, Widest value) const {
     this->store(call.dst + (call.kind == KIND_BROADCAST ? 0 : member * call.piece), unit_of(member, i), value);
   }
-  INLINE bool is_sender(u32 member) const { return call.kind != KIND_BROADCAST || member == call.root; }
+  INLINE bool is_sender(u32 member) const { return call.kind != KIND_BROADCAST || member == call.origin; }
 };
 
 // The first `threads` threads move the units that `is_wanted` picks from the shares of the next `members`
@@ -66,7 +68,7 @@ template <class Reduction, u32 BATCH, u32 DEPTH, class Load, class Store>
 INLINE void reduce_in_batches(const Call& call, u32 size, u32 count, Load load, Store store) {
 #pragma unroll 1
   for (u32 first = threadIdx.x; first < count; first += DEPTH * block_width()) {
-    Reduction reduction(call.dtype, call.op);
+    Reduction reduction(call.reduces);
 #pragma unroll 1
     for (u32 batch = 0; batch < size; batch += BATCH) {
       // A register that some path left unset would count as in use throughout the kernel.
@@ -97,7 +99,7 @@ template <class Reduction, class Load, class Store> INLINE void reduce_in_turn(c
   constexpr u32 DEPTH = 4;
   struct Step { u32 member, i; };
   auto after = [&](Step at) { return at.member + 1 < call.size ? Step{at.member + 1, at.i} : Step{0, at.i + block_width()}; };
-  Reduction reduction(call.dtype, call.op);
+  Reduction reduction(call.reduces);
 #pragma unroll 1
   for (Step at = {0, threadIdx.x}; at.i < count;) {
     Widest queue[DEPTH] = {};
@@ -116,7 +118,7 @@ template <class Reduction, class Load, class Store> INLINE void reduce_in_turn(c
 
 // Whether a reduction is short enough to be unrolled over several members.
 template <class Reduction, bool ALIGNED> constexpr bool is_unrolled = false;
-template <class T> constexpr bool is_unrolled<Sum<T>, true> = true;
+template <class T, bool SCALES> constexpr bool is_unrolled<Sum<T, SCALES>, true> = true;
 
 template <class Reduction, bool ALIGNED, class Load, class Store> INLINE void reduce_members(const Call& call, u32 count, Load load, Store store) {
   if constexpr (!is_unrolled<Reduction, ALIGNED>) reduce_in_turn<Reduction>(call, count, load, store);

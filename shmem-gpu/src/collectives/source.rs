@@ -7,9 +7,11 @@ use super::algorithm::{CallArgs, Entry, Kind, Method};
 use super::algorithms::{INBOX_MASK, PLAN, RING_SLOTS};
 use super::exchange::{AnnounceArgs, HandshakeArgs};
 use super::norm::{self, NormAloneArgs};
+use super::operator::Operator;
+use super::sizes::SizesArgs;
 use super::turns::{AwaitTurnsArgs, Turn, TurnCopyArgs, WHOLE_LAUNCH};
 use crate::kernels::{MAX_BLOCKS, Turns, defines};
-use crate::layout::CHANNEL_BYTES;
+use crate::layout::{CHANNEL_BYTES, CHANNEL_HEAD};
 use crate::topology::MAX_MEMBERS;
 
 /// Only the sums of these types have kernels of their own, because most of the world's traffic is theirs.
@@ -21,10 +23,11 @@ pub(super) enum Variant {
     Move {
         is_aligned: bool,
     },
+    /// Only the one for any alignment has registers to spare for an average or a factor.
     Reduce {
         is_aligned: bool,
     },
-    /// It needs aligned memory.
+    /// It averages and scales too, and needs aligned memory.
     Sum(DType),
     Norm {
         dtype: DType,
@@ -60,9 +63,12 @@ impl Variant {
         match reduction {
             None => Self::Move { is_aligned },
             Some((dtype, _)) if has_norm => Self::Norm { dtype, is_aligned },
-            Some((dtype, ReduceOp::Sum)) if is_aligned && FLOATS.contains(&dtype) => {
+            Some((dtype, ReduceOp::Sum | ReduceOp::Avg | ReduceOp::ScaledSum(_)))
+                if is_aligned && FLOATS.contains(&dtype) =>
+            {
                 Self::Sum(dtype)
             }
+            Some((_, ReduceOp::Avg | ReduceOp::ScaledSum(_))) => Self::Reduce { is_aligned: false },
             Some(_) => Self::Reduce { is_aligned },
         }
     }
@@ -82,13 +88,13 @@ impl Variant {
             Self::Move { is_aligned: true } => ("move".into(), "Move, Destination<true>".into()),
             Self::Move { .. } => ("move_unaligned".into(), "Move, Destination<false>".into()),
             Self::Reduce { is_aligned: true } => {
-                ("reduce".into(), "AnyReduction, Destination<true>".into())
+                ("reduce".into(), "AnyReduction<false>, Destination<true>".into())
             }
             Self::Reduce { .. } => {
-                ("reduce_unaligned".into(), "AnyReduction, Destination<false>".into())
+                ("reduce_unaligned".into(), "AnyReduction<true>, Destination<false>".into())
             }
             Self::Sum(dtype) => {
-                (format!("sum_{dtype}"), format!("Sum<{dtype}>, Destination<true>"))
+                (format!("sum_{dtype}"), format!("Sum<{dtype}, true>, Destination<true>"))
             }
             Self::Norm { dtype, is_aligned: true } => {
                 (format!("norm_{dtype}"), format!("Sum<{dtype}>, RmsNorm<{dtype}, true>"))
@@ -107,6 +113,7 @@ fn common() -> String {
     defines([("WHOLE_LAUNCH", WHOLE_LAUNCH)])
         + &Turns::cpp()
         + &Turn::cpp()
+        + &Operator::cpp()
         + include_str!("turns.cuh")
         + include_str!("reduce.cuh")
         + include_str!("units.cuh")
@@ -146,6 +153,7 @@ pub(crate) fn direct_sources(prelude: &str, tuned_sizes: &[usize]) -> Vec<(Strin
         ("MAX_MEMBERS", MAX_MEMBERS),
         ("MAX_BLOCKS", MAX_BLOCKS),
         ("CHANNEL_BYTES", CHANNEL_BYTES),
+        ("CHANNEL_HEAD", CHANNEL_HEAD),
         ("PLACEMENT_WORDS", PLACEMENT_WORDS as usize),
         ("INBOX_MASK", INBOX_MASK),
         ("RING_SLOTS", RING_SLOTS),
@@ -154,9 +162,11 @@ pub(crate) fn direct_sources(prelude: &str, tuned_sizes: &[usize]) -> Vec<(Strin
         + &defines(constants)
         + &Kind::cpp()
         + &CallArgs::cpp()
+        + &SizesArgs::cpp()
         + include_str!("handshake.cuh")
         + include_str!("zero_copy.cuh")
         + include_str!("shares.cuh");
+    assert!(tuned_sizes.iter().all(|size| size.is_power_of_two()), "their sums cannot divide");
     let sizes = || [None].into_iter().chain(tuned_sizes.iter().copied().map(Some));
     let mut modules = Vec::<(String, String)>::new();
     for (algorithm, _) in PLAN.iter().rev() {

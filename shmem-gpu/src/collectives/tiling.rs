@@ -4,7 +4,7 @@ use super::algorithm::{CallArgs, Request};
 use super::norm::rows_in_tile;
 
 /// Shares start at cache lines.
-const LINE_UNITS: usize = 8;
+pub(super) const LINE_UNITS: usize = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Tiling {

@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytemuck::Zeroable;
 use parking_lot::Mutex;
 use shmem_api::Result;
+use shmem_api::backend::Route;
 
 use crate::device::{Context, DRIVER_COPY_FROM};
 use crate::kernels::{KernelTable, kernel_set, shared_structs};
@@ -29,11 +30,14 @@ shared_structs! {
 
 kernel_set!(Kernels { copy_in_turn, await_turns });
 
+/// What takes turns: the collectives of the team in a slot, or its messages on one route.
+type Order = (usize, Option<Route>);
+
 pub(crate) struct TurnOrder {
     context: Arc<Context>,
     kernels: Kernels,
-    /// By a team's slot, its last turn in a capture of the program's, which may span streams.
-    captured: Mutex<HashMap<usize, CapturedTurn>>,
+    /// The last turn of each in a capture of the program's, which may span streams.
+    captured: Mutex<HashMap<Order, CapturedTurn>>,
 }
 
 struct CapturedTurn {
@@ -107,9 +111,9 @@ impl TurnOrder {
         }
     }
 
-    pub unsafe fn follow_in_capture(&self, team: usize, on: RawStream) -> Result<()> {
+    pub unsafe fn follow_in_capture(&self, order: Order, on: RawStream) -> Result<()> {
         let turns = self.captured.lock();
-        let Some(last) = turns.get(&team).filter(|last| last.stream != on) else { return Ok(()) };
+        let Some(last) = turns.get(&order).filter(|last| last.stream != on) else { return Ok(()) };
         // SAFETY: the stream is live, and events are never destroyed.
         unsafe {
             match self.context.driver.capture_id(on)? == last.capture {
@@ -119,16 +123,16 @@ impl TurnOrder {
         }
     }
 
-    pub unsafe fn note_captured(&self, team: usize, stream: RawStream) -> Result<()> {
+    pub unsafe fn note_captured(&self, order: Order, stream: RawStream) -> Result<()> {
         let mut turns = self.captured.lock();
-        let end = match turns.entry(team) {
+        let end = match turns.entry(order) {
             Entry::Occupied(last) => last.get().end,
             Entry::Vacant(_) => self.context.driver.create_event()?,
         };
         // SAFETY: the stream is live, and events are never destroyed.
         unsafe {
             let capture = self.context.driver.capture_id(stream)?;
-            turns.insert(team, CapturedTurn { capture, stream, end });
+            turns.insert(order, CapturedTurn { capture, stream, end });
             self.context.driver.record(end, stream)
         }
     }

@@ -35,7 +35,7 @@ INLINE void exit_barrier(const Call& call, u64 epoch, u32 block, bool has_writte
     retire(call, block);
   }
   if (block + 1 != gridDim.x) return;
-  Deadline deadline(call.control());
+  Deadline deadline = call.deadline();
   for (u32 i = threadIdx.x; i < call.size * gridDim.x; i += block_width()) {
     while (i / gridDim.x != call.rank && poll(&call.own_channel()->progress[i]) < epoch << 8) {
       if (deadline.is_over()) return give_up_on(call, deadline, epoch, i / gridDim.x);

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
 use parking_lot::{MappedRwLockReadGuard, RwLock, RwLockReadGuard};
+use shmem_api::internal::TeamTimeout;
 use shmem_api::{Error, Result};
 
 use crate::layout::Slot;
@@ -22,6 +23,8 @@ pub(crate) struct TeamState {
     pub has_links: bool,
     /// The vendor's team, if its collectives are the ones to use.
     pub vendor: Option<VendorTeam>,
+    /// Kernels read it from the scratch.
+    pub timeout: TeamTimeout,
     /// How many turns were queued outside graphs. The typed layer lets one thread queue at a time.
     pub turns: AtomicUsize,
 }

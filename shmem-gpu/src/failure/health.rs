@@ -56,8 +56,13 @@ impl Health {
     /// The failure that one of this PE's kernels has reported.
     fn kernels_failure(&self) -> Option<Error> {
         let Context { rank, ref teams, .. } = *self.context;
-        let members = |slot| teams.get(slot).map(|team| team.members.clone()).unwrap_or_default();
-        self.first.is_in_kernel().then(|| self.first.in_kernel(rank, self.timeout, members))
+        let team = |slot| {
+            teams
+                .get(slot)
+                .map(|team| (team.members.clone(), team.timeout.get()))
+                .unwrap_or_default()
+        };
+        self.first.is_in_kernel().then(|| self.first.in_kernel(rank, self.timeout, team))
     }
 
     #[cold]

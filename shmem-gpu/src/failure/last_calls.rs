@@ -86,7 +86,7 @@ impl LastCalls {
         let mut heard = Vec::new();
         for team in self.context.teams.all().filter(|team| team.bases.is_some()) {
             let mut headers = vec![Header::zeroed(); 2 * MAX_MEMBERS];
-            let channel = Place::Heap { pe: self.context.rank, offset: team.scratch.channel };
+            let channel = Place::Heap { pe: self.context.rank, offset: team.scratch.channel.start };
             // SAFETY: the headers start the team's channel.
             unsafe { self.host.read(cast_slice_mut(&mut headers), channel) }?;
             let of = |rank: usize| newest([&headers[rank], &headers[MAX_MEMBERS + rank]]);

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
 use bytemuck::cast;
-use shmem_api::backend::Signature;
+use shmem_api::backend::{Envelope, Route, Signature, Sizes};
 use shmem_api::internal::{OwnFailure, comparison, timeout, unpack_wait};
 use shmem_api::{Error, Result};
 
@@ -53,6 +53,25 @@ fn kernel_failure(pe: usize, after: Duration, code: u64, details: [u64; 4]) -> O
     } else {
         return None;
     })
+}
+
+/// The failure of a send or receive between this PE and its peer, if `code` is such.
+fn message_failure(
+    [pe, peer]: [usize; 2],
+    after: Duration,
+    code: u64,
+    details: [u64; 4],
+) -> Option<Error> {
+    let ([_, route, own, wanted], is) = (details, |other: ErrorCode| code == other as u64);
+    let route = Route { peer: route as usize / 2, is_send: route % 2 == 1 };
+    if is(ErrorCode::MessageTimeout) {
+        let (waiting_for, last_calls) = (route.describe(cast(own), peer), String::new());
+        Some(Error::Timeout { pe, waiting_for, missing: vec![peer], last_calls, after })
+    } else if is(ErrorCode::MessageMismatch) {
+        Some(Envelope::mismatch((pe, cast(own)), (peer, cast(wanted))))
+    } else {
+        is(ErrorCode::MessageOverlap).then(|| route.overlap(pe, peer))
+    }
 }
 
 impl FirstFailure {
@@ -106,12 +125,13 @@ impl FirstFailure {
         self.words[CODE].load(Acquire) != ErrorCode::None as u64
     }
 
-    /// The failure that a kernel of PE `pe` has reported. `members` gives those of the team in a slot.
+    /// The failure that a kernel of PE `pe` has reported. `team` gives the members and the timeout of the
+    /// team in a slot.
     pub fn in_kernel(
         &self,
         pe: usize,
         after: Duration,
-        members: impl Fn(usize) -> Vec<usize>,
+        team: impl Fn(usize) -> (Vec<usize>, Option<Duration>),
     ) -> Error {
         let word = |index: usize| self.words[index].load(Relaxed);
         let (code, details) = (word(CODE), [0, 1, 2, 3].map(|index| word(DETAILS + index)));
@@ -123,14 +143,21 @@ impl FirstFailure {
             return error;
         }
 
-        let members = members(details[0] as usize);
+        let (members, own_timeout) = team(details[0] as usize);
+        let after = own_timeout.unwrap_or(after);
         let member = |rank: u64| members.get(rank as usize).copied().unwrap_or(pe);
+        if let Some(error) = message_failure([pe, member(details[1] / 2)], after, code, details) {
+            return error;
+        }
         let header = |rank: usize| -> [u64; SIGNATURE_WORDS] {
             std::array::from_fn(|at| word(SIGNATURES + rank * SIGNATURE_WORDS + at))
         };
         let signature = |rank| cast::<_, Signature>(header(rank).map(|word| word << 16 >> 16));
         if code == ErrorCode::Mismatch as u64 {
             Signature::mismatch(members.iter().enumerate().map(|(rank, &pe)| (pe, signature(rank))))
+        } else if code == ErrorCode::Sizes as u64 {
+            let [_, ranks, sent, expected] = details;
+            Sizes::mismatch((member(ranks >> 32), sent), (member(ranks & 0xffff_ffff), expected))
         } else if code == ErrorCode::Overlap as u64 {
             let calls = format!(
                 "PE {pe} began a collective on the team of PEs {members:?} during another. The order of \

@@ -29,11 +29,12 @@ pub(crate) fn await_device(health: &Health, is_done: impl Fn() -> Result<bool>) 
             return Ok(has_waited.then_some(()));
         }
         if health.context.topology().uses_vendor && since.elapsed() > GRACE / 10 {
-            let is_overdue = health.check().is_ok() && since.elapsed() > health.timeout + GRACE;
+            let timeout = vendor_timeout(health);
+            let is_overdue = health.check().is_ok() && since.elapsed() > timeout + GRACE;
             let is_stuck = is_overdue && is_inside_vendor(health);
             if is_stuck && health.first.progress() == progress {
                 let call = format!("a stream that is inside a call of {}", health.context.name);
-                return Err(health.timed_out(call, health.timeout));
+                return Err(health.timed_out(call, timeout));
             }
             if is_overdue || health.first.progress() != progress {
                 (progress, since) = (health.first.progress(), Instant::now());
@@ -44,6 +45,12 @@ pub(crate) fn await_device(health: &Health, is_done: impl Fn() -> Result<bool>) 
     let waited = Poller::without_spinning().until(Duration::MAX, || Ok(()), is_over);
     // A stream that was held for too long has ended in the driver's error, which says less.
     health.status().and(waited.map(drop))
+}
+
+/// The host cannot tell which team a stream waits on, so it allows the longest of their timeouts.
+fn vendor_timeout(health: &Health) -> Duration {
+    let teams = health.context.teams.all().filter_map(|team| team.timeout.get());
+    teams.fold(health.timeout, Duration::max)
 }
 
 /// Whether a stream can be inside a vendor's call that waits for another PE: one of its collectives

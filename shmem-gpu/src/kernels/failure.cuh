@@ -46,11 +46,13 @@ enum Verdict { GO_ON, GIVE_UP, TIMED_OUT };
 
 struct Expiry { u64 time; Verdict verdict; };
 
-// A call keeps this out of the way of the loops that poll.
+// A call keeps this out of the way of the loops that poll. So that a team's timeout costs them no register, `time` is
+// at first the heap offset of that, or zero for the world's.
 COLD Expiry look_up(Control* control, u64 time) {
   if (has_failed(control)) return system_fence(), Expiry{time, GIVE_UP};
-  if (!time) time = now() + control->timeout;
-  return {time, is_aborted(control) ? GIVE_UP : now() > time ? TIMED_OUT : GO_ON};
+  constexpr u64 HAS_BEGUN = 1ull << 63;
+  if (time < HAS_BEGUN) time = (now() + load_relaxed(time ? (u64*)((u64)control + time) : &control->timeout)) | HAS_BEGUN;
+  return {time, is_aborted(control) ? GIVE_UP : (now() | HAS_BEGUN) > time ? TIMED_OUT : GO_ON};
 }
 
 // Bounds one thread's polling.
@@ -58,9 +60,9 @@ struct Deadline {
   Control* control;
   u32 polls = 0;
   Verdict verdict = GO_ON;
-  u64 expiry = 0;
+  u64 expiry;
 
-  INLINE explicit Deadline(Control* control) : control(control) {}
+  INLINE explicit Deadline(Control* control, u64 timeout_offset = 0) : control(control), expiry(timeout_offset) {}
 
   // Call after each failed poll. What was written before a failure still counts, so one more poll is
   // allowed after learning of it.

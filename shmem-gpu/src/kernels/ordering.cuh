@@ -24,7 +24,8 @@
 // Stores to a GPU's own memory need none of this on NVIDIA: every reader goes through that GPU's L2 cache.
 //
 // A ring (`pipeline.cu`) takes all four steps for each tile. The same flag says that the block has finished
-// reading, so a slot is written again only after its readers have released it.
+// reading, so a slot is written again only after its readers have released it. A message (`messages.cu`) takes them
+// for each chunk, and again for the receiver's answer.
 //
 // An inbox (`inbox.cuh`) takes none: each 8 bytes are their own flag, stored and loaded indivisibly, and vouch
 // for nothing else. A byte on the side is the exception, and has `order_accesses` on both sides. The reader's

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use shmem_api::internal::code_of;
 use shmem_api::{DType, ReduceOp};
 
 use super::abi::*;
@@ -68,7 +69,8 @@ pub(crate) fn prelude() -> String {
             ("ATOMICS_ALL", Atomics::All as usize),
         ]),
         &defines(DType::ALL.iter().map(|&dtype| (format!("DTYPE_{dtype}"), dtype as usize))),
-        &defines(ReduceOp::ALL.iter().map(|&op| (format!("OP_{op}"), op as usize))),
+        &defines(ReduceOp::ALL.iter().map(|&op| (format!("OP_{op}"), code_of(op)))),
+        &defines([("OP_SCALED_SUM", code_of(ReduceOp::scaled_sum(1.0)))]),
         &AtomicCode::cpp(),
         &ErrorCode::cpp(),
         &Hold::cpp(),

@@ -9,11 +9,14 @@
 use std::sync::Arc;
 
 use bytemuck::Zeroable;
-use shmem_api::backend::{Atomic, Op, SignalUpdate, Transfer, Wait};
+use shmem_api::backend::{Atomic, Op, Place, SignalUpdate, Transfer, Wait};
 use shmem_api::{AtomicOp, Cmp, Operation, Result};
 
 use crate::device::{Context, CopyArgs};
-use crate::kernels::{AtomicCode, Details, KernelTable, THREADS, kernel_set, shared_structs};
+use crate::kernels::{
+    AtomicCode, Details, KernelTable, THREADS, defines, kernel_set, shared_structs,
+};
+use crate::layout::{RELAY_LOCKS, RELAY_SLOT_BYTES, RELAY_SLOTS};
 use crate::vendor::{Atomics, RawSignal, RawStream};
 
 /// Up to here, one block copies a payload sooner than a second kernel would start.
@@ -39,17 +42,22 @@ shared_structs! {
         index as "u64*", details: Details as "Details",
     }
     TransferArgs { dst, src, bytes, rows, dst_stride, src_stride, is_get, pe }
+    RelayArgs { control as "Control*", locks as "u64*", slots, local, remote, bytes, is_get, pe }
 }
 
 kernel_set!(Kernels { fence, update, wait });
-kernel_set!(LinkedKernels { atomic, acquire, transfer_rows });
+kernel_set!(LinkedKernels { atomic, acquire, transfer_rows, relay });
 
 pub(crate) fn source() -> String {
     UpdateArgs::cpp() + &WaitArgs::cpp() + include_str!("signals.cu")
 }
 
 pub(crate) fn linked_source() -> String {
-    UpdateArgs::cpp() + &TransferArgs::cpp() + include_str!("linked.cu")
+    defines([("RELAY_SLOTS", RELAY_SLOTS), ("RELAY_SLOT_BYTES", RELAY_SLOT_BYTES)])
+        + &UpdateArgs::cpp()
+        + &TransferArgs::cpp()
+        + &RelayArgs::cpp()
+        + include_str!("linked.cu")
 }
 
 pub(crate) struct OneSided {
@@ -82,6 +90,8 @@ impl OneSided {
                 Op::Put(transfer, None) => self.transfer(&transfer, false, on),
                 Op::Put(transfer, Some(signal)) => self.put_signal(&transfer, &signal, on),
                 Op::Get(transfer) => self.transfer(&transfer, true, on),
+                Op::PutFrom(src, put, signal) => self.put_from(src, &put, signal, on),
+                Op::GetInto(dst, get) => self.transfer_ordinary(dst, &get, true, on),
                 Op::Signal(signal) => self.signal(&signal, on),
                 Op::Atomic(atomic, None) => self.atomic(&atomic, Fetch::Nothing, on),
                 Op::Atomic(atomic, Some(old)) => {
@@ -135,6 +145,60 @@ impl OneSided {
             transfer.runs().try_for_each(|(dst, src)| match is_get {
                 true => library.get(own + dst, own + src, bytes, pe, on),
                 false => library.put(own + dst, own + src, bytes, pe, on),
+            })
+        }
+    }
+
+    unsafe fn transfer_ordinary(
+        &self,
+        local: Place,
+        transfer: &Transfer,
+        is_get: bool,
+        on: RawStream,
+    ) -> Result<()> {
+        let (context, Transfer { pe, dst, src, bytes, .. }) = (&*self.context, *transfer);
+        let (local, _) = context.copy_ends(local, local)?;
+        let (operation, offset) =
+            if is_get { (Operation::Get, src) } else { (Operation::Put, dst) };
+        // SAFETY: both sides are allocated, and the layout has the slots and their locks.
+        unsafe {
+            match context.bases[pe] {
+                Some(theirs) if is_get => context.copy(local, theirs + offset, bytes, on),
+                Some(theirs) => context.copy(theirs + offset, local, bytes, on),
+                None => {
+                    let (control, is_get) = (context.base, is_get.into());
+                    let (locks, slots) =
+                        (control + RELAY_LOCKS, control + context.layout.relay_slots);
+                    let args = RelayArgs {
+                        control,
+                        locks,
+                        slots,
+                        local,
+                        remote: control + offset,
+                        bytes,
+                        is_get,
+                        pe,
+                    };
+                    let blocks = bytes.div_ceil(RELAY_SLOT_BYTES).min(RELAY_SLOTS);
+                    context.launch(self.linked(operation)?.relay, blocks * THREADS, &args, on)
+                }
+            }
+        }
+    }
+
+    unsafe fn put_from(
+        &self,
+        src: Place,
+        put: &Transfer,
+        signal: Option<SignalUpdate>,
+        on: RawStream,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe {
+            self.transfer_ordinary(src, put, false, on)?;
+            // Our own signals begin with a fence, and the vendor's need its quiet.
+            signal.map_or(Ok(()), |signal| {
+                self.quiet(on).and_then(|()| self.submit(&Op::Signal(signal), on))
             })
         }
     }

@@ -75,7 +75,9 @@ fn choose(env: Environment) -> Result<Option<&'static Launcher>> {
     let is_outer = |launcher: &Launcher| outer.split(';').any(|entry| entry == launcher.show(env));
     let mut seen: Vec<_> = OTHERS.into_iter().filter(|l| l.is_seen(env)).collect();
     if ANYSHMEM.is_seen(env) {
-        seen.retain(|launcher| !is_outer(launcher));
+        // It sets torchrun's rank and size itself.
+        let is_copy = TORCHRUN.repeats(&ANYSHMEM, env) && !env.has("TORCHELASTIC_RUN_ID");
+        seen.retain(|&launcher| !(is_outer(launcher) || is_copy && launcher == &TORCHRUN));
         seen.push(&ANYSHMEM);
     }
 

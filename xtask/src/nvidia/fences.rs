@@ -31,6 +31,7 @@ const BASIC: &[(&str, Rule)] = &[
     ("anyshmem_update", Sequence(&[BARRIER, FENCE, UPDATE])),
     ("anyshmem_wait", Sequence(&[ACQUIRE])),
     ("anyshmem_verify", Sequence(&[ACQUIRE])),
+    ("anyshmem_messages", Sequence(&[ACQUIRE, BARRIER, RELEASE])),
 ];
 /// For the modules with these names. The other types' kernels are of the same templates.
 const DIRECT: &[(&str, &[(&str, Rule)])] = &[
@@ -54,6 +55,7 @@ const OFFERS_COUNTS: Rule = Sequence(&[PREVIOUS_KERNEL, BARRIER, FENCE, FLAG, AC
 const LINKED: &[(&str, Rule)] = &[
     ("anyshmem_atomic", FENCED_UPDATES),
     ("anyshmem_acquire", Sequence(&[VENDOR_ACQUIRE])),
+    ("anyshmem_linked_messages", Guarded { guard: FENCE, step: PUT }),
     ("anyshmem_relay_parts", Sequence(&[BARRIER, FENCE, PUT, ACQUIRE])),
 ];
 /// For the kernels of `fences.cu`, linked or not.

@@ -8,13 +8,13 @@ use shmem_api::backend::{Atomic, Transfer};
 use shmem_api::{Cmp, Operation};
 
 use super::launches::{InKernel, Spot};
-use super::network::{Fetcher, Message, Outbox};
+use super::network::{Fetcher, Message, Outbox, Source};
 use super::order::{Clock, Epoch, Point};
 use super::schedule::Task;
 use super::shadow::Mode;
 use super::{Call, Checked, Span, World};
 use crate::check::worker::{Question, Reply, Worker};
-use crate::runner::{Access, AccessKind, Request, WordWait};
+use crate::runner::{Access, AccessKind, Origin, Request, WordWait};
 
 /// A block that has made this many calls lets everything else run, in case it is waiting for that.
 const SLICE: u64 = 512;
@@ -205,7 +205,7 @@ impl World {
         Err(self.out_of_bounds(call, bytes).into())
     }
 
-    fn perform(&mut self, id: usize, request: Request, line: u32) -> Checked {
+    fn perform(&mut self, id: usize, request: Request, line: Origin) -> Checked {
         use {Operation as O, Request as R};
         let (operation, transfer, atomic) = match request {
             R::Put(put, Some(signal)) => (O::PutSignal, Some(put), Some(signal)),
@@ -226,7 +226,8 @@ impl World {
 
         let (epoch, mut result) = (self.order.tick(actor), 0);
         let target = transfer.map(|it| it.pe).or(atomic.map(|it| it.pe)).unwrap_or(call.pe);
-        let message = Message { target, put: transfer, value: None, atomic, fetcher: None };
+        let message =
+            Message { target, put: transfer, source: Source::Heap, atomic, fetcher: None };
         let mut send = |message| -> Checked {
             let point = self.send(stream, Some(id), message, call, epoch)?;
             self.streams[stream].unsettled.push((call, point));
@@ -234,7 +235,7 @@ impl World {
         };
         match request {
             R::Put(..) | R::Signal(_) | R::Atomic(_) => send(message)?,
-            R::PutValue(_, value) => send(Message { value: Some(value), ..message })?,
+            R::PutValue(_, value) => send(Message { source: Source::Value(value), ..message })?,
             R::FetchingAtomic(_) => {
                 let message = Message { fetcher: Some(Fetcher::Block(id)), ..message };
                 return self.send(stream, Some(id), message, call, epoch).map(drop);

@@ -10,6 +10,7 @@ use super::network::Outbox;
 use super::schedule::Task;
 use super::{Call, Checked, World};
 use crate::check::worker::{Vouched, Worker};
+use crate::runner::Origin;
 use crate::runner::RESIDENT_BLOCKS;
 
 /// How many blocks of a launch get a clock component of their own. A later one carries on that of an
@@ -29,7 +30,7 @@ pub struct InKernel {
 #[derive(Clone, Copy, Debug)]
 pub enum Spot {
     /// A SHMEM call at this line.
-    Line(u32),
+    Line(Origin),
     /// A plain access at this offset of the module's code.
     Code(u32),
     /// Nowhere in particular.

@@ -8,6 +8,7 @@ mod clock;
 pub mod footprint;
 pub mod hosts;
 pub mod launches;
+pub mod messages;
 mod network;
 pub mod order;
 mod schedule;
@@ -28,6 +29,7 @@ use self::blocks::{KernelSync, RunningBlock};
 use self::footprint::{Footprint, PER_RECORD};
 use self::hosts::{Callers, Host};
 use self::launches::InKernel;
+use self::messages::Mail;
 use self::network::Network;
 use self::order::{Order, Point};
 use self::schedule::{Schedule, Task};
@@ -44,7 +46,7 @@ use super::worker::Vouched;
 pub type Checked<T = ()> = Result<T, Box<Finding>>;
 
 /// The size of each team's scratch. Those of all slots lie at the start of the heap.
-pub const STAGING: usize = 256 << 10;
+pub const STAGING: usize = 64 << 10;
 
 /// One call of the program.
 #[derive(Clone, Copy, Debug)]
@@ -89,6 +91,9 @@ pub struct World {
     pub callers: Callers,
     pub streams: Vec<Stream>,
     pub teams: Vec<Team>,
+    /// The teams, in no slot, that stand for the lists of PEs that have had a rendezvous.
+    rendezvous: BTreeMap<Arc<[usize]>, usize>,
+    pub mail: Mail,
     /// Every launch that has begun.
     pub launches: Vec<Arc<Vouched>>,
     /// The blocks of kernels that are running, by their outboxes' ids.
@@ -128,6 +133,8 @@ impl World {
             callers: Callers::new(n_pes),
             streams: Vec::new(),
             teams: Vec::new(),
+            rendezvous: BTreeMap::new(),
+            mail: Mail::default(),
             launches: Vec::new(),
             blocks: BTreeMap::new(),
             kernel_syncs: vec![KernelSync::default(); n_pes],

@@ -21,11 +21,19 @@ const LARGE: usize = 1 << 20;
 pub(super) struct Message {
     pub target: usize,
     pub put: Option<Transfer>,
-    /// Stands in for the put's source.
-    pub value: Option<u64>,
+    pub source: Source,
     /// Applied after the put.
     pub atomic: Option<Atomic>,
     pub fetcher: Option<Fetcher>,
+}
+
+/// Where a put's bytes come from.
+#[derive(Clone, Copy)]
+pub(super) enum Source {
+    /// The sender's heap, where the transfer says.
+    Heap,
+    Elsewhere(Span),
+    Value(u64),
 }
 
 /// Who waits for an atomic's old value.
@@ -125,7 +133,7 @@ impl World {
         let point = order.launch(epoch, outer, inner);
 
         let mut payload = Vec::new();
-        if let Some((put, value)) = message.put.zip(message.value) {
+        if let (Some(put), Source::Value(value)) = (message.put, message.source) {
             self.touch(Span::heap(target, put.dst, put.bytes), Mode::Write, call, point)?;
             payload.extend_from_slice(&value.to_le_bytes()[..put.bytes]);
         } else if let Some(put) = message.put {
@@ -135,8 +143,11 @@ impl World {
                 payload.reserve_exact(put.bytes * put.rows);
             }
             for (dst, src) in put.runs() {
-                let (dst, src) =
-                    (Span::heap(target, dst, put.bytes), Span::heap(call.pe, src, put.bytes));
+                let src = match message.source {
+                    Source::Elsewhere(span) => span,
+                    _ => Span::heap(call.pe, src, put.bytes),
+                };
+                let dst = Span::heap(target, dst, put.bytes);
                 self.touch(src, Mode::Read, call, epoch)?;
                 self.touch(dst, Mode::Write, call, point)?;
                 if goes_straight {

@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use shmem_api::backend::{CollectiveKind, Op, Transfer};
+use shmem_api::backend::{self, CollectiveKind, Op, SignalUpdate, Transfer};
 use shmem_api::{Cmp, Operation};
 
 use super::footprint::PER_RECORD;
 use super::launches::Progress;
-use super::network::{Fetcher, Message, Outbox};
+use super::network::{Fetcher, Message, Outbox, Source};
 use super::order::{Clock, Epoch, Point};
 use super::schedule::Task;
 use super::shadow::Mode;
@@ -28,7 +28,7 @@ pub type Marker = Arc<OnceLock<(Clock, Instant)>>;
 
 #[derive(Clone)]
 pub enum Work {
-    /// Any operation but a copy.
+    /// An operation that names only heaps.
     Op(Op),
     /// A collective on any memory.
     Any(Arc<Chosen>),
@@ -36,10 +36,13 @@ pub enum Work {
         dst: Span,
         src: Span,
     },
+    /// A batch, with its team's slot.
+    Messages(usize, Arc<[(backend::Message, Span)]>),
+    PutFrom(Span, Transfer, Option<SignalUpdate>),
     Launch(Arc<Vouched>),
     Record(Marker),
     Await(Marker),
-    /// The same, where the typed layer keeps a team's collectives in order.
+    /// The same, where the typed layer keeps a team's collectives, or a route's messages, in order.
     Follow(Marker),
 }
 
@@ -213,6 +216,7 @@ impl World {
         match work {
             Work::Op(op) => return self.run(id, op, call, epoch),
             Work::Any(any) => return self.enter_collective(id, any.collective(), Some(any), call),
+            Work::Messages(team, batch) => return self.enter_batch(id, team, &batch, call),
             Work::Launch(launch) => return self.begin_launch(id, &launch, call),
             Work::Copy { dst, src } => {
                 self.touch(src, Mode::Read, call, epoch)?;
@@ -221,6 +225,16 @@ impl World {
                 if self.hosts[call.pe].failure.is_none() || dst.pe().and(src.pe()).is_some() {
                     self.overwrite(dst).copy(dst, src);
                 }
+            }
+            // Likewise.
+            Work::PutFrom(..) if self.hosts[call.pe].failure.is_some() => {}
+            Work::PutFrom(src, put, signal) => {
+                let (source, atomic) = (Source::Elsewhere(src), signal.map(|it| it.as_atomic()));
+                let message =
+                    Message { target: put.pe, put: Some(put), source, atomic, fetcher: None };
+                return self
+                    .send(id, None, message, call, epoch)
+                    .map(|done| self.complete(id, done));
             }
             Work::Record(marker) => self.pass(&marker, actor, call.pe),
             Work::Await(marker) | Work::Follow(marker) => {
@@ -234,7 +248,13 @@ impl World {
     fn run(&mut self, id: usize, op: Op, call: Call, epoch: Epoch) -> Checked {
         let mut send = |target, put, atomic, result: Option<usize>| {
             let fetcher = result.map(Fetcher::Stream);
-            self.send(id, None, Message { target, put, value: None, atomic, fetcher }, call, epoch)
+            self.send(
+                id,
+                None,
+                Message { target, put, source: Source::Heap, atomic, fetcher },
+                call,
+                epoch,
+            )
         };
         let done = match op {
             Op::Put(put, signal) => send(put.pe, Some(put), signal.map(|it| it.as_atomic()), None)?,

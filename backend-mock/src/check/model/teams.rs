@@ -1,9 +1,9 @@
 //! Teams, and their collectives on hosts and on streams.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use shmem_api::backend::{Collective, CollectiveKind as Kind, Norm, Scope, Signature};
+use shmem_api::backend::{Collective, CollectiveKind as Kind, Norm, Scope, Signature, Sizes};
 use shmem_api::internal::{Normaliser, Reducer};
 use shmem_api::{DType, Error, Operation, ReduceOp};
 
@@ -79,29 +79,38 @@ impl Pending {
 }
 
 pub struct Team {
-    /// World ranks, rising.
+    /// World ranks, in team order.
     pub members: Arc<[usize]>,
     pub hosts: Pending,
     pub streams: Pending,
-    /// The teams that the split in progress has made, by their start, stride and size.
-    children: BTreeMap<[usize; 3], usize>,
+    ranks: BTreeMap<usize, usize>,
+    /// The members that have yet to make it, after the first has.
+    unclaimed: BTreeSet<usize>,
 }
 
 impl Team {
+    pub fn find(&self, pe: usize) -> Option<usize> {
+        self.ranks.get(&pe).copied()
+    }
+
     fn rank_of(&self, pe: usize) -> usize {
-        self.members.binary_search(&pe).expect("only members have a handle to a team")
+        self.find(pe).expect("only members have a handle to a team")
     }
 }
 
 impl World {
+    fn add_team_without_slot(&mut self, members: Arc<[usize]>) -> usize {
+        let ranks = members.iter().copied().zip(0..).collect();
+        let (hosts, streams, unclaimed) = Default::default();
+        self.teams.push(Team { members, hosts, streams, ranks, unclaimed });
+        self.teams.len() - 1
+    }
+
     fn add_team(&mut self, members: Arc<[usize]>, slot: usize) -> usize {
-        let id = self.teams.len();
         for &pe in members.iter() {
-            self.hosts[pe].teams.insert(slot, id);
+            self.hosts[pe].teams.insert(slot, self.teams.len());
         }
-        let (hosts, streams, children) = Default::default();
-        self.teams.push(Team { members, hosts, streams, children });
-        id
+        self.add_team_without_slot(members)
     }
 
     pub(super) fn add_builtin_teams(&mut self, peer_access: bool) {
@@ -114,18 +123,21 @@ impl World {
     }
 
     /// The first member to ask makes the team for all.
-    pub fn split(
-        &mut self,
-        parent: usize,
-        [start, stride, size]: [usize; 3],
-        slot: usize,
-    ) -> usize {
-        if let Some(&id) = self.teams[parent].children.get(&[start, stride, size]) {
+    pub fn make_team(&mut self, pe: usize, members: &[usize], slot: usize) {
+        let known = self.hosts[pe].teams.get(&slot);
+        if !known.is_some_and(|&id| self.teams[id].unclaimed.remove(&pe)) {
+            let id = self.add_team(members.into(), slot);
+            self.teams[id].unclaimed.extend(members.iter().filter(|&&other| other != pe));
+        }
+    }
+
+    /// The team whose host collectives are the rendezvous of these PEs.
+    pub fn rendezvous_of(&mut self, members: &[usize]) -> usize {
+        if let Some(&id) = self.rendezvous.get(members) {
             return id;
         }
-        let members = self.teams[parent].members[start..].iter().copied().step_by(stride);
-        let id = self.add_team(members.take(size).collect(), slot);
-        self.teams[parent].children.insert([start, stride, size], id);
+        let id = self.add_team_without_slot(members.into());
+        self.rendezvous.insert(members.into(), id);
         id
     }
 
@@ -134,7 +146,6 @@ impl World {
         let team = &mut self.teams[team];
         let (rank, size) = (team.rank_of(arrival.call.pe), team.members.len());
         let Some(arrivals) = team.hosts.arrive(rank, size, arrival) else { return Ok(()) };
-        team.children.clear();
 
         let mut known = Clock::default();
         for arrival in &arrivals {
@@ -209,6 +220,7 @@ impl World {
         };
         let mut entered = Clock::default();
         needed.iter().for_each(|member| entered.join(self.order.clock(member.actor)));
+        let lessons: Vec<_> = members.iter().map(|member| self.lesson(member, members)).collect();
 
         // A PE that has failed may have unwound past the memory that it lent.
         let is_gone = |it: &Member| it.any.is_some() && self.hosts[it.call.pe].failure.is_some();
@@ -222,7 +234,8 @@ impl World {
             match collective.kind {
                 Kind::Broadcast(root) if root != rank => src = 0,
                 Kind::Broadcast(_) if collective.in_place => dst = 0,
-                Kind::AllToAllV { .. } => {
+                _ if member.discards() => dst = 0,
+                Kind::AllToAllV { .. } if member.sizes().is_none() => {
                     let [sent, received] = member.counts(size);
                     self.touch(sent, Mode::Read, call, epoch)?;
                     self.touch(received, Mode::Write, call, epoch)?;
@@ -245,11 +258,22 @@ impl World {
             self.move_data(members, &counts);
         }
 
-        for member in members {
-            self.order.join(member.actor, &entered);
+        for (member, lesson) in members.iter().zip(&lessons) {
+            self.order.join(member.actor, lesson.as_ref().unwrap_or(&entered));
             self.complete(member.id, self.order.now(member.actor).into());
         }
         Ok(())
+    }
+
+    /// What `member` learns, if it gets data from only some of `members`.
+    fn lesson(&self, member: &Member, members: &[Member]) -> Option<Clock> {
+        let mut entered = Clock::default();
+        if !member.discards() {
+            let expected = &member.sizes().filter(|sizes| sizes.expected.contains(&0))?.expected;
+            let senders = members.iter().zip(expected).filter(|&(_, &count)| count > 0);
+            senders.for_each(|(sender, _)| entered.join(self.order.clock(sender.actor)));
+        }
+        Some(entered)
     }
 
     fn touch_norm(&mut self, norm: Norm, rows: usize, call: Call, epoch: Epoch) -> Checked {
@@ -271,6 +295,9 @@ impl World {
 
     /// What each member of an all-to-all-v sends to each. Empty for other collectives.
     fn uneven_counts(&mut self, members: &[Member], can_read: bool) -> Checked<Vec<Vec<u64>>> {
+        if members[0].sizes().is_some() {
+            return self.known_counts(members);
+        }
         let mut counts = Vec::new();
         for member in members {
             let Kind::AllToAllV { .. } = member.collective.kind else {
@@ -296,6 +323,21 @@ impl World {
             }
             None => Ok(counts),
         }
+    }
+
+    fn known_counts(&self, members: &[Member]) -> Checked<Vec<Vec<u64>>> {
+        let sizes: Vec<_> = members.iter().filter_map(Member::sizes).collect();
+        for (to, receiver) in members.iter().enumerate() {
+            for (from, sender) in members.iter().enumerate() {
+                let (sent, expected) = (sizes[from].sent[to], sizes[to].expected[from]);
+                if sent != expected {
+                    return Err(self
+                        .unequal_sizes((sender.call, sent), (receiver.call, expected))
+                        .into());
+                }
+            }
+        }
+        Ok(sizes.iter().map(|sizes| sizes.sent.clone()).collect())
     }
 
     #[deny(clippy::wildcard_enum_match_arm)]
@@ -331,9 +373,14 @@ impl World {
                 for ((i, from), (j, to)) in pairs {
                     let bytes = counts[i][j] as usize * collective.width;
                     self.memory.copy(to.dst(received[j], bytes), from.src(sent[i], bytes));
-                    (sent[i], received[j]) = (sent[i] + bytes, received[j] + bytes);
-                    let count = to.counts(members.len())[1].part(8 * i, 8);
-                    self.overwrite(count).store(count, counts[i][j]);
+                    received[j] += bytes;
+                    if !from.sizes().is_some_and(|sizes| sizes.is_shared) {
+                        sent[i] += bytes;
+                    }
+                    if to.sizes().is_none() {
+                        let count = to.counts(members.len())[1].part(8 * i, 8);
+                        self.overwrite(count).store(count, counts[i][j]);
+                    }
                 }
             }
             Kind::ReduceScatter(op) => {
@@ -365,7 +412,7 @@ impl World {
             };
             let total =
                 reducer.reduce(dtype, op, sources.len(), bytes, load).expect("loads cannot fail");
-            for target in targets {
+            for target in targets.iter().filter(|target| !target.discards()) {
                 match target.any.filter(|any| any.norm().is_some()) {
                     Some(any) => {
                         let scratch = (target.call.pe, target.collective.team * STAGING);
@@ -391,6 +438,14 @@ struct Member<'a> {
 impl Member<'_> {
     fn norm(&self) -> Option<Norm> {
         self.any?.norm()
+    }
+
+    fn sizes(&self) -> Option<&Sizes> {
+        self.any?.sizes()
+    }
+
+    fn discards(&self) -> bool {
+        self.any.is_some_and(Chosen::discards)
     }
 
     fn span(&self, offset: usize, bytes: usize) -> Span {

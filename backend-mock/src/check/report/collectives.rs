@@ -4,12 +4,16 @@ use std::collections::BTreeMap;
 use std::mem::discriminant;
 
 use shmem_api::Operation;
-use shmem_api::backend::{Collective, CollectiveKind as Kind, Signature};
-use shmem_api::internal::is_bookkeeping;
+use shmem_api::backend::{Collective, CollectiveKind as Kind, Signature, Sizes};
+use shmem_api::internal::{different_members, is_bookkeeping};
 
 use super::{Finding, ReportKind, name_pes};
 use crate::check::model::teams::{Arrival, Entry, Pending, Team};
 use crate::check::model::{Call, World};
+
+fn is_making_team(arrival: &Arrival) -> bool {
+    arrival.call.operation == Operation::TeamOf
+}
 
 impl World {
     /// Every collective that some member has entered, with its team's id.
@@ -26,6 +30,7 @@ impl World {
             Some(0) => "the world".into(),
             Some(1) => "the node team".into(),
             Some(2) => "the shared team".into(),
+            None if self.teams[id].hosts.0.values().any(is_making_team) => name_pes(members),
             _ => format!("team {id} ({})", name_pes(members)),
         }
     }
@@ -66,6 +71,20 @@ impl World {
         Some(Finding { elsewhere: Some(Signature::mismatch(calls)), ..finding })
     }
 
+    /// A part of an uneven collective, with the size that its sender and its receiver each give it.
+    pub(in crate::check) fn unequal_sizes(
+        &self,
+        (sender, sent): (Call, u64),
+        (receiver, expected): (Call, u64),
+    ) -> Finding {
+        let title = "mismatched collectives: they differ in the size of a part".to_owned();
+        let mut finding = Finding::new(ReportKind::Mismatch, title);
+        let (from, to) = (sender.pe, receiver.pe);
+        self.label_call(&mut finding, sender, format_args!("sends {sent} elements to PE {to}"));
+        self.label_call(&mut finding, receiver, format_args!("expects {expected} from PE {from}"));
+        Finding { elsewhere: Some(Sizes::mismatch((from, sent), (to, expected))), ..finding }
+    }
+
     fn difference(&self, one: &Arrival, other: &Arrival) -> &'static str {
         let is_refused = |it: &Collective| {
             it.kind == Kind::Sync && it.signature != Signature::new(Operation::Sync)
@@ -81,7 +100,7 @@ impl World {
         let is_same_kind = discriminant(&a.kind) == discriminant(&b.kind);
         match (a.kind, b.kind) {
             _ if is_refused(a) || is_refused(b) || !is_same_kind => "arguments",
-            (Kind::Broadcast(a), Kind::Broadcast(b)) if a != b => "root",
+            _ if one.signature.root() != other.signature.root() => "root",
             (Kind::AllReduce(a), Kind::AllReduce(b))
             | (Kind::ReduceScatter(a), Kind::ReduceScatter(b))
                 if a != b =>
@@ -91,7 +110,8 @@ impl World {
             _ if (a.dtype, a.width) != (b.dtype, b.width) => "element type",
             _ if a.count != b.count => "count",
             _ if is_chosen(one) != is_chosen(other) => "whether they pass a view",
-            _ if is_chosen(one) => "row length",
+            _ if one.call.operation == Operation::AllReduceRmsNorm => "row length",
+            _ if is_chosen(one) => "count",
             _ if blocks(one.call, a) != blocks(other.call, b) => "buffer",
             _ if (a.src, a.dst) != (b.src, b.dst) => "offset",
             _ => "arguments",
@@ -101,9 +121,7 @@ impl World {
     /// Whether two PEs wait for each other in collectives of different teams.
     pub(super) fn has_crossed_teams(&self) -> bool {
         let awaits = |team: &Team, pending: &Pending, other: &Pending| {
-            let is_missing = |pe| {
-                team.members.binary_search(&pe).is_ok_and(|rank| !pending.0.contains_key(&rank))
-            };
+            let is_missing = |pe| team.find(pe).is_some_and(|rank| !pending.0.contains_key(&rank));
             other.0.values().any(|arrival| is_missing(arrival.call.pe))
         };
         let pending_collectives: Vec<_> = self
@@ -118,7 +136,33 @@ impl World {
     }
 
     pub(in crate::check) fn counted_mismatch(&self) -> Option<Finding> {
-        self.mismatch().map(|finding| self.with_counts(finding))
+        self.mismatch()
+            .map(|finding| self.with_counts(finding))
+            .or_else(|| self.different_members())
+    }
+
+    /// Two PEs that have named each other in different lists, if any have.
+    fn different_members(&self) -> Option<Finding> {
+        let calls = self.pending_collectives().flat_map(|(id, team, pending)| {
+            pending.0.values().filter(|it| is_making_team(it)).map(move |it| (id, team, it.call))
+        });
+        let calls: Vec<_> = calls.collect();
+        let both = calls.iter().find_map(|one @ &(id, team, call)| {
+            let differs = |&&(other_id, other_team, other): &&(usize, &Team, Call)| {
+                id != other_id && team.find(other.pe).and(other_team.find(call.pe)).is_some()
+            };
+            Some([one, calls.iter().find(differs)?])
+        })?;
+        let mut finding = Finding::new(
+            ReportKind::Mismatch,
+            "mismatched calls of `team_of`: they differ in members",
+        );
+        for (_, team, call) in both {
+            self.label_call(&mut finding, *call, format_args!("names {:?}", team.members));
+        }
+        finding.note("help", "two PEs must make the teams that have both of them in the same order, from the same lists");
+        let error = different_members(both.map(|(_, team, call)| (call.pe, &*team.members)));
+        Some(Finding { elsewhere: Some(error), ..finding })
     }
 
     /// Adds the counts of each team that has a collective under way. A PE that skipped one in a loop

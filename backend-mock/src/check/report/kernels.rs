@@ -11,7 +11,7 @@ use crate::check::model::launches::{InKernel, Spot};
 use crate::check::model::shadow::Access;
 use crate::check::model::{Call, World};
 use crate::check::worker::Vouched;
-use crate::runner::{Line, WordWait};
+use crate::runner::{Line, Origin, WordWait};
 
 /// The most blocks of one launch that a report shows.
 const BLOCKS_SHOWN: usize = 2;
@@ -23,8 +23,8 @@ impl World {
 
     fn line_of(&self, kernel: InKernel) -> Option<Line> {
         match kernel.spot {
-            Spot::Line(0) | Spot::Unknown => None,
-            Spot::Line(number) => Some(self.launch_of(kernel).kernel.line(number)),
+            Spot::Line(Origin { number: 0, .. }) | Spot::Unknown => None,
+            Spot::Line(origin) => Some(self.launch_of(kernel).kernel.line(origin)),
             Spot::Code(offset) => self.launch_of(kernel).kernel.line_of_code(offset),
         }
     }
@@ -59,7 +59,8 @@ impl World {
                     let value = self.memory.load(word);
                     let text = format!("waits for {element} to become {cmp}; it is {value}");
                     self.label_call(finding, call.at(O::Wait, Spot::Line(line)), text);
-                    finding.note("buffer", format!("the wait at line {line} is on {buffer}"));
+                    finding
+                        .note("buffer", format!("the wait at line {} is on {buffer}", line.number));
                 }
                 Need::Sync => {
                     let is_missing = |&pe: &usize| self.kernel_syncs[pe].block.is_none();
@@ -87,8 +88,7 @@ impl World {
 
     pub(in crate::check) fn mistake(&self, call: Call, mistake: &str) -> Finding {
         let kernel = call.kernel.expect("only a block makes these");
-        let line = self.line_of(kernel).map_or(0, |line| line.number);
-        let error = self.launch_of(kernel).refusal(kernel.block, line, mistake);
+        let error = self.launch_of(kernel).refusal(kernel.block, self.line_of(kernel), mistake);
         let title = format!("a kernel failed: {mistake}");
         Finding { error: Some(error), ..self.finding_at(call, ReportKind::Failed, &title, "fails") }
     }

@@ -2,6 +2,7 @@
 
 mod collectives;
 mod kernels;
+mod messages;
 mod race;
 mod standstill;
 

@@ -51,12 +51,13 @@ impl World {
             let Some(first) = stream.queue.front() else { continue };
             match (&stream.waiting, &first.work) {
                 (_, Work::Launch(_)) => self.label_blocks(&mut finding, id),
+                (_, Work::Messages(..)) => self.label_messages(&mut finding, id),
                 (Some(waiting), _) => self.label_wait(&mut finding, first.call, waiting),
                 (_, Work::Await(marker)) if marker.get().is_none() => {
                     self.label_call(&mut finding, first.call, "waits for an event");
                 }
                 (_, Work::Follow(marker)) if marker.get().is_none() => {
-                    let text = "waits for the team's last collective, on another stream";
+                    let text = "waits for the team's last collective or message, on another stream";
                     self.label_call(&mut finding, first.call, text);
                 }
                 _ => self.label_collective(&mut finding, first.call, Some(id)),

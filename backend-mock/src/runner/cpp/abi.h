@@ -9,16 +9,21 @@ typedef unsigned long long u64;
 
 enum Kind : unsigned {
   PUT, PUT_SIGNAL, PUT_VALUE, GET, GET_NBI, GET_VALUE, SIGNAL, ATOMIC, FETCHING_ATOMIC,
-  FENCE, QUIET, SYNC, WAIT, PAUSE, DIVERGED, TRAP, NO_MEMORY
+  FENCE, QUIET, SYNC, WAIT, PAUSE, DIVERGED, WARP_DIVERGED, TRAP, NO_MEMORY
 };
 
 enum Mode : unsigned { LOAD, STORE, DEVICE_ATOMIC };
 
+// `file` is how far its name lies from `anyshmem_run`.
+struct Line { int number, file; };
+
+// It has no padding, so that two can be compared as bytes.
 struct Call {
   Kind kind;
-  int line, pe;
+  Line at;
+  int pe;
   // A SignalOp, an AtomicOp or a Cmp.
-  unsigned op;
+  u64 op;
   const void *dst, *src;
   size_t bytes;
   const void* word;
@@ -31,6 +36,20 @@ struct Waiter {
   u64 found;
   unsigned thread;
   bool is_met;
+};
+
+enum WarpOp : unsigned char { BALLOT, MATCH, SHUFFLE };
+
+// Which lanes take part in a call: those of its mask; those that are at it once no other can go on; or
+// those that come to it soon.
+enum Gathering : unsigned char { NAMED, CONVERGED, PRESENT };
+
+struct WarpCall {
+  WarpOp op;
+  Gathering gathering;
+  Line at;
+  unsigned warp_size, source;
+  u64 mask, value;
 };
 
 struct Index { unsigned x, y, z; };
@@ -57,6 +76,8 @@ struct Launch {
   int rank, n_pes;
 };
 
+extern "C" __attribute__((visibility("default"))) void anyshmem_run(const Launch* launch);
+
 #pragma GCC visibility push(hidden)
 extern __thread const Launch* launch;
 
@@ -65,12 +86,11 @@ u64 perform(const Call& call);
 // By all the threads of a block. The last to come performs it, and `shared_result` then has its result.
 void perform_together(const Call& call);
 u64 shared_result();
+u64 perform_in_warp(const WarpCall& call);
 // Gives how many threads voted yes.
 unsigned barrier(bool vote);
 // Lets the other threads run now and then, in case this one is spinning.
 void poll();
-// Lets them run now, for a thread that waits for one of its own block.
-void give_way();
 [[noreturn]] void end_thread();
 void* dynamic_shared_memory();
 

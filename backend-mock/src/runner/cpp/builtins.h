@@ -1,5 +1,4 @@
-// The common built-ins of CUDA C++, for the host's compiler. Like a GPU's run-time compiler, it gets no
-// standard header.
+// The common built-ins of CUDA C++, for the host's compiler.
 #pragma once
 #pragma GCC system_header
 
@@ -25,9 +24,13 @@ typedef __PTRDIFF_TYPE__ ptrdiff_t;
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define NULL __null
-#define assert(condition) ((condition) ? (void)0 : __trap(__LINE__))
+#define assert(condition) ((condition) ? (void)0 : __trap())
 
 #define ANYSHMEM_CALL inline __attribute__((always_inline))
+
+// The caller's line. With the type named before the braces, g++ would give this one.
+#define ANYSHMEM_HERE \
+  anyshmem::cpu::Line at = {(int)__builtin_LINE(), int((long)__builtin_FILE() - (long)anyshmem::cpu::anyshmem_run)}
 
 #define ANYSHMEM_VECTORS(name, T)                                                \
   struct alignas(2 * sizeof(T)) name##2 { T x, y; };                             \
@@ -75,7 +78,7 @@ ANYSHMEM_CALL void __threadfence_block() { anyshmem::cpu::poll(); }
 ANYSHMEM_CALL void __threadfence() { anyshmem::cpu::fence_memory(); }
 ANYSHMEM_CALL void __threadfence_system() { anyshmem::cpu::fence_memory(); }
 ANYSHMEM_CALL void __nanosleep(unsigned) { anyshmem::cpu::poll(); }
-ANYSHMEM_CALL void __trap(int line = __builtin_LINE()) { anyshmem::cpu::perform({anyshmem::cpu::TRAP, line}); }
+ANYSHMEM_CALL void __trap(ANYSHMEM_HERE) { anyshmem::cpu::perform({anyshmem::cpu::TRAP, at}); }
 template <class T> ANYSHMEM_CALL T __ldg(const T* at) { return *at; }
 
 namespace anyshmem::cpu {

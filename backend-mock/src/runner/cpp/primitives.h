@@ -1,15 +1,7 @@
 // The CPU's half of anyshmem.cuh. Each call goes to the engine.
 #pragma once
 
-// The same types as on a GPU, where they decide overloads.
-typedef signed char int8_t;
-typedef unsigned char uint8_t;
-typedef short int16_t;
-typedef unsigned short uint16_t;
-typedef int int32_t;
-typedef unsigned int uint32_t;
-typedef long long int64_t;
-typedef unsigned long long uint64_t;
+#include <anyshmem_c_library.h>
 
 namespace anyshmem::primitives {
 
@@ -27,27 +19,27 @@ ANYSHMEM_CALL void* peer_ptr(const void* mine, int pe) {
 }
 
 ANYSHMEM_CALL void put(void* dst, const void* src, size_t bytes, int pe, Line at) {
-  cpu::perform_together({cpu::PUT, at.number, pe, 0, dst, src, bytes});
+  cpu::perform_together({cpu::PUT, at, pe, 0, dst, src, bytes});
 }
 
 ANYSHMEM_CALL void get(void* dst, const void* src, size_t bytes, int pe, bool is_blocking, Line at) {
-  cpu::perform_together({is_blocking ? cpu::GET : cpu::GET_NBI, at.number, pe, 0, dst, src, bytes});
+  cpu::perform_together({is_blocking ? cpu::GET : cpu::GET_NBI, at, pe, 0, dst, src, bytes});
 }
 
 ANYSHMEM_CALL void put_signal(void* dst, const void* src, size_t bytes, uint64_t* word, SignalOp op, uint64_t value, int pe, Line at) {
-  cpu::perform_together({cpu::PUT_SIGNAL, at.number, pe, (unsigned)op, dst, src, bytes, word, 8, value});
+  cpu::perform_together({cpu::PUT_SIGNAL, at, pe, (unsigned)op, dst, src, bytes, word, 8, value});
 }
 
 ANYSHMEM_CALL uint64_t wait_block(const void* word, size_t width, Cmp cmp, uint64_t value, Line at) {
-  cpu::perform_together({cpu::WAIT, at.number, 0, (unsigned)cmp, nullptr, nullptr, 0, word, width, value});
+  cpu::perform_together({cpu::WAIT, at, 0, (unsigned)cmp, nullptr, nullptr, 0, word, width, value});
   __syncthreads();
   return cpu::shared_result();
 }
 
-ANYSHMEM_CALL void sync(Line at) { cpu::perform_together({cpu::SYNC, at.number}); }
+ANYSHMEM_CALL void sync(Line at) { cpu::perform_together({cpu::SYNC, at}); }
 
 ANYSHMEM_CALL uint64_t on_word(cpu::Kind kind, const void* word, size_t width, unsigned op, uint64_t value, uint64_t expected, int pe, Line at) {
-  return cpu::perform({kind, at.number, pe, op, nullptr, nullptr, 0, word, width, value, expected});
+  return cpu::perform({kind, at, pe, op, nullptr, nullptr, 0, word, width, value, expected});
 }
 
 ANYSHMEM_CALL void put_value(void* dst, int width, uint64_t bits, int pe, Line at) {
@@ -70,7 +62,7 @@ ANYSHMEM_CALL uint64_t wait(const void* word, int width, Cmp cmp, uint64_t value
   return on_word(cpu::WAIT, word, width, (unsigned)cmp, value, 0, 0, at);
 }
 
-ANYSHMEM_CALL void fence(Line at) { cpu::perform({cpu::FENCE, at.number}); }
-ANYSHMEM_CALL void quiet(Line at) { cpu::perform({cpu::QUIET, at.number}); }
+ANYSHMEM_CALL void fence(Line at) { cpu::perform({cpu::FENCE, at}); }
+ANYSHMEM_CALL void quiet(Line at) { cpu::perform({cpu::QUIET, at}); }
 
 }  // namespace anyshmem::primitives

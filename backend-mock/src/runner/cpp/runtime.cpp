@@ -24,13 +24,16 @@ namespace {
 constexpr size_t GAP = 64 << 10;
 constexpr unsigned POLLS_PER_TURN = 64;
 
-enum State : unsigned char { NEW, READY, AT_BARRIER, WAITING, ENDED };
+enum State : unsigned char { NEW, READY, AT_BARRIER, IN_WARP, WAITING, ENDED };
 
 struct Fiber {
   State state;
   Index index;
   char* frames;
   size_t size, capacity;
+  WarpCall in_warp;
+  // How long it has waited in that call for lanes that need not come.
+  unsigned rounds;
   u64 found;
   jmp_buf resume;
 };
@@ -38,7 +41,7 @@ struct Fiber {
 struct Block {
   Fiber* fibers;
   Waiter* waiters;
-  unsigned threads, current, live, at_barrier, waiting, yes, votes, polls;
+  unsigned threads, current, live, at_barrier, in_warps, warp_size, waiting, yes, votes, polls;
   bool has_yielded, is_stopped;
   // The `_block` call that `joined` threads have made so far.
   Call together;
@@ -55,9 +58,9 @@ void tell(Block& b, const Call& call, u64& result) {
   b.is_stopped = b.is_stopped || !launch->call(launch->host, &call, &result);
 }
 
-void tell(Block& b, Kind kind, int line) {
+void tell(Block& b, Kind kind, Line at = {}) {
   u64 unused;
-  tell(b, Call{kind, line}, unused);
+  tell(b, Call{kind, at}, unused);
 }
 
 // Its own frame lies below all of its caller's.
@@ -69,7 +72,7 @@ NOINLINE void save_and_leave(Block& b, Fiber& fiber) {
     fiber.frames = (char*)malloc(fiber.capacity = fiber.size + 128);
   }
   if (fiber.frames) memcpy(fiber.frames, low, fiber.size);
-  else tell(b, NO_MEMORY, 0);
+  else tell(b, NO_MEMORY);
   _longjmp(b.scheduler, 1);
 }
 
@@ -107,7 +110,7 @@ NOINLINE void run_round(Block& b) {
 
 // As on a GPU, a barrier does not wait for threads that have ended.
 void open_barrier(Block& b) {
-  if (b.joined) return tell(b, DIVERGED, b.together.line);
+  if (b.joined) return tell(b, DIVERGED, b.together.at);
   b.votes = b.yes;
   b.at_barrier = b.yes = 0;
   for (unsigned i = 0; i < b.threads; i++) {
@@ -115,8 +118,76 @@ void open_barrier(Block& b) {
   }
 }
 
-void serve_waiters(Block& b) {
-  b.is_stopped = !launch->wait(launch->host, b.waiters, b.waiting, !b.has_yielded);
+// What a shuffle gives from a lane that takes no part. As a float it is NaN.
+constexpr u64 UNDEFINED = ~0ull;
+constexpr unsigned PATIENCE = 16;
+
+struct Warp {
+  Fiber* lanes;
+  unsigned size;
+
+  template <class Test> u64 those(Test test) const {
+    u64 mask = 0;
+    for (unsigned i = 0; i < size; i++) mask |= u64(test(lanes[i])) << i;
+    return mask;
+  }
+
+  // Those that make this call, if it can go ahead. A mask's lanes may be on different lines.
+  u64 members_of(Fiber& caller) const {
+    const WarpCall& call = caller.in_warp;
+    const u64 there = those([&](const Fiber& lane) {
+      const WarpCall& theirs = lane.in_warp;
+      return lane.state == IN_WARP && theirs.op == call.op && theirs.gathering == call.gathering &&
+             (call.gathering == NAMED ? theirs.mask == call.mask : !memcmp(&theirs.at, &call.at, sizeof call.at));
+    });
+    // A lane may only have paused on its way here, or may be spinning until this one goes on.
+    if (call.gathering == PRESENT) {
+      return !those([](const Fiber& lane) { return lane.state == READY; }) || ++caller.rounds > PATIENCE ? there : 0;
+    }
+    const u64 awaited = those([&](const Fiber& lane) {
+      if (call.gathering == NAMED) return lane.state != ENDED;
+      // Lanes that have parted meet again further down, so the earliest line goes first.
+      const bool is_behind = lane.in_warp.gathering == CONVERGED && lane.in_warp.at.number < call.at.number;
+      return lane.state == READY || lane.state == WAITING || (lane.state == IN_WARP && is_behind);
+    });
+    return (call.gathering == NAMED ? there == (awaited & call.mask) : !awaited) ? there : 0;
+  }
+
+  void complete(u64 members, WarpOp op) const {
+    const u64 votes = members & those([](const Fiber& lane) { return lane.in_warp.value != 0; });
+    for (u64 left = members; left; left &= left - 1) {
+      Fiber& me = lanes[__builtin_ctzll(left)];
+      const unsigned source = me.in_warp.source;
+      me.state = READY;
+      if (op == BALLOT) me.found = votes;
+      else if (op == MATCH) me.found = members & those([&](const Fiber& lane) { return lane.in_warp.value == me.in_warp.value; });
+      else me.found = source < size && members >> source & 1 ? lanes[source].in_warp.value : UNDEFINED;
+    }
+  }
+};
+
+// Says whether any call could go ahead.
+bool serve_warps(Block& b) {
+  const unsigned before = b.in_warps;
+  for (unsigned first = 0; b.in_warps && first < b.threads; first += b.warp_size) {
+    const Warp warp{b.fibers + first, b.threads - first < b.warp_size ? b.threads - first : b.warp_size};
+    for (unsigned i = 0; i < warp.size; i++) {
+      Fiber& lane = warp.lanes[i];
+      const u64 members = lane.state == IN_WARP ? warp.members_of(lane) : 0;
+      if (members) warp.complete(members, lane.in_warp.op), b.in_warps -= __builtin_popcountll(members);
+    }
+  }
+  return b.in_warps < before;
+}
+
+void refuse_stuck_warp(Block& b) {
+  const Fiber* stuck = b.fibers;
+  while (stuck->state != IN_WARP) stuck++;
+  tell(b, WARP_DIVERGED, stuck->in_warp.at);
+}
+
+void serve_waiters(Block& b, bool is_idle) {
+  b.is_stopped = !launch->wait(launch->host, b.waiters, b.waiting, is_idle);
   unsigned kept = 0;
   for (unsigned i = 0; i < b.waiting; i++) {
     Fiber& fiber = b.fibers[b.waiters[i].thread];
@@ -131,10 +202,12 @@ void run_block(Block& b) {
   for (b.live = b.threads; b.live && !b.is_stopped;) {
     b.has_yielded = false;
     run_round(b);
-    if (b.has_yielded) tell(b, PAUSE, 0);
+    if (b.has_yielded) tell(b, PAUSE);
     if (b.is_stopped) return;
+    const bool have_warps_moved = serve_warps(b);
     if (b.at_barrier == b.live) open_barrier(b);
-    else if (b.waiting) serve_waiters(b);
+    else if (b.waiting) serve_waiters(b, !b.has_yielded && !have_warps_moved);
+    else if (b.at_barrier + b.in_warps == b.live) refuse_stuck_warp(b);
   }
 }
 
@@ -181,13 +254,21 @@ u64 perform(const Call& call) {
 void perform_together(const Call& call) {
   Block& b = *block;
   if (b.joined++ == 0) b.together = call;
-  else if (memcmp(&b.together, &call, sizeof call)) perform({DIVERGED, call.line});
+  else if (memcmp(&b.together, &call, sizeof call)) perform({DIVERGED, call.at});
   if (b.joined < b.threads) return;
   b.joined = 0;
   b.result = perform(call);
 }
 
 u64 shared_result() { return block->result; }
+
+u64 perform_in_warp(const WarpCall& call) {
+  Block& b = *block;
+  b.fibers[b.current].in_warp = call, b.fibers[b.current].rounds = 0;
+  b.in_warps++, b.warp_size = call.warp_size;
+  park(b, IN_WARP);
+  return b.fibers[b.current].found;
+}
 
 unsigned barrier(bool vote) {
   Block& b = *block;
@@ -199,8 +280,6 @@ unsigned barrier(bool vote) {
 void poll() {
   if (++block->polls % POLLS_PER_TURN == 0) yield(*block);
 }
-
-void give_way() { park(*block, READY); }
 
 void end_thread() {
   block->fibers[block->current].state = ENDED;
@@ -229,7 +308,7 @@ void fence_memory() {
 
 }  // namespace anyshmem::cpu
 
-extern "C" __attribute__((visibility("default"))) void anyshmem_run(const Launch* given) {
+void anyshmem::cpu::anyshmem_run(const Launch* given) {
   Block b{};
   launch = given, block = &b, gridDim = given->blocks, blockDim = given->threads;
   b.threads = blockDim.x * blockDim.y * blockDim.z;
@@ -243,7 +322,7 @@ extern "C" __attribute__((visibility("default"))) void anyshmem_run(const Launch
     }
     for (unsigned i = 0; i < b.threads; i++) free(b.fibers[i].frames);
   } else {
-    tell(b, NO_MEMORY, 0);
+    tell(b, NO_MEMORY);
   }
   free(b.fibers), free(b.waiters);
   block = nullptr;

@@ -29,7 +29,7 @@ impl SyncArea {
         if mine.is_empty() {
             return self.barrier(wire, members, call);
         }
-        if Self::is_large(members.len()) && mine.len() <= Self::CAPACITY / 2 {
+        if Self::is_large(members.len()) && mine.len() <= self.group_capacity() / 2 {
             return self.exchange_in_groups(wire, members, call, mine, all);
         }
         for (index, chunk) in mine.chunks(self.capacity).enumerate() {
@@ -50,6 +50,10 @@ impl SyncArea {
         Ok(())
     }
 
+    fn group_capacity(&self) -> usize {
+        self.capacity.min(Self::CAPACITY)
+    }
+
     /// The first member of each group gathers as many parts as fill a record, and all read those.
     #[inline(never)]
     fn exchange_in_groups(
@@ -60,7 +64,7 @@ impl SyncArea {
         mine: &[u8],
         all: &mut [u8],
     ) -> Result<()> {
-        let (size, parts) = (Self::CAPACITY / mine.len(), self.next_payload());
+        let (size, parts) = (self.group_capacity() / mine.len(), self.next_payload());
         // SAFETY: a part fits in a record.
         unsafe { wire.post(parts, mine) }?;
         self.barrier(wire, members, call)?;
@@ -103,7 +107,8 @@ impl SyncArea {
         // SAFETY: as above.
         let post = |at, bytes: &[u8]| unsafe { wire.post(at, bytes) };
 
-        if !Self::is_large(size) && values.len() <= Reducer::CHUNK.min(ONE_SHOT / size) {
+        let one_shot = Reducer::CHUNK.min(ONE_SHOT / size).min(self.capacity);
+        if !Self::is_large(size) && values.len() <= one_shot {
             let payload = self.next_payload();
             post(payload, values)?;
             self.barrier(wire, members, call)?;

@@ -69,7 +69,7 @@ impl SyncArea {
             waiting_for: mine.to_string(),
             last_calls: wire.last_calls(&missing, members) + &self.counts(added.collect(), mine),
             missing,
-            after: wire.polling().1,
+            after: self.limit(wire),
         }
     }
 

@@ -5,10 +5,11 @@ mod collectives;
 mod diagnosis;
 
 use std::cell::Cell;
+use std::time::Duration;
 
 use bytemuck::{Zeroable, bytes_of, bytes_of_mut};
 
-use super::{LastCall, Wire, is_bookkeeping};
+use super::{LastCall, TeamTimeout, Wire, is_bookkeeping};
 use crate::Result;
 use crate::backend::Signature;
 
@@ -35,15 +36,17 @@ pub struct SyncArea {
     collectives: u64,
     first_epoch: u64,
     on_stream: bool,
+    timeout: TeamTimeout,
 }
 
 impl SyncArea {
-    /// The most payload that one barrier carries, unless the sync area was made for more.
+    /// The payload that one barrier usually carries, and the least that a sync area can be made for.
     pub const CAPACITY: usize = 16 << 10;
-    /// The heap that a sync area takes.
-    pub const BYTES: usize = Self::bytes(Self::CAPACITY);
+    /// See [`CAPACITY`](Self::CAPACITY).
+    pub const LEAST_CAPACITY: usize = 4 << 10;
 
-    pub(crate) const fn bytes(capacity: usize) -> usize {
+    /// The heap that a sync area takes.
+    pub const fn bytes(capacity: usize) -> usize {
         2 * (capacity + OVERHEAD)
     }
 
@@ -60,25 +63,14 @@ impl SyncArea {
     /// Clears this PE's records. All members must have done so before any of them arrives.
     ///
     /// # Safety
-    /// [`BYTES`](Self::BYTES) at `offset` are set aside for this sync area on every member, and it is only
+    /// [`bytes`](Self::bytes) at `offset` are set aside for this sync area on every member, and it is only
     /// used with this wire and with members that exist.
     ///
     /// # Errors
     /// The wire's.
-    pub unsafe fn new(wire: &impl Wire, offset: usize) -> Result<Self> {
-        // SAFETY: the caller's promise is the same.
-        unsafe { Self::with_capacity(wire, offset, Self::CAPACITY) }
-    }
-
-    /// # Safety
-    /// As for [`new`](Self::new), with [`bytes`](Self::bytes) set aside. The capacity is no less.
-    pub(crate) unsafe fn with_capacity(
-        wire: &impl Wire,
-        offset: usize,
-        capacity: usize,
-    ) -> Result<Self> {
-        let sync =
-            Self { offset, capacity, epoch: 0, collectives: 0, first_epoch: 0, on_stream: false };
+    pub unsafe fn new(wire: &impl Wire, offset: usize, capacity: usize) -> Result<Self> {
+        let (epoch, collectives, first_epoch, on_stream, timeout) = Default::default();
+        let sync = Self { offset, capacity, epoch, collectives, first_epoch, on_stream, timeout };
         for word in [sync.record(0), sync.record(1), sync.released()] {
             // SAFETY: the word lies in the sync area.
             unsafe { wire.publish(word, 0) }?;
@@ -90,6 +82,22 @@ impl SyncArea {
     #[must_use]
     pub fn on_stream(self) -> Self {
         Self { on_stream: true, ..self }
+    }
+
+    /// Makes `timeout` bound its waits, once that is set.
+    #[must_use]
+    pub fn within(self, timeout: &TeamTimeout) -> Self {
+        Self { timeout: timeout.clone(), ..self }
+    }
+
+    #[inline]
+    fn limit(&self, wire: &impl Wire) -> Duration {
+        self.timeout.get().unwrap_or(wire.polling().1)
+    }
+
+    /// The most payload that one barrier carries.
+    pub(crate) fn capacity(&self) -> usize {
+        self.capacity
     }
 
     fn record(&self, epoch: u64) -> usize {
@@ -249,8 +257,11 @@ impl SyncArea {
             }
             Ok(())
         };
-        let (poller, limit) = wire.polling();
-        match poller.until(limit, can_arrive, || Ok(is_over()?.then_some(())))? {
+        match wire
+            .polling()
+            .0
+            .until(self.limit(wire), can_arrive, || Ok(is_over()?.then_some(())))?
+        {
             Some(()) => Ok(()),
             None => {
                 wire.await_turn_to_explain(members.len())?;

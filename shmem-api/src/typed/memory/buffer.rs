@@ -68,6 +68,26 @@ impl<T: Pod> Buffer<T> {
         Buffer::new(self.lease.clone(), self.offset, self.len * size_of::<T>())
     }
 
+    /// A handle to the same memory as elements of another type. Not collective.
+    ///
+    /// ```
+    /// anyshmem::mock::run(1, |pe| {
+    ///     let workspace = pe.alloc::<u8>(12)?;
+    ///     let floats = workspace.slice(4..)?.cast::<f32>()?;
+    ///     pe.write(&floats, &[1.0, -0.0])?;
+    ///     assert_eq!(pe.to_vec(&workspace.cast::<u32>()?)?, [0, 0x3f80_0000, 1 << 31]);
+    ///     assert!(workspace.cast::<u64>().is_err() && workspace.slice(2..6)?.cast::<f32>().is_err());
+    ///     Ok(())
+    /// });
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Invalid`](crate::Error::Invalid) unless the bytes are whole `U`s, and aligned for them.
+    #[doc(alias("view", "reinterpret", "transmute"))]
+    pub fn cast<U: Pod>(&self) -> Result<Buffer<U>> {
+        Ok(Buffer::new(self.lease.clone(), self.offset, self.region().cast::<T, U>()?.len))
+    }
+
     /// A handle to this PE's copy as a [`View`]. In a collective on views each member chooses its own memory.
     /// If all choose the same symmetric ranges, a team that need not stage works where they lie.
     pub fn as_view(&self) -> View<T> {

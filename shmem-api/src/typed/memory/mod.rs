@@ -13,7 +13,7 @@ pub use buffer::Buffer;
 #[cfg(feature = "dlpack")]
 pub use dlpack::DlPack;
 pub use operand::{Addressable, Reducible, Symmetric};
-pub use sides::{Counts, Numeric, SourceFor};
+pub use sides::{Counts, GetTarget, Numeric, SourceFor};
 pub use signal::{Signal, Signals};
 pub use tensor::{Tensor, TensorView};
 pub use view::View;

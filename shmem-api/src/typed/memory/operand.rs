@@ -112,6 +112,27 @@ impl<'a> Region<'a> {
         }
     }
 
+    /// The same bytes, which hold `T`s, as `U`s.
+    pub(crate) fn cast<T: Pod, U: Pod>(self) -> Result<Self> {
+        let (bytes, width, align) = (self.len * size_of::<T>(), size_of::<U>(), align_of::<U>());
+        let name = std::any::type_name::<U>();
+        let (Place::Heap { offset: start, .. } | Place::Private { address: start }) = self.place;
+        let reason = if width == 0 {
+            format!("{name} has no size; use a type that has one")
+        } else if bytes % width != 0 {
+            format!(
+                "{bytes} bytes are no whole number of {name}, which takes {width}; slice them first"
+            )
+        } else if !(start | self.position()).is_multiple_of(align) {
+            format!(
+                "the first byte is not aligned to {align}, as {name} needs; start the slice elsewhere"
+            )
+        } else {
+            return Ok(Self { len: bytes / width, ..self });
+        };
+        Err(Error::invalid(Operation::Cast, reason))
+    }
+
     /// Checks that both are of this world and equally long, and share no element of `width` bytes.
     pub(crate) fn check_copy(
         world: &World,

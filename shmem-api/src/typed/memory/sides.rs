@@ -8,16 +8,30 @@ use super::operand::{Addressable, Operand, Reducible, Region, Symmetric};
 use super::{Buffer, Signals, Tensor, View};
 use crate::{DType, Element};
 
-/// What a collective can take as the source for a destination `D`: [`Symmetric`] memory of the same type,
+/// What a collective or a put can take as the source for a destination `D`: [`Symmetric`] memory of the same type,
 /// or a [`View`] on either side with a `View` or [`Buffer`] of the same elements. A pointer to such a
 /// source is one too. This trait is sealed.
 #[diagnostic::on_unimplemented(
-    message = "a collective cannot have the source `{Self}` and the destination `{D}`",
+    message = "a call cannot have the source `{Self}` and the destination `{D}`",
     note = "pass two tensors, or buffers or views of one element type"
 )]
 pub trait SourceFor<D: ?Sized> {
     #[doc(hidden)]
     fn sides<'a>(&'a self, dst: &'a D) -> Sides<'a>;
+}
+
+/// What a get can fill: [`Symmetric`] memory, or a [`View`]. This trait is sealed.
+pub trait GetTarget {
+    /// What it is filled from: the same type, or for a view a [`Buffer`].
+    type Source: Symmetric + SourceFor<Self>;
+}
+
+impl<S: Symmetric> GetTarget for S {
+    type Source = S;
+}
+
+impl<T: Pod> GetTarget for View<T> {
+    type Source = Buffer<T>;
 }
 
 /// Memory that holds numbers: what is [`Reducible`], and a [`View`] of [`Element`]s.

@@ -16,18 +16,18 @@ use crate::typed::world::lease::Lease;
 /// ([`Pe::peer_view`](crate::Pe::peer_view)), or ordinary memory of this PE's device
 /// ([`Pe::alloc_local`](crate::Pe::alloc_local), [`Pe::adopt_memory`](crate::Pe::adopt_memory)).
 ///
-/// It keeps the memory alive. It can be read, written, copied and passed to collectives, but not put to or
-/// got from.
+/// It keeps the memory alive. It can be read, written, copied and passed to collectives, and be a put's source or a
+/// get's destination. A peer cannot reach it.
 ///
 /// ```
 /// anyshmem::mock::run(2, |pe| {
-///     // A put needs symmetric memory, so ordinary memory is copied there first.
-///     let (local, outbox) = (pe.alloc_local::<u32>(2)?, pe.alloc::<u32>(2)?);
-///     pe.write(&local, &[5, 6])?;
-///     let stream = pe.stream()?;
-///     stream.copy(&outbox, &local)?;
+///     let (local, inbox) = (pe.alloc_local::<usize>(2)?, pe.alloc::<usize>(2)?);
+///     pe.write(&local, &[5, pe.rank()])?;
+///     let (stream, peer) = (pe.stream()?, 1 - pe.rank());
+///     stream.put(&inbox, &local, peer)?;
+///     stream.barrier(pe.world())?;
 ///     stream.synchronize()?;
-///     assert_eq!(pe.to_vec(&outbox)?, [5, 6]);
+///     assert_eq!(pe.to_vec(&inbox)?, [5, peer]);
 ///     Ok(())
 /// });
 /// ```
@@ -61,6 +61,14 @@ impl<T: Pod> View<T> {
         let range = within(range, self.len)?;
         let place = self.place.advanced(range.start * size_of::<T>());
         Ok(Self::new(Region { lease: &self.lease, place, len: range.len() }))
+    }
+
+    /// A handle to the same memory as elements of another type.
+    ///
+    /// # Errors
+    /// As for [`Buffer::cast`](crate::Buffer::cast).
+    pub fn cast<U: Pod>(&self) -> Result<View<U>> {
+        self.region().cast::<T, U>().map(View::new)
     }
 
     /// The first element's address on this PE's device, valid while a handle lives, until the finish.

@@ -14,7 +14,7 @@ use crate::typed::memory::operand::{Region, check_len};
 use crate::typed::memory::{Addressable, Buffer, Signal, Signals};
 use crate::typed::stream::atomics::atomic_on;
 use crate::typed::stream::collectives::check_reduction;
-use crate::typed::team::PeTeam;
+use crate::typed::team::{PeTeam, TeamRank};
 use crate::typed::world::lease::{Lease, Resource};
 use crate::{
     AtomicElement, AtomicOp, Cmp, DType, Element, Error, Operation, ReduceOp, Result, Shmem,
@@ -429,6 +429,46 @@ impl<B: Shmem> Pe<B> {
         // SAFETY: there is a slot for each member, and the signature is the program's own call.
         self.world.escalate(unsafe { team.exchange(&call, mine, slots, site) })?;
         Ok(all)
+    }
+
+    /// Replaces `values` by those of `root`. All pass the same number.
+    ///
+    /// Collective over the team. On return this member has the result.
+    ///
+    /// ```
+    /// # use anyshmem::TeamRank;
+    /// anyshmem::mock::run(3, |pe| {
+    ///     let mut seed = [100 + pe.rank()];
+    ///     pe.broadcast(pe.world(), &mut seed, TeamRank(2))?;
+    ///     assert_eq!(seed, [102]);
+    ///     Ok(())
+    /// });
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::NoSuchPe`], [`Error::OtherWorld`], or a fatal [`Error::Mismatch`] or [`Error::Timeout`].
+    #[track_caller]
+    pub fn broadcast<T: Pod>(&self, team: &PeTeam, values: &mut [T], root: TeamRank) -> Result<()> {
+        let site = Location::caller();
+        let _span = self.world.span(Operation::Broadcast, site);
+        self.check()?;
+        let (members, call) =
+            (team.in_world(&self.world)?, signature_of(Operation::Broadcast, values));
+        if let Err(error) = team.world_rank(root) {
+            return self.handshake(members, &call.refused(), site).and(Err(error));
+        }
+        let call = call.extra(root.0 as u64);
+        if size_of_val(values) == 0 {
+            return self.handshake(members, &call, site);
+        }
+        // The others add nothing to a bitwise or, whose work the members share.
+        let bytes = bytemuck::cast_slice_mut(values);
+        if team.rank() != root {
+            bytes.fill(0);
+        }
+        // SAFETY: the signature fixes the number of bytes, and there is at least one.
+        self.world
+            .escalate(unsafe { members.all_reduce(&call, bytes, DType::U8, ReduceOp::Or, site) })
     }
 
     /// Replaces `values` by their reduction over the team, in rank order, so that every member gets

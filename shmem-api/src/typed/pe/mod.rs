@@ -3,7 +3,9 @@
 mod alloc;
 mod host_calls;
 pub(crate) mod run;
-pub(crate) mod split;
+mod slots;
+mod split;
+mod team_of;
 
 use std::cell::RefCell;
 use std::ffi::c_void;
@@ -20,7 +22,7 @@ use crate::typed::team::PeTeam;
 use crate::typed::world::liveness::{Liveness, own_process};
 use crate::typed::world::{Round, World};
 use crate::{Device, Error, Operation, Result, Settings, Shmem, Stream, Support};
-use split::Slots;
+use slots::Slots;
 
 /// No allocation is aligned further, even where a heap happens to be.
 const MAX_ALIGN: usize = 2 << 20;
@@ -49,7 +51,7 @@ pub struct Pe<B: Shmem> {
     pub(crate) backend: Arc<B>,
     pub(crate) world: Arc<World>,
     pub(crate) allocator: RefCell<Allocator>,
-    pub(crate) slots: RefCell<Slots>,
+    slots: RefCell<Slots>,
     pub(crate) timeout: Duration,
     everyone: PeTeam,
     node: PeTeam,

@@ -1,85 +1,66 @@
-//! Making and destroying teams, and agreeing on their slots.
+//! Splitting teams, and destroying them.
 
 use std::panic::Location;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::Pe;
-use crate::backend::{Scope, Site};
+use super::slots::Tenant;
+use crate::backend::Site;
 use crate::typed::team::{PeTeam, TeamRank};
 use crate::typed::world::Round;
 use crate::typed::world::dropped::IfBusy;
 use crate::typed::world::lease::{Lease, Resource};
 use crate::{Error, Operation, Result, Shmem, Team};
 
-enum Slot {
-    Free,
-    Live(Arc<dyn Team>),
-    /// This PE is done with the team, but a slower member may still read its scratch memory.
-    Retired(Arc<dyn Team>),
-}
-
-/// The slots that split teams can occupy.
-pub(crate) struct Slots(Vec<Slot>);
-
 /// The members of a new team, as ranks of its parent: their start, stride and size.
 type Group = (usize, usize, usize);
 
-impl Slots {
-    pub fn new(count: usize) -> Self {
-        Self((0..count).map(|_| Slot::Free).collect())
-    }
+/// What the members of a parent compare: which split it is, and its arguments.
+const STRIDED: usize = 0;
+const TWO_D: usize = 1;
+const BY_COLOUR: usize = 2;
 
-    /// The team in a slot, unless it is a built-in one or has been retired.
-    fn live(&self, slot: usize) -> Option<Arc<dyn Team>> {
-        let Slot::Live(team) = &self.0[slot.checked_sub(Scope::SLOTS)?] else { return None };
-        Some(team.clone())
-    }
-
-    fn retire(&mut self, round: Round, only: Option<usize>, if_busy: IfBusy) -> Result<()> {
-        let wanted = |resource: &Resource| matches!(resource, Resource::Team(slot) if only.is_none_or(|only| only == *slot));
-        for resource in round.world.dropped.retire(wanted, if_busy, round.site)? {
-            if let Resource::Team(slot) = resource
-                && let Some(team) = self.live(slot)
-            {
-                self.0[slot - Scope::SLOTS] = Slot::Retired(team);
-            }
-        }
-        Ok(())
-    }
-
-    /// Finds `N` slots that are free on every member of the parent.
-    fn agree<const N: usize>(&mut self, round: Round) -> Result<[usize; N]> {
-        for if_busy in [IfBusy::Skip, IfBusy::Wait] {
-            self.retire(round, None, if_busy)?;
-            // Only a parent that has all of an old team's members can know that they are done.
-            let is_busy = |slot: &Slot| match slot {
-                Slot::Free => false,
-                Slot::Live(_) => true,
-                Slot::Retired(team) => {
-                    team.members().iter().any(|&pe| round.team.rank_of(pe).is_none())
-                }
-            };
-            let mine: Vec<u8> = self.0.iter().map(|slot| is_busy(slot).into()).collect();
-            let all = round.gather(&mine)?;
-            let free: Vec<_> = (0..mine.len())
-                .filter(|&i| all.chunks(mine.len()).all(|busy| busy[i] == 0))
-                .collect();
-            for &index in &free {
-                if let Slot::Retired(team) = std::mem::replace(&mut self.0[index], Slot::Free) {
-                    // SAFETY: every member has just said that it is done with the team.
-                    unsafe { team.destroy() };
-                }
-            }
-            if let Some(first) = free.first_chunk::<N>() {
-                return Ok(first.map(|index| index + Scope::SLOTS));
-            }
-        }
-        Err(Error::TeamLimit { limit: self.0.len(), setting: "SHMEM_MAX_TEAMS" })
-    }
-}
-
-/// Teams. These are host collectives of the parent team, which may itself be a split.
+/// Splits. These are host collectives of the parent, which may be any team. New teams start with its timeout.
 impl<B: Shmem> Pe<B> {
+    /// Makes a team of the members of `parent` that give the same `colour`, for each colour. They are in the
+    /// order of their keys, and of their ranks in `parent` where those are equal. With no colour, a member
+    /// gets `None`.
+    ///
+    /// Collective over `parent`. On return the teams can be used. It waits for no stream while a slot is free.
+    ///
+    /// ```
+    /// anyshmem::mock::run(5, |pe| {
+    ///     let colour = (pe.rank() < 4).then_some(pe.rank() as i64 % 2);
+    ///     let team = pe.split(pe.world(), colour, -(pe.rank() as i64))?;
+    ///     let expected: [Option<&[usize]>; 5] =
+    ///         [Some(&[2, 0]), Some(&[3, 1]), Some(&[2, 0]), Some(&[3, 1]), None];
+    ///     assert_eq!(team.as_ref().map(|team| team.members()), expected[pe.rank()]);
+    ///     Ok(())
+    /// });
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Disagreement`], [`Error::TeamLimit`], [`Error::Capturing`] or [`Error::Unsupported`]. All
+    /// members of the parent then fail, and the world stays usable.
+    #[doc(alias("MPI_Comm_split", "ncclCommSplit"))]
+    #[track_caller]
+    pub fn split(&self, parent: &PeTeam, colour: Option<i64>, key: i64) -> Result<Option<PeTeam>> {
+        let site = Location::caller();
+        let _span = self.world.span(Operation::Split, site);
+        let round = self.agree_on_split(parent, [BY_COLOUR, 0, 0, 0], None, site)?;
+        let mine = [colour.is_some().into(), colour.unwrap_or(0), key];
+        let all = round.gather(&[mine])?;
+        let [slot] = self.agree_on_slots(round)?;
+
+        let mut ranks = Vec::from_iter((0..all.len()).filter(|&rank| all[rank][..2] == mine[..2]));
+        ranks.sort_by_key(|&rank| all[rank][2]);
+        let members = Vec::from_iter(ranks.into_iter().map(|rank| parent.members()[rank]));
+        // SAFETY: they are members of the parent, this one among them, and agreed that the slot is free.
+        let made = colour.map(|_| unsafe { self.backend.make_team(&members, slot) });
+        self.share_slot(round, parent, slot, [made.transpose()].into_iter())
+    }
+
     /// Makes the team of `size` members of `parent`: `start`, and every `stride`-th after it
     /// (`shmem_team_split_strided`). The other members of the parent get `None`.
     ///
@@ -120,9 +101,9 @@ impl<B: Shmem> Pe<B> {
                 parent.size()
             )
         });
-        let round = self.agree_on_split(parent, [0, start, stride, size], refusal, site)?;
-        let [slot] = self.slots.borrow_mut().agree(round)?;
-        self.split(round, slot, [(start, stride, size)].into_iter())
+        let round = self.agree_on_split(parent, [STRIDED, start, stride, size], refusal, site)?;
+        let [slot] = self.agree_on_slots(round)?;
+        self.split_groups(round, parent, slot, [(start, stride, size)].into_iter())
     }
 
     /// Lays `parent` out in rows of `row_len` members, the last of which may be shorter, and gives
@@ -152,21 +133,20 @@ impl<B: Shmem> Pe<B> {
         let _span = self.world.span(Operation::Split, site);
         let refusal =
             (row_len == 0).then(|| "a row of 0 members is empty; use at least 1".to_owned());
-        let round = self.agree_on_split(parent, [1, 0, row_len, 0], refusal, site)?;
-        let [row_slot, column_slot] = self.slots.borrow_mut().agree(round)?;
+        let round = self.agree_on_split(parent, [TWO_D, 0, row_len, 0], refusal, site)?;
+        let [row_slot, column_slot] = self.agree_on_slots(round)?;
 
         let (all, row_len) = (parent.size(), row_len.min(parent.size()));
         let rows = (0..all).step_by(row_len).map(|start| (start, 1, row_len.min(all - start)));
         let columns = (0..row_len).map(|start| (start, row_len, (all - start).div_ceil(row_len)));
-        let (row, column) =
-            (self.split(round, row_slot, rows)?, self.split(round, column_slot, columns)?);
+        let row = self.split_groups(round, parent, row_slot, rows)?;
+        let column = self.split_groups(round, parent, column_slot, columns)?;
         self.world.escalate(row.zip(column).ok_or_else(|| Error::Vendor {
             call: "split",
             message: format!("the backend left PE {} out of its own row or column", self.rank()),
         }))
     }
 
-    /// `arguments` is whether the split is 2-D, then its start, stride and size.
     fn agree_on_split<'a>(
         &'a self,
         parent: &'a PeTeam,
@@ -186,10 +166,11 @@ impl<B: Shmem> Pe<B> {
         admitted?;
         if all.iter().any(|theirs| *theirs != mine) {
             let calls = all.iter().map(|theirs| match theirs {
-                [0, start, stride, size] => {
+                [STRIDED, start, stride, size] => {
                     format!("asked for start {start}, stride {stride} and size {size}")
                 }
-                [1, _, row_len, _] => format!("asked for rows of {row_len}"),
+                [TWO_D, _, row_len, _] => format!("asked for rows of {row_len}"),
+                [BY_COLOUR, ..] => "split by colour".into(),
                 _ => "made a request that was refused".into(),
             });
             return Err(round.disagreement(calls));
@@ -197,23 +178,49 @@ impl<B: Shmem> Pe<B> {
         Ok(round)
     }
 
-    /// Makes disjoint teams, which can share one slot, and gives the one that this PE is in.
-    fn split(
+    fn agree_on_slots<const N: usize>(&self, round: Round) -> Result<[usize; N]> {
+        let gather = |mine: &[u8]| round.gather(mine);
+        self.slots.borrow_mut().agree(&self.world, round.team.members(), gather, round.site)
+    }
+
+    fn split_groups(
         &self,
         round: Round,
+        parent: &PeTeam,
         slot: usize,
         groups: impl Iterator<Item = Group>,
     ) -> Result<Option<PeTeam>> {
+        // SAFETY: the group lies within the parent, whose members agreed that the slot is free.
+        let make = |(start, stride, size)| unsafe { round.team.split(start, stride, size, slot) };
+        self.share_slot(round, parent, slot, groups.map(make))
+    }
+
+    /// Takes a new team into its slot, and gives the first handle.
+    pub(super) fn admit(
+        &self,
+        slot: usize,
+        tenant: Tenant,
+        timeout: Option<Duration>,
+    ) -> Result<PeTeam> {
+        self.slots.borrow_mut().occupy(slot, tenant.clone());
+        let team = PeTeam::new(Lease::new(&self.world, Resource::Team(slot)), slot, tenant.team)?;
+        timeout.map_or(Ok(()), |timeout| team.set_timeout(timeout)).map(|()| team)
+    }
+
+    /// Makes disjoint teams, which can share one slot, and gives the one that this PE is in.
+    fn share_slot(
+        &self,
+        round: Round,
+        parent: &PeTeam,
+        slot: usize,
+        teams: impl Iterator<Item = Result<Option<Arc<dyn Team>>>>,
+    ) -> Result<Option<PeTeam>> {
         let (mut mine, mut refusal) = (None, None);
-        for (start, stride, size) in groups {
-            // SAFETY: the group lies within the parent, whose members agreed that the slot is free.
-            match self.world.escalate(unsafe { round.team.split(start, stride, size, slot) }) {
-                Ok(None) => {}
-                Ok(Some(team)) => {
-                    self.slots.borrow_mut().0[slot - Scope::SLOTS] = Slot::Live(team.clone());
-                    let lease = Lease::new(&self.world, Resource::Team(slot));
-                    mine = Some(PeTeam::new(lease, slot, team)?);
-                }
+        for made in teams {
+            let admit =
+                |team| self.admit(slot, Tenant { team, has_parent: true }, parent.timeout());
+            match self.world.escalate(made).and_then(|team| team.map(admit).transpose()) {
+                Ok(team) => mine = team.or(mine),
                 Err(error) if error.is_fatal() => return Err(error),
                 Err(error) => refusal = Some(error),
             }
@@ -228,14 +235,15 @@ impl<B: Shmem> Pe<B> {
         }
     }
 
-    /// Gives a team up now (`shmem_team_destroy`), so that the next split of a parent that has all its
-    /// members can reuse its slot. Collective over the team itself.
+    /// Gives a team up now (`shmem_team_destroy`), so that its slot can be reused: by any team if it
+    /// came from [`team_of`](Self::team_of), and otherwise once all its members make a team or split together.
+    /// Collective over the team itself.
     ///
     /// It first waits for this PE's streams that have used the team, as [`free`](Self::free) does.
     ///
     /// # Errors
-    /// [`Error::StillHeld`] if any member has another handle to it, or [`Error::Invalid`] for a team
-    /// that no split made. The handle is then just dropped, and the world stays usable.
+    /// [`Error::StillHeld`] if any member has another handle to it, or [`Error::Invalid`] for a
+    /// built-in team. The handle is then just dropped, and the world stays usable.
     #[doc(alias = "shmem_team_destroy")]
     #[track_caller]
     pub fn destroy(&self, team: PeTeam) -> Result<()> {
@@ -243,16 +251,28 @@ impl<B: Shmem> Pe<B> {
         let _span = self.world.span(Operation::Destroy, site);
         self.check()?;
         team.in_world(&self.world)?;
-        let (slot, lease) = (team.slot, team.lease.clone());
+        let (slot, lease, timeout) = (team.slot, team.lease.clone(), team.timeout());
         drop(team);
-        let backend = self.slots.borrow().live(slot);
+        let tenant = self.slots.borrow().live(slot);
         let reason = "the world, node and shared teams last until the finish";
-        let backend = backend.ok_or_else(|| Error::invalid(Operation::Destroy, reason))?;
-        let round =
-            Round { world: &self.world, team: &*backend, operation: Operation::Destroy, site };
+        let Tenant { team, has_parent } =
+            tenant.ok_or_else(|| Error::invalid(Operation::Destroy, reason))?;
+        let round = Round { world: &self.world, team: &*team, operation: Operation::Destroy, site };
         let held = Arc::into_inner(lease).is_none();
         // A drop on another thread cannot free the slot under us: only this `Pe`'s splits do that.
-        self.slots.borrow_mut().retire(round, Some(slot), IfBusy::Wait)?;
-        round.agree_to_release("team", Some(slot), held)
+        self.slots.borrow_mut().retire(&self.world, Some(slot), IfBusy::Wait, site)?;
+        round.agree_to_release("team", Some(slot), held)?;
+        if has_parent {
+            return Ok(());
+        }
+        // A round on the team itself could not show that all have finished reading it.
+        let is_retired = self.slots.borrow().live(slot).is_none();
+        // SAFETY: they are a team's members, and each has said that it is done with that.
+        unsafe {
+            if !self.rendezvous(team.members(), &[is_retired.into()], timeout, site)?.contains(&0) {
+                self.slots.borrow_mut().free(slot);
+            }
+        }
+        Ok(())
     }
 }

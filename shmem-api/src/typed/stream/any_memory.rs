@@ -32,7 +32,7 @@ impl PeStream {
         if call.piece() == 0 {
             return self.handshake(team, Kind::Sync, call.signature);
         }
-        let call = AnyCollective { call, dst: dst.place, src: src.place, norm: None, counts: None };
+        let call = AnyCollective::new(call, dst.place, src.place);
         // SAFETY: the description was checked against both sides and the team.
         unsafe { self.submit_on_any(team, &call, &[&team.lease, dst.lease, src.lease]) }
     }
@@ -78,7 +78,7 @@ impl<'a> Staged<'a> {
         let (me, kind) = (team.rank().0, any.call.kind);
         let (all, mine, only) = (0..team.size(), me..me + 1, 0..1);
         let (before, after) = match kind {
-            Kind::AllReduce(_) => (only.clone(), only),
+            Kind::AllReduce(_) => (only, 0..usize::from(!any.discards)),
             Kind::ReduceScatter(_) => (all, mine),
             Kind::Broadcast(root) => (0..usize::from(me == root), only),
             Kind::AllGather => (mine, all),
@@ -132,7 +132,10 @@ impl<'a> Staged<'a> {
                 in_place: true,
                 ..without_data(team, call.kind, call.signature)
             };
-            turn.submit(&Op::Collective(collective), false)?;
+            turn.submit(
+                &Op::Collective(collective),
+                self.after.is_empty() && done + bytes == part,
+            )?;
             if let Some(norm) = norm {
                 let (first, rows) = (done / norm.row_bytes(), bytes / norm.row_bytes());
                 let (norm, dst) = norm.skip_rows(first, dst);

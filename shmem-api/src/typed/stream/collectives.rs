@@ -397,7 +397,7 @@ pub(crate) fn without_data(team: &PeTeam, kind: Kind, signature: Signature) -> C
 
 #[inline]
 pub(crate) fn check_reduction(op: ReduceOp, dtype: DType) -> Result<()> {
-    if op.is_bitwise() && dtype.is_float() { Err(Error::Reduction { op, dtype }) } else { Ok(()) }
+    if op.suits(dtype) { Ok(()) } else { Err(Error::Reduction { op, dtype }) }
 }
 
 /// Whether `size` tensors like `part`, concatenated or stacked, have the shape of `whole`.

@@ -1,10 +1,12 @@
 //! Capturing a stream's operations, to replay them at less cost.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 
 use super::PeStream;
+use crate::backend::Route;
 use crate::typed::team::PeTeam;
 use crate::typed::world::World;
 use crate::typed::world::lease::Lease;
@@ -37,6 +39,8 @@ pub struct Graph {
 pub(crate) struct Captured {
     pub leases: Vec<Arc<Lease>>,
     teams: Vec<PeTeam>,
+    /// Those of its messages, with their teams' slots.
+    routes: BTreeMap<(usize, Route), PeTeam>,
 }
 
 impl fmt::Debug for Graph {
@@ -93,7 +97,7 @@ impl PeStream {
     /// Queues a graph's operations. Any stream of the PE that captured it will do.
     ///
     /// Collective only as far as its operations are. On return they are only queued. Among its teams'
-    /// collectives, the whole graph takes the place of this call.
+    /// collectives and messages, the whole graph takes the place of this call.
     ///
     /// # Errors
     /// [`Error::OtherWorld`](crate::Error::OtherWorld) or [`Error::Capturing`](crate::Error::Capturing).
@@ -104,17 +108,31 @@ impl PeStream {
         self.world.check()?;
         self.world.check_owns(&graph.world, "graph")?;
         self.check_not_capturing(Operation::Graph)?;
-        let Captured { leases, teams } = &graph.captured;
+        let Captured { leases, teams, routes } = &graph.captured;
+        let each_route = || routes.iter().map(|(&(_, route), team)| (team, route));
+        self.world.escalate(self.follow_routes(each_route(), site))?;
         let turns: Vec<_> =
             teams.iter().map(|team| self.begin_turn(team, site)).collect::<Result<_>>()?;
         // SAFETY: the graph holds the leases of its operations, and their use is noted below.
         let replayed = unsafe { self.stream.replay(&graph.graph, site) };
         self.note_uses(leases.iter());
-        let end = (!turns.is_empty()).then(|| self.stream.record_turn(site)).transpose();
+        let is_followed = !(turns.is_empty() && routes.is_empty());
+        let end = is_followed.then(|| self.stream.record_turn(site)).transpose();
         if let Ok(Some(end)) = &end {
             turns.iter().for_each(|turn| turn.ends_with(end.clone()));
+            self.end_routes(each_route(), end);
         }
         self.world.escalate(replayed.and(end).map(drop))
+    }
+
+    /// Whether [`capture`](Self::capture) is at work. If so, its graph will keep its place on these routes.
+    pub(super) fn note_captured_routes<'a>(
+        &self,
+        used: impl Iterator<Item = (&'a PeTeam, Route)>,
+    ) -> bool {
+        let Some(Captured { routes, .. }) = &mut *self.captured.borrow_mut() else { return false };
+        routes.extend(used.map(|(team, route)| ((team.slot, route), team.clone())));
+        true
     }
 
     /// Whether [`capture`](Self::capture) is at work. If so, its graph will take turns at `team`.

@@ -157,7 +157,7 @@ impl PeStream {
         let (residual, weight) = (residual.place, weight.place);
         let fp8 = fp8.map(|(scaling, scales)| (scaling, scales.place));
         let norm = Some(Norm { dtype, row, residual, weight, eps, adds_one, fp8 });
-        let call = AnyCollective { call, dst: dst.place, src: src.place, norm, counts: None };
+        let call = AnyCollective { norm, ..AnyCollective::new(call, dst.place, src.place) };
         // SAFETY: every size was checked.
         unsafe { self.submit_on_any(team, &call, &leases) }
     }

@@ -1,19 +1,30 @@
 //! Contiguous transfers on a stream, and the calls that order them.
 
 use std::panic::Location;
+use std::sync::Arc;
 
 use bytemuck::Pod;
 
 use super::PeStream;
-use crate::backend::{Op, Transfer};
+use crate::backend::{Op, Place, SignalUpdate, Transfer};
 use crate::element::to_bits;
-use crate::typed::memory::operand::{Operand, Region, check_disjoint};
-use crate::typed::memory::{Addressable, Buffer, Signal, Symmetric};
+use crate::typed::memory::operand::{Operand, Region, check_disjoint, check_len};
+use crate::typed::memory::sides::Sides;
+use crate::typed::memory::{Addressable, Buffer, GetTarget, Signal, SourceFor, Symmetric};
+use crate::typed::world::lease::Lease;
 use crate::{Element, Operation, Result, SignalOp};
+
+/// What a put does to a signal afterwards.
+type Signalled<'a> = Option<(&'a Signal, SignalOp)>;
+
+#[inline]
+fn put_with(signal: Signalled) -> Operation {
+    if signal.is_some() { Operation::PutSignal } else { Operation::Put }
+}
 
 /// Transfers. `pe` is a world rank, which may be this PE's.
 impl PeStream {
-    /// Copies this PE's `src` into `pe`'s `dst` (`shmem_put`).
+    /// Copies this PE's `src` into `pe`'s `dst` (`shmem_put`). `src` may be a [`View`](crate::View).
     ///
     /// Locally complete, `src` can be reused. The target is sure to have the data only after this
     /// stream's [`quiet`](Self::quiet), barrier or `synchronize`.
@@ -34,7 +45,8 @@ impl PeStream {
     ///
     /// # Errors
     /// [`Error::Length`], [`Error::NoSuchPe`], [`Error::OtherWorld`], or [`Error::Overlap`] within one
-    /// PE. For tensors, also [`Error::Shape`] and [`Error::ElementType`].
+    /// PE. For tensors, also [`Error::Shape`] and [`Error::ElementType`]. For a view, also
+    /// [`Unsupported`](crate::Error::Unsupported).
     ///
     /// [`Error::Length`]: crate::Error::Length
     /// [`Error::NoSuchPe`]: crate::Error::NoSuchPe
@@ -45,19 +57,21 @@ impl PeStream {
     #[doc(alias = "shmem_put")]
     #[inline]
     #[track_caller]
-    pub fn put<S: Symmetric>(&self, dst: &S, src: &S, pe: usize) -> Result<()> {
-        let (dst, src) = (dst.operand(), src.operand());
-        let transfer = self.contiguous(Operation::Put, &dst, &src, pe)?;
-        self.transfer(transfer, |transfer| Op::Put(transfer, None), &dst, &src)
+    pub fn put<S: Symmetric>(&self, dst: &S, src: &impl SourceFor<S>, pe: usize) -> Result<()> {
+        match src.sides(dst) {
+            Sides::Symmetric(dst, src) => self.put_symmetric(&dst, &src, None, pe),
+            Sides::Any(.., src) => self.put_from(&dst.operand(), src, None, pe),
+        }
     }
 
     /// Copies `pe`'s `src` into this PE's `dst` (`shmem_get`). Locally complete, `dst` is filled.
+    /// It may be a [`View`](crate::View).
     ///
     /// Not collective. On return it is only queued.
     ///
     /// ```
     /// anyshmem::mock::run(2, |pe| {
-    ///     let (copy, mine) = (pe.alloc::<usize>(2)?, pe.alloc_from(&[pe.rank(); 2])?);
+    ///     let (copy, mine) = (pe.alloc_local::<usize>(2)?, pe.alloc_from(&[pe.rank(); 2])?);
     ///     let (stream, peer) = (pe.stream()?, 1 - pe.rank());
     ///     stream.get(&copy, &mine, peer)?;
     ///     stream.synchronize()?;
@@ -71,9 +85,11 @@ impl PeStream {
     #[doc(alias = "shmem_get")]
     #[inline]
     #[track_caller]
-    pub fn get<S: Symmetric>(&self, dst: &S, src: &S, pe: usize) -> Result<()> {
-        let (dst, src) = (dst.operand(), src.operand());
-        self.transfer(self.contiguous(Operation::Get, &dst, &src, pe)?, Op::Get, &dst, &src)
+    pub fn get<D: GetTarget>(&self, dst: &D, src: &D::Source, pe: usize) -> Result<()> {
+        match src.sides(dst) {
+            Sides::Symmetric(dst, src) => self.get_symmetric(&dst, &src, pe),
+            Sides::Any(_, dst, _) => self.get_into(dst, &src.operand(), pe),
+        }
     }
 
     /// A [`put`](Self::put) that then updates `pe`'s `signal` (`shmem_put_signal`).
@@ -106,18 +122,126 @@ impl PeStream {
     pub fn put_signal<S: Symmetric>(
         &self,
         dst: &S,
-        src: &S,
+        src: &impl SourceFor<S>,
         signal: &Signal,
         op: SignalOp,
         pe: usize,
     ) -> Result<()> {
-        let (dst, src, word) = (dst.operand(), src.operand(), signal.0.operand());
-        let transfer = self.contiguous(Operation::PutSignal, &dst, &src, pe)?;
-        let update = signal.update(&self.world, op, pe)?;
+        let signal = Some((signal, op));
+        match src.sides(dst) {
+            Sides::Symmetric(dst, src) => self.put_symmetric(&dst, &src, signal, pe),
+            Sides::Any(.., src) => self.put_from(&dst.operand(), src, signal, pe),
+        }
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn put_symmetric(
+        &self,
+        dst: &Operand,
+        src: &Operand,
+        signal: Signalled,
+        pe: usize,
+    ) -> Result<()> {
+        let transfer = self.contiguous(put_with(signal), dst, src, pe)?;
+        self.queue_put(|update| Op::Put(transfer, update), dst, src.lease, signal, pe)
+    }
+
+    #[inline(always)]
+    #[track_caller]
+    fn get_symmetric(&self, dst: &Operand, src: &Operand, pe: usize) -> Result<()> {
+        self.transfer(self.contiguous(Operation::Get, dst, src, pe)?, Op::Get, dst, src)
+    }
+
+    /// `src` holds elements like those of `dst`.
+    #[inline]
+    #[track_caller]
+    pub(crate) fn put_from(
+        &self,
+        dst: &Operand,
+        src: Region,
+        signal: Signalled,
+        pe: usize,
+    ) -> Result<()> {
+        if let Some(src) = self.in_own_heap(src, dst) {
+            return self.put_symmetric(dst, &src, signal, pe);
+        }
+        check_len(put_with(signal), "source", src.len, dst.len)?;
+        let transfer =
+            Transfer::contiguous(pe, dst.offset, 0, self.apart(put_with(signal), src, dst, pe)?);
+        let op = |update| match transfer.bytes {
+            0 => Op::Put(transfer, update),
+            _ => Op::PutFrom(src.place, transfer, update),
+        };
+        self.queue_put(op, dst, src.lease, signal, pe)
+    }
+
+    /// `dst` holds elements like those of `src`.
+    #[inline]
+    #[track_caller]
+    pub(crate) fn get_into(&self, dst: Region, src: &Operand, pe: usize) -> Result<()> {
+        if let Some(dst) = self.in_own_heap(dst, src) {
+            return self.get_symmetric(&dst, src, pe);
+        }
+        check_len(Operation::Get, "source", src.len, dst.len)?;
+        let transfer =
+            Transfer::contiguous(pe, 0, src.offset, self.apart(Operation::Get, dst, src, pe)?);
+        self.transfer(
+            transfer,
+            |get| Op::GetInto(dst.place, get),
+            &dst.operand((src.width, src.dtype)),
+            src,
+        )
+    }
+
+    #[inline]
+    fn in_own_heap<'a>(&self, local: Region<'a>, like: &Operand<'a>) -> Option<Operand<'a>> {
+        let Place::Heap { pe, offset } = local.place else { return None };
+        (pe == self.world.rank).then_some(Operand {
+            lease: local.lease,
+            offset,
+            len: local.len,
+            ..*like
+        })
+    }
+
+    /// Checks `local` against `pe`'s copy of `remote`, which is as long, and gives their size.
+    fn apart(
+        &self,
+        operation: Operation,
+        local: Region,
+        remote: &Operand,
+        pe: usize,
+    ) -> Result<usize> {
+        self.world.check_pe(pe)?;
+        let theirs = Region { place: Place::Heap { pe, offset: remote.offset }, ..remote.region() };
+        let [local, theirs] = [local, theirs].map(|it| it.operand((remote.width, remote.dtype)));
+        Operand::check_pair(&self.world, &local, &theirs)?;
+        check_disjoint(operation, local.bytes(), theirs.bytes()).map(|()| local.bytes().len())
+    }
+
+    /// `op` gives a put that was checked to be from within `src` into `pe`'s `dst`.
+    #[inline(always)]
+    #[track_caller]
+    fn queue_put(
+        &self,
+        op: impl Fn(Option<SignalUpdate>) -> Op,
+        dst: &Operand,
+        src: &Arc<Lease>,
+        signal: Signalled,
+        pe: usize,
+    ) -> Result<()> {
+        let Some((signal, change)) = signal else {
+            if dst.bytes().is_empty() {
+                return self.world.check();
+            }
+            // SAFETY: both are this world's.
+            return unsafe { self.submit(&op(None), &[dst.lease, src], Location::caller()) };
+        };
+        let (word, update) = (signal.0.operand(), signal.update(&self.world, change, pe)?);
         check_disjoint(Operation::PutSignal, dst.bytes(), word.bytes())?;
-        let leases = [dst.lease, src.lease, word.lease];
-        // SAFETY: all three are this world's, and the transfer is exactly their length.
-        unsafe { self.submit(&Op::Put(transfer, Some(update)), &leases, Location::caller()) }
+        // SAFETY: all three are this world's.
+        unsafe { self.submit(&op(Some(update)), &[dst.lease, src, word.lease], Location::caller()) }
     }
 
     #[inline(always)]

@@ -4,7 +4,9 @@ use std::panic::Location;
 
 use super::PeStream;
 use super::collectives::without_data;
-use crate::backend::{AnyCollective, Collective, CollectiveKind as Kind, Op, Place, Signature};
+use crate::backend::{
+    AnyCollective, Collective, CollectiveKind as Kind, Op, Parts, Place, Signature,
+};
 use crate::internal::digest;
 use crate::typed::memory::operand::{Operand, Region, check_disjoint, check_len};
 use crate::typed::memory::sides::Sides;
@@ -64,15 +66,27 @@ impl PeStream {
         src: &impl SourceFor<D>,
         send_counts: &impl Counts,
     ) -> Result<()> {
-        team.in_world(&self.world)?;
         let (sides, counts) = (src.sides(dst), [recv_counts.counts(), send_counts.counts()]);
         let is_symmetric =
             matches!((&sides, counts), (Sides::Symmetric(..), [(_, true), (_, true)]));
-        let [dst, src] = match sides {
+        let sides = match sides {
             Sides::Symmetric(dst, src) => [dst, src].map(|it| (it, it.region())),
             Sides::Any(element, dst, src) => [dst, src].map(|it| (it.operand(element), it)),
         };
-        let [received, sent] = counts.map(|(it, _)| (it.operand((8, Some(DType::U64))), it));
+        self.exchange_counted(team, sides, counts.map(|(counts, _)| counts), is_symmetric)
+    }
+
+    /// Each pair has what is received first.
+    #[track_caller]
+    pub(crate) fn exchange_counted(
+        &self,
+        team: &PeTeam,
+        [dst, src]: [(Operand, Region); 2],
+        counts: [Region; 2],
+        is_symmetric: bool,
+    ) -> Result<()> {
+        team.in_world(&self.world)?;
+        let [received, sent] = counts.map(|it| (it.operand((8, Some(DType::U64))), it));
         let arguments = [dst, src, received, sent];
         let operands = arguments.map(|(operand, region)| match region.place {
             Place::Heap { offset, .. } if is_symmetric => Operand { offset, ..operand },
@@ -88,8 +102,8 @@ impl PeStream {
             if is_symmetric {
                 return self.submit_collective(team, &Op::Collective(call), &leases, site);
             }
-            let (dst, src, counts) = (dst.place, src.place, Some((sent.place, received.place)));
-            let any = AnyCollective { call, dst, src, norm: None, counts };
+            let parts = Some(Parts::Counted { sent: sent.place, received: received.place });
+            let any = AnyCollective { parts, ..AnyCollective::new(call, dst.place, src.place) };
             self.take_turn(team, &leases, site, |turn| turn.submit_any(&any))
         }
     }

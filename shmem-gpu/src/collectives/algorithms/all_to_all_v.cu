@@ -3,6 +3,11 @@
 // Members that choose their own memory offer their counts in their channels. Each source then passes through its
 // member's ring as it is, a tile at a time, so that one long part moves as fast as many short ones. A block works
 // with the same block of the other members, and takes what their tiles hold of this member's parts.
+//
+// Sizes that the host knows are offered in the same way, with those that the member expects. A *shared* source is
+// every member's part.
+
+struct UnevenCall : Call { SizesArgs sizes; };
 
 // What a member sends and receives, in elements.
 struct Traffic {
@@ -10,23 +15,30 @@ struct Traffic {
   u64 totals[2], capacities[2];
   // Its part for this member, and where its part for itself ends.
   u64 start, count, pivot;
+  // A member that expects another size than this one sends it, or the team's size.
+  u32 objector;
 };
 
 // Before the handshake, which vouches for them. No peer reads the last ones after their kernel has ended.
-INLINE void offer_counts(const Call& call) {
+INLINE void offer_counts(const UnevenCall& call) {
   Channel* channel = call.own_channel();
-  if (threadIdx.x < call.size) channel->counts[threadIdx.x] = ((const u64*)call.send_counts)[threadIdx.x];
+  if (const u32 member = threadIdx.x; member < call.size) {
+    if (call.sizes.are_known) channel->counts[member] = call.sizes.sent[member], channel->expected[member] = call.sizes.expected[member];
+    else channel->counts[member] = ((const u64*)call.send_counts)[member];
+  }
   if (threadIdx.x == 0) channel->capacities[0] = call.src_capacity, channel->capacities[1] = call.dst_capacity;
   block_barrier();
   order_accesses();
 }
 
 // Every member checks every count, so that all give the same error before anything is written.
-INLINE bool take_counts(const Call& call, Traffic* traffic) {
+INLINE bool take_counts(const UnevenCall& call, Traffic* traffic) {
   const u64 counts = call.mixes ? (u64)call.own_channel()->counts : call.send_counts;
   auto count = [&](u32 from, u32 to) { return ((const u64*)call.on(from, counts))[to]; };
+  auto expected = [&](u32 from, u32 to) { return call.channel_of(to)->expected[from]; };
   for (u32 member = threadIdx.x; member < call.size; member += block_width()) {
     Traffic& its = traffic[member];
+    its.objector = call.size;
     its.capacities[0] = call.src_capacity, its.capacities[1] = call.dst_capacity;
     if (call.mixes && member != call.rank) {
       for (u32 is_dst = 0; is_dst < 2; is_dst++) its.capacities[is_dst] = call.channel_of(member)->capacities[is_dst];
@@ -37,10 +49,18 @@ INLINE bool take_counts(const Call& call, Traffic* traffic) {
       if (other == call.rank) its.start = row, its.count = to_other;
       row = saturating_add(row, to_other), column = saturating_add(column, count(other, member));
       if (other == member) its.pivot = row;
+      if (call.sizes.are_known && to_other != expected(member, other)) its.objector = other;
     }
+    if (call.sizes.is_shared) its.start = its.pivot = 0, row = its.count;
     its.totals[0] = row, its.totals[1] = column;
   }
   block_barrier();
+  for (u32 from = 0; from < call.size; from++) {
+    const u32 to = traffic[from].objector;
+    if (to == call.size) continue;
+    if (threadIdx.x == 0) fail(call.control(), ERROR_SIZES, {{call.slot, (u64)from << 32 | to, count(from, to), expected(from, to)}}, nullptr, 0);
+    return false;
+  }
   // In a racy program counts change under us, so the ones that we go on to use are summed afresh.
   u64 received = 0;
   for (u32 member = 0; member < call.size; member++) received = saturating_add(received, traffic[member].count);
@@ -107,18 +127,19 @@ INLINE void pass_tiles(const Call& call, const Traffic* traffic, u64 epoch, u32 
       const Span tile = tile_of(member, nth);
       const u64 start = tile.start > part.start ? tile.start : part.start, end = least(tile.end, part.end);
       const u64 src = member == call.rank ? call.src : call.bases[member] + slot - tile.start;
-      if (start < end) copy_bytes(dst + (start - part.start), src + start, end - start, thread_index(), block_width());
+      // In place, the part that this member keeps is there already.
+      if (start < end && !(call.in_place && member == call.rank)) copy_bytes(dst + (start - part.start), src + start, end - start, thread_index(), block_width());
     });
   }
   if (threadIdx.x == 0) retire(call, block);
 }
 
-KERNEL anyshmem_all_to_all_v(const Call call) {
+KERNEL anyshmem_all_to_all_v(const UnevenCall call) {
   __shared__ Traffic traffic[MAX_MEMBERS];
   auto offer = [&]() LARGE_LAMBDA { if (call.mixes && blockIdx.x == 0) offer_counts(call); };
   collective<false>(call, offer, [](u64) {}, [&](Job job) LARGE_LAMBDA {
     if (!take_counts(call, traffic)) return abandon_turn(call);
-    if (job.block == 0 && threadIdx.x < call.size) ((u64*)call.recv_counts)[threadIdx.x] = traffic[threadIdx.x].count;
+    if (!call.sizes.are_known && job.block == 0 && threadIdx.x < call.size) ((u64*)call.recv_counts)[threadIdx.x] = traffic[threadIdx.x].count;
     if (call.mixes) return pass_tiles(call, traffic, job.epoch, job.block);
     for_parts(call, traffic, [&](u32 member, Span part, u64 dst) LARGE_LAMBDA {
       copy_bytes(dst, call.on(member, call.src) + part.start, part.end - part.start, (u64)job.block * block_width() + thread_index(), grid_threads());

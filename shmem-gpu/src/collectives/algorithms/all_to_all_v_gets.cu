@@ -1,12 +1,22 @@
 // An all-to-all-v is three kernels. Each member lays out what it sends; after a handshake, it gets the place
 // of its own part from each other member, and then the parts themselves. Sizes are in elements.
-struct Part { u64 send_start, send_count, their_start, count, own_start, offered, taken; };
+struct Part { u64 send_start, send_count, their_start, count, own_start, offered, taken, expected; };
+static_assert(sizeof(Part) <= WORK_PER_MEMBER, "a small slot has too little room");
+
+// Sizes that the host knows come first, a batch at a time.
+KERNEL anyshmem_note_sizes(NoteSizesArgs a) {
+  for (u64 i = threadIdx.x; i < a.count; i += block_width()) {
+    Part& part = a.parts[a.first + i];
+    part.send_count = a.sizes.sent[i], part.expected = a.sizes.expected[i];
+  }
+}
 
 KERNEL anyshmem_plan_sends(UnevenArgs a) {
   if (threadIdx.x != 0 || has_failed(a.control)) return;
   u64 total = 0;
   for (u64 member = 0; member < a.size; member++) {
-    u64 count = a.send_counts[member];
+    u64 count = a.are_known ? a.parts[member].send_count : a.send_counts[member];
+    if (a.is_shared) total = 0;
     a.parts[member].send_start = total, a.parts[member].send_count = count;
     a.parts[member].offered = a.parts[member].taken = 0;
     total = saturating_add(total, count);
@@ -25,6 +35,8 @@ KERNEL anyshmem_plan_receives(UnevenArgs a) {
   if (threadIdx.x != 0) return;
   u64 total = 0;
   for (u64 member = 0; member < a.size; member++) {
+    const Part& part = a.parts[member];
+    if (a.are_known && part.count != part.expected) return fail(a.control, ERROR_SIZES, {{a.slot, member << 32 | a.rank, part.count, part.expected}}, nullptr, 0);
     a.parts[member].own_start = total;
     total = saturating_add(total, a.parts[member].count);
   }
@@ -32,6 +44,7 @@ KERNEL anyshmem_plan_receives(UnevenArgs a) {
 }
 
 INLINE void write_counts(const UnevenArgs& a) {
+  if (a.are_known) return;
   for (u64 member = grid_thread(); member < a.size; member += grid_threads()) a.recv_counts[member] = a.parts[member].count;
 }
 
@@ -71,7 +84,7 @@ INLINE bool trade_steps(const UnevenArgs& a, u64* words, u64 step, bool tells, u
   if (threadIdx.x == 0) {
     system_fence();
     if (tells) anyshmem_vendor_put_value(words + a.rank * SPACING, 8, step, a.members[to]);
-    Deadline deadline(a.control);
+    Deadline deadline(a.control, a.timeout_offset);
     while ((is_absent = waits && poll(words + from * SPACING) < step) && !deadline.is_over()) {}
     acquire_polled();
     if (is_absent && deadline.verdict == TIMED_OUT) {
@@ -95,7 +108,7 @@ KERNEL anyshmem_relay_parts(UnevenArgs a) {
     const u64 src = a.src + part.send_start * a.width, to_send = part.send_count * a.width;
     const u64 dst = a.dst + part.own_start * a.width, to_receive = part.count * a.width;
     if (distance == 0) {
-      copy_bytes(dst, src, least(to_send, to_receive), threadIdx.x, block_width());
+      if (dst != src) copy_bytes(dst, src, least(to_send, to_receive), threadIdx.x, block_width());
       continue;
     }
     for (u64 at = 0, step = 1; at < to_send || at < to_receive; at += a.relayed, step++) {

@@ -5,7 +5,10 @@ use shmem_api::backend::{Collective, CollectiveKind};
 
 use crate::collectives::algorithm::{Algorithm, Kind, Method, kernel_file};
 use crate::collectives::exchange::Exchange;
+use crate::collectives::sizes::SizesArgs;
 use crate::kernels::{THREADS, defines, shared_structs};
+use crate::layout::WORK_PER_MEMBER;
+use crate::topology::MAX_MEMBERS;
 
 /// What one block gets at a time.
 const FETCH_BYTES: usize = 64 << 10;
@@ -16,8 +19,10 @@ pub(super) const ALL_TO_ALL_V_GETS: Algorithm = Algorithm {
     can_run: |_| true,
     method: Method::Exchange {
         source: || {
-            defines([("FETCH_BYTES", FETCH_BYTES)])
+            defines([("FETCH_BYTES", FETCH_BYTES), ("WORK_PER_MEMBER", WORK_PER_MEMBER)])
                 + &UnevenArgs::cpp()
+                + &SizesArgs::cpp()
+                + &NoteSizesArgs::cpp()
                 + kernel_file!("all_to_all_v_gets.cu")
         },
         is_linked: true,
@@ -29,11 +34,14 @@ shared_structs! {
     UnevenArgs {
         control as "Control*", parts as "struct Part*", members as "const u64*", slot, rank, size, dst, src,
         width, send_counts as "const u64*", recv_counts as "u64*", src_capacity, dst_capacity,
+        are_known, is_shared,
         /// The ring's address, and the size of a block's two slots there.
         ring, relayed,
         /// Those of the last handshake, for a timeout's report.
         epoch as "u64*", rows as "u64*",
+        timeout_offset,
     }
+    NoteSizesArgs { parts as "struct Part*", first, count, sizes: SizesArgs as "SizesArgs" }
 }
 
 unsafe fn queue(exchange: &Exchange, call: &Collective) -> Result<()> {
@@ -58,16 +66,29 @@ unsafe fn queue(exchange: &Exchange, call: &Collective) -> Result<()> {
         recv_counts: resolved.counts.1,
         src_capacity: call.count,
         dst_capacity: capacity,
+        are_known: resolved.sizes.is_some().into(),
+        is_shared: resolved.sizes.is_some_and(|sizes| sizes.is_shared).into(),
         ring: base + ring.start,
         relayed: ring.len() / (2 * relays) / 256 * 256,
         epoch: base + inbox.epoch,
         rows: base + inbox.rows,
+        timeout_offset: team.scratch.timeout(),
     };
     let blocks = (capacity * call.width).div_ceil(FETCH_BYTES).max(size);
     // SAFETY: the work area holds a `Part` for each member, and the kernels check the counts against
     // the capacities. The last handshake keeps the source in place until all have fetched from it.
     unsafe {
-        exchange.launch("plan_sends", 1, &args).and(exchange.handshake())?;
+        let noted = resolved.sizes.map_or(Ok(()), |sizes| {
+            (0..size).step_by(MAX_MEMBERS).try_for_each(|first| {
+                let (count, sizes) = (MAX_MEMBERS.min(size - first), SizesArgs::new(sizes, first));
+                exchange.launch(
+                    "note_sizes",
+                    count,
+                    &NoteSizesArgs { parts: args.parts, first, count, sizes },
+                )
+            })
+        });
+        noted.and_then(|()| exchange.launch("plan_sends", 1, &args)).and(exchange.handshake())?;
         exchange.launch("plan_receives", size.min(THREADS), &args)?;
         if resolved.request.mixes {
             // It shows that all counts fit. A relay waits for its readers itself.

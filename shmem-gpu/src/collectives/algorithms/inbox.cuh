@@ -67,7 +67,7 @@ template <class Reduction, bool ALIGNED> struct Inbox {
     };
     auto wire_of = [](const Awaited& unit) { return bit_cast<Wire>(unit.value); };
     u32 state;
-    for (Deadline deadline(call.control());;) {
+    for (Deadline deadline = call.deadline();;) {
       each([&](Awaited& unit, Pair* at) { unit.value = bit_cast<Widest>(load_relaxed(at)); });
       state = 2;
       each([&](Awaited& unit, Pair*) { state = least(state, wire_of(unit).state()); });

@@ -14,7 +14,7 @@ INLINE bool exchange_flags(const Call& call, u64 epoch, u32 block, u32 step, u32
   for (u32 member = thread; member < call.size; member += FLAG_THREADS) {
     store_release(&call.channel_of(member)->progress[call.rank * gridDim.x + block], epoch << 8 | (u8)step);
   }
-  Deadline deadline(call.control());
+  Deadline deadline = call.deadline();
   for (u32 member = thread; member < call.size; member += FLAG_THREADS) {
     const u64* at = &call.own_channel()->progress[member * gridDim.x + block];
     // No member is more than a step ahead or behind.

@@ -29,7 +29,7 @@ INLINE void move_from_peers(const Call& call, u64 epoch, u32 block) {
   const bool broadcasts = call.kind == KIND_BROADCAST, scatters = call.kind == KIND_ALL_TO_ALL;
   const u32 senders = broadcasts ? 1 : call.size;
   for_tiles(call, epoch, block, call.pull_tiles, [&](u32 tile) {
-    const u32 member = broadcasts ? call.root : call.after(tile % senders);
+    const u32 member = broadcasts ? call.origin : call.after(tile % senders);
     const u64 start = (u64)(tile / senders) * call.pull_tile, bytes = least<u64>(call.pull_tile, call.piece - start);
     const u64 dst = call.dst + (broadcasts ? 0 : member * call.piece) + start;
     const u64 src = scatters ? call.src + call.rank * call.piece + start : call.in_place ? dst : call.src + start;

@@ -1,9 +1,11 @@
 //! Pulls: each member reads the others' sources, or copies of them in their scratch.
 
+use shmem_api::backend::Norm;
+
 use crate::collectives::algorithm::{
     Algorithm, CallArgs, Entry, Kind, Method, Request, kernel_file,
 };
-use crate::collectives::tiling::Tiling;
+use crate::collectives::tiling::{LINE_UNITS, Tiling};
 use crate::kernels::THREADS;
 
 /// A tile is what a block takes at a time.
@@ -53,7 +55,11 @@ pub(super) const PIPELINE: Algorithm = Algorithm {
         Kind::AllReduce,
         Kind::Norm,
     ],
-    can_run: |_| true,
+    // A tile of whole rows can be as long as the longest row. In a shorter ring the typed layer stages the norm.
+    can_run: |call| {
+        let tile_units = Norm::LONGEST_ROW * size_of::<f32>() / 16 + LINE_UNITS * call.team.size;
+        call.kind != Kind::Norm || RING_SLOTS * tile_units <= call.team.ring_units
+    },
     method: by(pipeline),
 };
 

@@ -10,7 +10,7 @@ template <bool ALIGNED> INLINE void push_to_move(const Call& call) {
   struct Errand { u32 member, unit; bool has_source; };
   auto errand_of = [&](u32 index) {
     const u32 member = index / call.share;
-    return Errand{member, index - member * call.share, index < end && (!broadcasts || call.rank == call.root)};
+    return Errand{member, index - member * call.share, index < end && (!broadcasts || call.rank == call.origin)};
   };
   auto load = [&](Errand errand) LARGE_LAMBDA { return errand.has_source ? piece.load(call.src + errand.member * call.part, errand.unit) : Widest(); };
   auto deliver = [&](Errand errand, Widest value) LARGE_LAMBDA { piece.store(call.dst + (broadcasts ? 0 : errand.member * call.piece), errand.unit, value); };
@@ -31,7 +31,7 @@ template <bool ALIGNED> INLINE void push_to_move(const Call& call) {
 #pragma unroll 1
     for (u32 index = job.block * call.tile_units + threadIdx.x; index < end_of(job.block); index += step) {
       const Errand errand = errand_of(index);
-      if (errand.member == call.rank || (broadcasts && errand.member != call.root)) continue;
+      if (errand.member == call.rank || (broadcasts && errand.member != call.origin)) continue;
       Awaited units[] = {{errand.member, index, true, Widest()}};
       if (!inbox.take(units, 0)) break;
       deliver(errand, units[0].value);
@@ -67,7 +67,7 @@ template <class Reduction, class Output> INLINE void push_to_reduce(const Call& 
   auto receive = [&](auto inbox, const Tile& tile, u32 index) LARGE_LAMBDA {
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < tile.units; i += block_width()) {
-      Reduction reduction(call.dtype, call.op);
+      Reduction reduction(call.reduces);
       auto fold = [&](u32 member, Widest value) LARGE_LAMBDA { reduction.fold(member == 0, value); };
       if (!inbox.take_from_all(index * call.tile_units + i, tile.load(own_piece, i), fold)) return;
       output.accept(tile, i, reduction.result());
@@ -98,15 +98,16 @@ template <class Reduction, class Output> INLINE void two_shot_push(const Call& c
   };
 
   auto receive = [&](auto inbox, const Shares<Output>& tile, u32 index) LARGE_LAMBDA {
-    const u32 results = (call.tiles * call.share + 31) / 32 * 32 * inbox.size + index * call.tile_units;
+    const u32 results = call.origin + index * call.tile_units;
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < tile.count(call.rank); i += block_width()) {
       const u32 unit = tile.unit_of(call.rank, i);
-      Reduction reduction(call.dtype, call.op);
+      Reduction reduction(call.reduces);
       auto fold = [&](u32 member, Widest value) LARGE_LAMBDA { reduction.fold(member == 0, value); };
       if (!inbox.take_from_all(index * call.share + i, tile.load(call.src, unit), fold)) return;
-      inbox.push_to_others(results + unit, reduction.result());
-      output.accept(tile, unit, reduction.result());
+      const Widest result = reduction.result();
+      inbox.push_to_others(results + unit, result);
+      output.accept(tile, unit, result);
     }
 #pragma unroll 1
     for (u32 first = threadIdx.x; first < tile.units; first += COUNT * block_width()) {

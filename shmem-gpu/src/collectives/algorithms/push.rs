@@ -46,10 +46,14 @@ fn tiling(call: &Request, is_two_shot: bool) -> Tiling {
     Tiling::new(call, spread.min(call.piece), is_two_shot)
 }
 
+fn slots_of_shares(call: &Request, tiling: &Tiling) -> usize {
+    (tiling.tiles * tiling.share).next_multiple_of(32) * call.team.size
+}
+
 fn fits(call: &Request, is_two_shot: bool) -> bool {
-    let Tiling { tiles, units, share, .. } = tiling(call, is_two_shot);
-    let results = if is_two_shot { tiles * units } else { 0 };
-    (tiles * share).next_multiple_of(32) * call.team.size + results <= call.team.inbox_units
+    let tiling = tiling(call, is_two_shot);
+    let results = if is_two_shot { tiling.tiles * tiling.units } else { 0 };
+    slots_of_shares(call, &tiling) + results <= call.team.inbox_units
 }
 
 fn grid(call: &Request, is_two_shot: bool, args: &mut CallArgs) -> (usize, usize) {
@@ -66,5 +70,6 @@ fn grid(call: &Request, is_two_shot: bool, args: &mut CallArgs) -> (usize, usize
     }
     let tiling = tiling(call, is_two_shot);
     tiling.describe(args);
+    args.origin = slots_of_shares(call, &tiling) as u32;
     (tiling.tiles, tiling.units)
 }

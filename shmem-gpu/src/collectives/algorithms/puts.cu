@@ -3,7 +3,7 @@
 KERNEL anyshmem_fold(FoldArgs a) {
   const Tile<false> all(0, a.bytes, a.bytes);
   for (u32 unit = grid_thread(); unit < all.units; unit += grid_threads()) {
-    AnyReduction reduction(a.dtype, a.op);
+    AnyReduction<true> reduction(a.reduces);
 #pragma unroll 1
     for (u64 member = 0; member < a.size; member++) {
       const u64 row = member == a.rank ? a.own : a.rows + (member - (member > a.rank)) * a.stride;

@@ -8,6 +8,7 @@ use shmem_api::{DType, ReduceOp, Result};
 
 use crate::collectives::algorithm::{Algorithm, Method, kernel_file};
 use crate::collectives::exchange::Exchange;
+use crate::collectives::operator::Operator;
 use crate::device::CopyArgs;
 use crate::kernels::shared_structs;
 
@@ -23,7 +24,7 @@ pub(super) const PUTS: Algorithm = Algorithm {
     },
 };
 
-shared_structs!(FoldArgs { dst, own, rows, stride, rank, size, bytes, dtype, op });
+shared_structs!(FoldArgs { dst, own, rows, stride, rank, size, bytes, reduces: Operator as "Operator" });
 
 unsafe fn move_data(exchange: &Exchange, call: &Collective) -> Result<()> {
     let Exchange { context, team, .. } = *exchange;
@@ -95,8 +96,8 @@ unsafe fn reduce_by_gets(
     let (rows, stride) = (context.base + work.start, work.len() / (size - 1).max(1) / 16 * 16);
     for done in (0..bytes).step_by(stride) {
         let (dst, own, bytes) = (dst + done, src + done, stride.min(bytes - done));
-        let (dtype, op) = (dtype as usize, op as usize);
-        let fold = FoldArgs { dst, own, rows, stride, rank, size, bytes, dtype, op };
+        let reduces = Operator::new(dtype, op, size);
+        let fold = FoldArgs { dst, own, rows, stride, rank, size, bytes, reduces };
         // SAFETY: the caller names both sides, and each other member's row fits the work area.
         unsafe {
             for member in team.others() {

@@ -59,7 +59,7 @@ template <class Reduction, class Output> INLINE void spread_norm(const Call& cal
     f32 scale = norm.scaling == SCALING_STATIC ? *(const f32*)norm.scales : 1;
     if (job.first_stage == 0) {
       if (at.is_live) {
-        Reduction reduction(call.dtype, call.op);
+        Reduction reduction(call.reduces);
         const Inbox<Reduction, Output::ALIGNED> inbox(call, job.epoch);
         inbox.take_from_all(at.unit, all.load(call.src, at.unit), [&](u32 member, Widest value) LARGE_LAMBDA { reduction.fold(member == 0, value); });
         x = steps.with_residual(reduction.result(), x);

@@ -13,6 +13,7 @@ pub(super) const SPREAD_NORM: Algorithm = Algorithm {
         let threads = threads(call);
         threads <= (32 * SHARED_CHUNKS).min(call.team.max_blocks * THREADS)
             && threads * call.team.size <= call.team.inbox_units
+            && !call.team.has_short_channel
             && call.team.least_threads() <= THREADS
     },
     method: Method::Direct {

@@ -83,6 +83,8 @@ fn each_request_gets_its_algorithm() {
         (norm(8, 16), "two-shot-push"),
         (norm(4, 128), "two-shot-push"),
         (norm(8, 128), "pipeline"),
+        (with(norm(8, 1), |team| team.has_short_channel = true), "two-shot-push"),
+        (with(norm(8, 128), |team| team.ring_units = 4 * KIB), "none"),
         (direct(AllToAllV, 8, 8), "all-to-all-v"),
         (by_vendor(direct(AllToAllV, 8, 8)), "all-to-all-v"),
         (ordinary(direct(AllToAllV, 8, 8)), "all-to-all-v"),
@@ -131,8 +133,16 @@ fn requests() -> impl Iterator<Item = Request> {
     let norms = [2, 8, 72].into_iter().flat_map(|size| [1, 9, 4000].map(|rows| norm(size, rows)));
     let on_split_team =
         |request| with(request, |team| (team.inbox_units, team.ring_units) = (58_000, MIB / 4));
-    all.chain(norms)
-        .flat_map(move |request| [request, linked(request), on_split_team(linked(request))])
+    let on_small_team = |request: Request, blocks| {
+        let units = if request.kind == Norm { (7_000, MIB / 16) } else { (900, 4 * KIB) };
+        with(request, |team| {
+            ((team.inbox_units, team.ring_units), team.max_blocks) = (units, blocks)
+        })
+    };
+    all.chain(norms).flat_map(move |request| {
+        let [one_block, many] = [1, 28].map(|blocks| on_small_team(linked(request), blocks));
+        [request, linked(request), on_split_team(linked(request)), one_block, many]
+    })
 }
 
 #[test]

@@ -16,11 +16,11 @@ INLINE i64 encode(f64 value, u64 op) {
 }
 
 KERNEL anyshmem_to_wide(ConvertArgs a) {
-  u64 orders = a.op == OP_MIN || a.op == OP_MAX;
+  u64 orders = a.reduces.op == OP_MIN || a.reduces.op == OP_MAX;
   for (u64 i = grid_thread(); i < a.count; i += grid_threads()) {
     i32& word = ((i32*)a.wide)[i];
     i64& long_word = ((i64*)a.wide)[i];
-    switch (a.dtype) {
+    switch (a.reduces.dtype) {
       case DTYPE_I8: word = ((i8*)a.elements)[i]; break;
       case DTYPE_U8: word = ((u8*)a.elements)[i]; break;
       case DTYPE_I16: word = ((i16*)a.elements)[i]; break;
@@ -29,21 +29,23 @@ KERNEL anyshmem_to_wide(ConvertArgs a) {
       case DTYPE_U32: word = ((u32*)a.elements)[i] ^ orders << 31; break;
       case DTYPE_I64: long_word = ((i64*)a.elements)[i]; break;
       case DTYPE_U64: long_word = ((u64*)a.elements)[i] ^ orders << 63; break;
-      case DTYPE_F16: word = encode(widen(((f16*)a.elements)[i]), a.op); break;
-      case DTYPE_BF16: word = encode(widen(((bf16*)a.elements)[i]), a.op); break;
-      case DTYPE_F32: word = encode(((f32*)a.elements)[i], a.op); break;
-      case DTYPE_F64: long_word = encode(((f64*)a.elements)[i], a.op); break;
+      case DTYPE_F16: word = encode(widen(((f16*)a.elements)[i]), a.reduces.op); break;
+      case DTYPE_BF16: word = encode(widen(((bf16*)a.elements)[i]), a.reduces.op); break;
+      case DTYPE_F32: word = encode(((f32*)a.elements)[i], a.reduces.op); break;
+      case DTYPE_F64: long_word = encode(((f64*)a.elements)[i], a.reduces.op); break;
     }
   }
 }
 
 KERNEL anyshmem_from_wide(ConvertArgs a) {
-  u64 orders = a.op == OP_MIN || a.op == OP_MAX;
+  u64 orders = a.reduces.op == OP_MIN || a.reduces.op == OP_MAX;
   for (u64 i = grid_thread(); i < a.count; i += grid_threads()) {
-    const i32& word = ((i32*)a.wide)[i];
-    const i64& long_word = ((i64*)a.wide)[i];
+    const bool is_long = a.reduces.dtype == DTYPE_I64 || a.reduces.dtype == DTYPE_U64 || a.reduces.dtype == DTYPE_F64;
+    const u64 total = is_long ? ((u64*)a.wide)[i] : ((u32*)a.wide)[i];
+    const i64 long_word = scales(a.reduces.op) ? scaled(a.reduces, total) : total;
+    const i32 word = long_word;
     auto single = [&] { return bit_cast<f32>(orders ? flip(word) : word); };
-    switch (a.dtype) {
+    switch (a.reduces.dtype) {
       case DTYPE_I8: case DTYPE_U8: ((u8*)a.elements)[i] = word; break;
       case DTYPE_I16: case DTYPE_U16: ((u16*)a.elements)[i] = word; break;
       case DTYPE_I32: ((i32*)a.elements)[i] = word; break;

@@ -1,10 +1,12 @@
 //! The vendor's own collectives, made to mean what ours do.
 
 use shmem_api::backend::{Collective, CollectiveKind};
+use shmem_api::internal::{Scale, arithmetic};
 use shmem_api::{DType, ReduceOp, Result};
 
 use crate::collectives::algorithm::{Algorithm, Kind, Method, Request, kernel_file};
 use crate::collectives::exchange::Exchange;
+use crate::collectives::operator::Operator;
 use crate::kernels::shared_structs;
 use crate::vendor::RawTeam;
 
@@ -20,7 +22,7 @@ pub(super) const VENDOR: Algorithm = Algorithm {
     },
 };
 
-shared_structs!(ConvertArgs { elements, wide, count, dtype, op });
+shared_structs!(ConvertArgs { elements, wide, count, reduces: Operator as "Operator" });
 
 /// Vendors promise nothing for overlapping buffers. Reductions pass through scratch where they overlap.
 fn can_run(call: &Request) -> bool {
@@ -60,7 +62,7 @@ unsafe fn move_data(exchange: &Exchange, call: &Collective) -> Result<()> {
             (CollectiveKind::AllGather, _) => library.all_gather(raw, dst, src, piece, on),
             (CollectiveKind::AllToAll, _) => library.all_to_all(raw, dst, src, piece, on),
             (CollectiveKind::AllReduce(op), Some(dtype)) => match stand_in(dtype, op) {
-                (wide, true) if !call.in_place => {
+                (wide, true) if !call.in_place && arithmetic(op, dtype, 1).1 == Scale::One => {
                     library.all_reduce(raw, dst, src, call.count, (wide, op), on)
                 }
                 _ => reduce_in_chunks(exchange, raw, call, (dtype, op), 1, 0),
@@ -87,14 +89,10 @@ unsafe fn reduce_in_chunks(
     let area = work.len() / 2;
     let (input, most) = (context.base + work.start, area / wide.size());
     let (total, kept) = (pieces * call.count, kept * call.count..(kept + 1) * call.count);
+    let size = team.members.len();
+    let (reduces, (op, _)) = (Operator::new(dtype, op, size), arithmetic(op, dtype, size));
     let convert = |kernel, elements, wide, count| {
-        let args = ConvertArgs {
-            elements: context.base + elements,
-            wide,
-            count,
-            dtype: dtype as usize,
-            op: op as usize,
-        };
+        let args = ConvertArgs { elements: context.base + elements, wide, count, reduces };
         // SAFETY: only chunks of the call's buffers and of the work area are passed.
         unsafe { exchange.launch(kernel, count, &args) }
     };

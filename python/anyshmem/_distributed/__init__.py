@@ -1,0 +1,1 @@
+"""The `torch.distributed` backend, written on the package's plain calls."""
