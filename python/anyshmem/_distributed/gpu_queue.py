@@ -1,6 +1,7 @@
 """Runs asynchronous calls in order on a stream of their own, beside the program's.
 
-It uses PyTorch's generic streams and events, which unlike those of `torch.cuda` run no Python.
+It uses PyTorch's generic streams and events, and the C functions behind `torch.accelerator`: the
+Python in that module and in `torch.cuda` would take longer than the call itself.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from collections.abc import Callable
 from datetime import timedelta
 
 import torch
-from torch import Tensor, accelerator
+from torch import _C, Tensor
 
 from .. import _world
 from .._tensors import is_capturing
@@ -34,14 +35,17 @@ class GpuQueue:
         self, task: Callable[[], object], result: list[Tensor], used: list[Tensor]
     ) -> GpuWork:
         stream, index = self.stream, self._device.index
-        current = accelerator.current_stream(index)
+        current = _C._accelerator_getStream(index)
         stream.wait_stream(current)
-        with accelerator.device_index(index):
-            accelerator.set_stream(stream)
-            try:
-                task()
-            finally:
-                accelerator.set_stream(current)
+        # Setting a stream sets its device too.
+        device = _C._accelerator_getDeviceIndex()
+        _C._accelerator_setStream(stream)
+        try:
+            task()
+        finally:
+            _C._accelerator_setStream(current)
+            if device != index:
+                _C._accelerator_setDeviceIndex(device)
         return GpuWork(stream, result, used)
 
     def disown(self) -> None:
@@ -66,7 +70,7 @@ class GpuWork(Work):
         # As with NCCL, only a wait with a timeout holds up the host.
         if limit and not is_capturing() and not await_event(self.end, limit):
             return False
-        accelerator.current_stream(self._stream.device_index).wait_event(self.end)
+        _C._accelerator_getStream(self._stream.device_index).wait_event(self.end)
         self._used = []
         return True
 

@@ -6,6 +6,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import sys
 import weakref
 from collections.abc import Callable
@@ -104,30 +105,29 @@ class Group(dist.ProcessGroup):
     def allreduce(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Work:
         if type(tensors) is list and len(tensors) == 1 and self._is_direct(opts, tensors[0]):
             if op := OPERATORS.get(opts.reduceOp.op):
-                plain.all_reduce(tensors[0].data, op=op, team=self._team.made)
-                return DONE
+                return self._run_directly(opts, plain.all_reduce, [tensors[0].data], op=op)
         terms = terms_of(opts, *more, **named)
         return self._submit("all_reduce", Collectives.all_reduce, terms, tensors)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         if self._is_direct(opts, output, input):
-            plain.all_gather(output.data, input.data, team=self._team.made)
-            return DONE
+            return self._run_directly(opts, plain.all_gather, [output.data, input.data])
         plan = Collectives.all_gather_single
         return self._submit("all_gather", plan, terms_of(opts), output, input)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         if self._is_direct(opts, input, output):
             if op := OPERATORS.get(opts.reduceOp.op):
-                plain.reduce_scatter(output.data, input.data, op=op, team=self._team.made)
-                return DONE
+                tensors = [output.data, input.data]
+                return self._run_directly(opts, plain.reduce_scatter, tensors, op=op)
         plan = Collectives.reduce_scatter_single
         return self._submit("reduce_scatter", plan, terms_of(opts), output, input)
 
     def _is_direct(self, opts: Any, whole: Tensor, part: Tensor | None = None) -> bool:
-        """Whether a plain call on the current stream is all that there is to do."""
+        """Whether one plain call, on this thread, is all that there is to do."""
         return (
-            not getattr(opts, "asyncOp", True)
+            (is_async := getattr(opts, "asyncOp", None)) is not None
+            and not (is_async and self._is_on_cpu)
             and self._team.made is not None
             and type(whole) is Tensor
             and whole.dtype in _NUMBERS
@@ -147,6 +147,17 @@ class Group(dist.ProcessGroup):
                 )
             )
         )
+
+    def _run_directly(
+        self, opts: Any, call: Callable[..., None], tensors: list[Tensor], **options: str
+    ) -> Work:
+        """The first tensor is the output."""
+        if not opts.asyncOp:
+            call(*tensors, team=self._team.made, **options)
+            return DONE
+        task = functools.partial(call, *tensors, team=self._team.made, **options)
+        assert self._queue.gpu is not None
+        return self._note(self._queue.gpu.submit(task, tensors[:1], tensors))
 
     def barrier(self, *options: Any, **named: Any) -> Work:
         terms = terms_of(*options, **named)

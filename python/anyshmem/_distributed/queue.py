@@ -26,23 +26,23 @@ class Queue:
         # On the CPU, it runs calls. On a GPU, it launches those that came before their team.
         self.host = host
         self.team, self._device = team, device
-        self._gpu = None if device.type == "cpu" else GpuQueue(device)
+        self.gpu = None if device.type == "cpu" else GpuQueue(device)
         self._endings = HostQueue()
 
     def submit(self, call: Call, is_async: bool) -> Work:
         is_ready = self.team.made is not None and not self.host.pending
         if self.team.made is None:
             self.team.announce()
-        if self._gpu is None:
+        if self.gpu is None:
             if is_async or not is_ready:
                 return self.host.submit(functools.partial(self._run, call), call.outputs)
             call.run()
             return DONE
         if is_async and not is_ready and not is_capturing():
-            return self._launch_later(self._gpu, call)
+            return self._launch_later(self.gpu, call)
         self.host.drain()
         self.team.get()
-        return self._launch(self._gpu, call, is_async)
+        return self._launch(self.gpu, call, is_async)
 
     def drain(self) -> None:
         self.host.drain()
@@ -50,8 +50,8 @@ class Queue:
 
     def disown(self) -> None:
         """The world's end will not wait for its calls. On the CPU they are a daemon thread's anyway."""
-        if self._gpu is not None:
-            self._gpu.disown()
+        if self.gpu is not None:
+            self.gpu.disown()
 
     def _run(self, call: Call) -> None:
         self.team.get()
