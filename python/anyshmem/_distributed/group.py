@@ -356,4 +356,4 @@ class Group(dist.ProcessGroup):
 def _refuse(name: str, team: Team) -> None:
     """A rank that only raised would pair its next call with the others' current one."""
     with contextlib.suppress(TypeError, ValueError, ShmemError):
-        _eager.collective(name, (None, None), (), number_of(team))
+        _eager.collective(name, (None,) * 2, (None,) * 5, number_of(team))

@@ -100,8 +100,12 @@ class Pairs:
             while earlier:
                 earlier.pop().await_end(None)
             sends, _ = _with_tags(sent, inputs, to)
-            receives, tags = _with_tags(received, outputs, sources)
+            targets = _apart(outputs, inputs)
+            receives, tags = _with_tags(received, targets, sources)
             _messages.send_recv(sends, receives, team=team.get())
+            for output, target in zip(outputs, targets):
+                if target is not output:
+                    output.copy_(target)
             for message, found in tags:
                 _check_tag(message, int(found))
 
@@ -149,6 +153,19 @@ class Pairs:
         # A thread that is still in PyTorch's store when the interpreter ends would abort the process.
         for queue in unmade:
             queue.drain()
+
+
+def _apart(outputs: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
+    """New room for receives that share memory with another message, as those of pipelines do."""
+    spans = [(each.data_ptr(), each.nbytes, index) for index, each in enumerate(outputs + inputs)]
+    shared: set[int] = set()
+    reach = furthest = 0
+    for start, length, index in sorted(spans):
+        if start < reach:
+            shared |= {index, furthest}
+        if start + length > reach:
+            reach, furthest = start + length, index
+    return [torch.empty_like(each) if at in shared else each for at, each in enumerate(outputs)]
 
 
 def _with_tags(

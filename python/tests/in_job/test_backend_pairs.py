@@ -89,6 +89,16 @@ def test_a_batch_may_send_to_its_own_rank(me, device):
     assert all([work.wait() for work in dist.batch_isend_irecv(batch)]) and same(found, mine)
 
 
+def test_a_batchs_messages_may_share_memory(me, left, right, device):
+    ring, twice = torch.full((3,), float(me), device=device), torch.zeros(4, device=device)
+    batch = [dist.P2POp(dist.isend, ring, right), dist.P2POp(dist.irecv, ring, left)]
+    for value, part in (7.0, twice[:3]), (8.0, twice[1:]):
+        batch.append(dist.P2POp(dist.isend, torch.full((3,), value, device=device), right))
+        batch.append(dist.P2POp(dist.irecv, part, left))
+    assert all([work.wait() for work in dist.batch_isend_irecv(batch)])
+    assert ring.tolist() == [left] * 3 and twice.tolist() == [7, 8, 8, 8]
+
+
 def test_objects(me):
     if me == 0:
         dist.send_object_list([{"a": 1}, "b" * 1000], 1)
