@@ -61,7 +61,8 @@ impl Tier {
         ring: 4 * MIB,
         tables: 96 * KIB,
     };
-    const MEDIUM: Self = Self { work: 256 * KIB, ring: MIB, ..Self::SMALL };
+    /// A vendor's reduction passes through the work area in steps, which must not fill the launch queue.
+    const MEDIUM: Self = Self { work: MIB, ring: MIB, ..Self::SMALL };
     const SMALL: Self = Self {
         sync_capacity: SyncArea::LEAST_CAPACITY,
         channel: CHANNEL_HEAD + 16 * KIB,
@@ -75,8 +76,8 @@ impl Tier {
             None if slot == Scope::World as usize => Self::LARGEST,
             Some(..2) => Self::LARGEST,
             None | Some(2..4) => Self::LARGE,
-            Some(4..16) => Self::MEDIUM,
-            Some(16..) => Self::SMALL,
+            Some(4..VENDOR_TEAMS) => Self::MEDIUM,
+            Some(VENDOR_TEAMS..) => Self::SMALL,
         }
     }
 }
@@ -212,10 +213,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_default_teams_fit_195_mib() {
+    fn the_default_teams_fit_220_mib() {
         for n_pes in [1, 8, 128] {
             let bytes = scratch_bytes(n_pes, Settings::default().max_teams);
-            assert!(bytes <= 195 * MIB, "{n_pes} PEs take {} KiB", bytes / KIB);
+            assert!(bytes <= 220 * MIB, "{n_pes} PEs take {} KiB", bytes / KIB);
         }
     }
 

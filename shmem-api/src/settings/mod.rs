@@ -97,7 +97,7 @@ settings! {
     duration, "a time from 1ms to a year, such as 30 (seconds), 500ms, 10min, 1h30m or 01:30:00",
     |time| TIMEOUTS.contains(time);
 
-    /// How many teams can exist at once, beside the built-in ones. Disjoint teams count once. Each after the first 16
+    /// How many teams can exist at once, beside the built-in ones. Disjoint teams count once. Each after the first 24
     /// takes 0.22 MiB of a GPU's memory.
     "SHMEM_MAX_TEAMS" ("256") => max_teams: usize = 256,
     count, "a whole number from 0 to 1024", |n| *n <= 1024;

@@ -119,8 +119,8 @@ fn two_hundred_teams_work_at_once(pe: &Tester<impl Shmem>) -> Result<()> {
 /// A backend may give its later teams less.
 fn teams_with_little_scratch_have_every_collective(pe: &Tester<impl Shmem>) -> Result<()> {
     let (n, stream) = (pe.n_pes(), pe.stream()?);
-    let teams = (0..20).map(|_| pe.team_of(&backwards(pe))).collect::<Result<Vec<_>>>()?;
-    for team in [&teams[6], &teams[19]] {
+    let teams = (0..26).map(|_| pe.team_of(&backwards(pe))).collect::<Result<Vec<_>>>()?;
+    for team in [&teams[6], &teams[25]] {
         let calls = Call::grid(&Kind::EACH, &[7, 3000, 40_001], &[Placing::IN_PLACE]);
         let mixed = calls.iter().map(|call| call.on(Memory::Ordinary, Except::All(pe.seed())));
         Batch::check(pe, Some(team), DType::F32, &[Vec::from_iter(mixed), calls].concat())?;
