@@ -138,5 +138,26 @@ pub fn arithmetic(op: ReduceOp, dtype: DType, members: usize) -> (ReduceOp, Scal
 /// A small number for each operator, whatever its factor: its place in [`ReduceOp::ALL`], or the next.
 #[inline]
 pub fn code_of(op: ReduceOp) -> usize {
-    ReduceOp::ALL.iter().position(|&known| known == op).unwrap_or(ReduceOp::ALL.len())
+    match op {
+        ReduceOp::Sum => 0,
+        ReduceOp::Product => 1,
+        ReduceOp::Min => 2,
+        ReduceOp::Max => 3,
+        ReduceOp::And => 4,
+        ReduceOp::Or => 5,
+        ReduceOp::Xor => 6,
+        ReduceOp::Avg => 7,
+        ReduceOp::ScaledSum(_) => 8,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_operators_code_is_its_place() {
+        let all = ReduceOp::ALL.iter().copied().chain([ReduceOp::scaled_sum(2.0)]);
+        assert!(all.map(code_of).eq(0..=ReduceOp::ALL.len()));
+    }
 }

@@ -71,7 +71,8 @@ impl Signature {
         self.with(COUNT, count as u64).with(WIDTH, width).with(CODES, dtype << DTYPE)
     }
 
-    #[inline]
+    /// As a call it would pass the words through memory, where a wider load stalls on them.
+    #[inline(always)]
     pub(crate) fn reduction(self, op: ReduceOp) -> Self {
         let factor = if let ReduceOp::ScaledSum(factor) = op { factor.get().to_bits() } else { 0 };
         let codes = (code_of(op) as u64 + 1) << REDUCE_OP | factor >> 48 << FACTOR_TOP;

@@ -291,11 +291,10 @@ impl<T: Transport> Engine<T> {
                 .extend(places.chain(targets.clone().map(|to| place(to, dst))).map(address));
             let (sources, targets) = channel.addresses.split_at(size);
             let source = |from: usize| sources[from];
+            let sum = super::sums::Sum { sources: size, source, targets, dst: 0, part };
             let _exclusive = self.private_memory.lock();
             // SAFETY: the part lies at each address, and the lock keeps references to private memory away.
-            unsafe {
-                super::sums::Sum { sources: size, source, targets, dst: 0, part }.run(dtype, op)
-            }
+            unsafe { sum.run(dtype, op)..sum.part.end }
         } else {
             part
         };

@@ -325,7 +325,8 @@ impl<T: Transport> Engine<T> {
     ) -> Result<()> {
         let Channel { members, reducer, bases, .. } = channel;
         let dtype = call.dtype.expect("a reduction has an element type");
-        let part = match bases {
+        let end = part.end;
+        let start = match bases {
             #[cfg(target_arch = "x86_64")]
             Some(bases) => {
                 let (targets, source) = (&bases[targets.clone()], |from| bases[from] + src(from));
@@ -333,20 +334,15 @@ impl<T: Transport> Engine<T> {
                 // SAFETY: the part lies in each member's buffers, which are plain memory.
                 unsafe { sum.run(dtype, op) }
             }
-            _ => part,
+            _ => part.start,
         };
-        for at in part.clone().step_by(Reducer::CHUNK) {
+        for at in (start..end).step_by(Reducer::CHUNK) {
             // SAFETY: the chunk lies in the part.
             let load = |from: usize, input: &mut [u8]| unsafe {
                 self.transport.get(members[from], src(from) + at, input)
             };
-            let total = reducer.reduce(
-                dtype,
-                op,
-                members.len(),
-                Reducer::CHUNK.min(part.end - at),
-                load,
-            )?;
+            let total =
+                reducer.reduce(dtype, op, members.len(), Reducer::CHUNK.min(end - at), load)?;
             for &pe in &members[targets.clone()] {
                 // SAFETY: the chunk lies in the part.
                 unsafe { self.transport.put(pe, dst + at, total) }?;
@@ -356,6 +352,8 @@ impl<T: Transport> Engine<T> {
     }
 
     /// An all-to-all in place: each pair of members swaps two pieces, and each of them does half.
+    /// Inlined, its buffer would make every collective probe four pages of stack.
+    #[inline(never)]
     unsafe fn swap_pieces(&self, channel: &Channel, call: &Collective, rank: usize) -> Result<()> {
         let (own, piece) = (channel.members[rank], call.piece());
         let mut bounce = [0; BOUNCE];

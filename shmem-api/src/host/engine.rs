@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use bytemuck::{Zeroable, bytes_of, bytes_of_mut};
+use bytemuck::{Zeroable, bytes_of, bytes_of_mut, cast};
 use parking_lot::Mutex;
 
 use super::collectives::Channel;
@@ -201,9 +201,17 @@ impl<T: Transport> Wire for Engine<T> {
 
     #[inline]
     fn note(&self, call: &LastCall) -> Result<()> {
+        let Some(note) = self.control.get().map(|control| control + LAST_CALL) else {
+            return Ok(());
+        };
+        // Its first two words have just been stored, and one load of both would stall on them.
+        let [kind, epoch, arguments @ ..]: [u64; 8] = cast(*call);
         // SAFETY: the note lies in the control block.
-        let post = |control| unsafe { self.post(control + LAST_CALL, bytes_of(call)) };
-        self.control.get().map_or(Ok(()), post)
+        unsafe {
+            self.transport.put(self.rank, note, bytes_of(&kind))?;
+            self.transport.put(self.rank, note + 8, bytes_of(&epoch))?;
+            self.post(note + 16, bytes_of(&arguments))
+        }
     }
 
     fn last_call(&self, pe: usize) -> Result<LastCall> {

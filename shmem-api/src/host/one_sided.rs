@@ -4,6 +4,7 @@
 //! For every unsafe function here: the typed layer has checked the arguments, and keeps the memory that
 //! they name allocated.
 
+use std::borrow::Cow;
 use std::time::Duration;
 use std::{ptr, slice};
 
@@ -206,11 +207,11 @@ impl<T: Transport> Engine<T> {
     }
 
     pub unsafe fn fill(&self, dst: usize, bytes: usize, element: &[u8]) -> Result<()> {
-        let mut pattern = [0; BOUNCE];
-        if element.iter().any(|&byte| byte != 0) {
-            let copies = pattern[..BOUNCE.min(bytes)].chunks_exact_mut(element.len());
-            copies.for_each(|copy| copy.copy_from_slice(element));
-        }
+        static ZEROS: [u8; BOUNCE] = [0; BOUNCE];
+        let pattern = match element.iter().all(|&byte| byte == 0) {
+            true => Cow::Borrowed(&ZEROS[..]),
+            false => Cow::Owned(element.repeat(BOUNCE.min(bytes) / element.len())),
+        };
         for done in (0..bytes).step_by(BOUNCE) {
             // SAFETY: the chunk lies within the allocated bytes.
             unsafe {

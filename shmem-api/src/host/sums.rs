@@ -28,17 +28,17 @@ pub(super) struct Sum<'a, F> {
 }
 
 impl<F: Fn(usize) -> usize> Sum<'_, F> {
-    /// Does as much as it can on this CPU and for this type and operator, and gives the rest of the part.
+    /// Does as much as it can on this CPU and for this type and operator, and gives where the rest starts.
     ///
     /// # Safety
     /// There is a source, and all those bytes are mapped, with no Rust reference to them.
-    pub unsafe fn run(&self, dtype: DType, op: ReduceOp) -> Range<usize> {
+    pub unsafe fn run(&self, dtype: DType, op: ReduceOp) -> usize {
         let (op, scale) = arithmetic(op, dtype, self.sources);
         if op != ReduceOp::Sum || self.part.len() < BLOCK || !is_x86_feature_detected!("avx2") {
-            return self.part.clone();
+            return self.part.start;
         }
         // SAFETY: the CPU has the feature, and the caller vouches for the memory.
-        unsafe { self.with_avx2(dtype, scale)..self.part.end }
+        unsafe { self.with_avx2(dtype, scale) }
     }
 
     /// Intrinsics, because the compiler's own vector code for this loop spills in some instantiations.
@@ -191,8 +191,8 @@ mod tests {
             };
             // SAFETY: the three vectors hold the part, and nothing borrows them meanwhile.
             let rest = unsafe { sum.run(DType::Bf16, ReduceOp::Sum) };
-            assert_eq!(rest.is_empty(), is_x86_feature_detected!("avx2"));
-            for (&value, &sum) in all.iter().zip(&sums).take(rest.start / 2) {
+            assert_eq!(rest == sum.part.end, is_x86_feature_detected!("avx2"));
+            for (&value, &sum) in all.iter().zip(&sums).take(rest / 2) {
                 let [a, b] = [value, addend].map(|bits| bf16::from_bits(bits).to_f32());
                 assert_eq!(sum, bf16::from_f32(a + b).to_bits(), "{value:#x} + {addend:#x}");
             }
