@@ -35,6 +35,8 @@ from .untraced import untraced_methods
 from .work import JointWork, Work
 
 _NUMBERS = {torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int32, torch.int64}
+# The operators that all of those have.
+_ARITHMETIC = {key: op for key, op in OPERATORS.items() if op not in ("and", "or", "xor")}
 
 _groups: weakref.WeakSet[Group] = weakref.WeakSet()
 # For default groups of other backends.
@@ -104,7 +106,7 @@ class Group(dist.ProcessGroup):
 
     def allreduce(self, tensors: Any, opts: Any = None, *more: Any, **named: Any) -> Work:
         if type(tensors) is list and len(tensors) == 1 and self._is_direct(opts, tensors[0]):
-            if op := OPERATORS.get(opts.reduceOp.op):
+            if op := _ARITHMETIC.get(opts.reduceOp.op):
                 return self._run_directly(opts, plain.all_reduce, [tensors[0].data], op=op)
         terms = terms_of(opts, *more, **named)
         return self._submit("all_reduce", Collectives.all_reduce, terms, tensors)
@@ -117,7 +119,7 @@ class Group(dist.ProcessGroup):
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         if self._is_direct(opts, input, output):
-            if op := OPERATORS.get(opts.reduceOp.op):
+            if op := _ARITHMETIC.get(opts.reduceOp.op):
                 tensors = [output.data, input.data]
                 return self._run_directly(opts, plain.reduce_scatter, tensors, op=op)
         plan = Collectives.reduce_scatter_single
@@ -131,7 +133,7 @@ class Group(dist.ProcessGroup):
             and self._team.made is not None
             and type(whole) is Tensor
             and whole.dtype in _NUMBERS
-            and whole.is_cpu == self._is_on_cpu
+            and whole.device == self._device
             and whole.layout is torch.strided
             and whole.is_contiguous()
             and not self._queue.host.pending
@@ -140,7 +142,7 @@ class Group(dist.ProcessGroup):
                 or (
                     type(part) is Tensor
                     and part.dtype is whole.dtype
-                    and part.is_cpu == self._is_on_cpu
+                    and part.device == self._device
                     and part.layout is torch.strided
                     and part.is_contiguous()
                     and part.numel() * self._team.size == whole.numel()

@@ -323,5 +323,6 @@ def test_bad_arguments_are_named_and_leave_the_group_usable(call, n, device):
     ]:
         with pytest.raises(ValueError, match=message):
             call(function, *arguments)
-    call(dist.all_reduce, total := zeros(1) + 1)
-    assert total == n
+        # This also leaves the group idle, when calls take their shortest way.
+        call(dist.all_reduce, total := zeros(1) + 1)
+        assert total == n
