@@ -5,7 +5,7 @@ from typing import Any, TypeAlias, TypeVar, final
 _Description: TypeAlias = tuple[int, Sequence[int], str, int, str, str | None, object]
 # A thread, and the name of the collective that it is in.
 _Caller: TypeAlias = tuple[int, str]
-_Update: TypeAlias = tuple[str, int, int | None]
+_Update: TypeAlias = tuple[str, float, float | None]
 _Result = TypeVar("_Result")
 
 class ShmemError(RuntimeError): ...

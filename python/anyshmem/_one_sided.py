@@ -17,7 +17,7 @@ from ._tensors import Tensor, describe_all, note_written, raw_stream, untraced
 if TYPE_CHECKING:
     from torch.cuda import Stream
 
-Update: TypeAlias = Literal["set", "add", "and", "or", "xor"]
+Update: TypeAlias = Literal["set", "add", "min", "max", "and", "or", "xor"]
 
 
 def put(dst: Tensor, src: Tensor, pe: int, *, stream: Stream | None = None) -> None:
@@ -56,13 +56,13 @@ def send_signal(
 def atomic(
     target: Tensor,
     op: Update,
-    value: int,
+    value: float,
     pe: int,
     *,
-    expected: int | None = None,
+    expected: float | None = None,
     stream: Stream | None = None,
 ) -> None:
-    """Updates `pe`'s `target`, one 32- or 64-bit integer. It has landed after a `quiet`.
+    """Updates `pe`'s `target`, one 32- or 64-bit number. It has landed after a `quiet`.
 
     With `expected`, a `"set"` takes place only if that is the value there.
     """
@@ -73,10 +73,10 @@ def fetch_atomic(
     old: Tensor,
     target: Tensor,
     op: Update,
-    value: int,
+    value: float,
     pe: int,
     *,
-    expected: int | None = None,
+    expected: float | None = None,
     stream: Stream | None = None,
 ) -> None:
     """An `atomic` that leaves the value that was there in this PE's `old`, which is symmetric too."""

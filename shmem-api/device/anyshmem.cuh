@@ -1,17 +1,24 @@
 // SHMEM calls for kernels: one vocabulary for NVSHMEM, rocSHMEM and the CPU.
 //
-// Every thread of a block makes a `_block` call together, with the same arguments, and it acts as
-// __syncthreads() before and after. Any single thread makes the others. Pointers name this PE's copy of
-// symmetric memory, and `pe` is a world rank. docs/kernels.md says what is complete when.
+// Every thread of a call's scope makes it together, with the same arguments, and they synchronize before and after.
+// Any single thread makes a call that has no scope. Pointers name this PE's copy of symmetric memory, and `pe` is a
+// world rank. docs/kernels.md says what is complete when.
 #pragma once
 
 namespace anyshmem {
 
+enum class Scope { Thread, Warp, Block };
 enum class SignalOp { Set, Add };
 enum class Cmp { Eq, Ne, Gt, Ge, Lt, Le };
 
+// `count` runs of `len` elements, whose starts lie `dst` and `src` elements apart.
+struct Strides { decltype(sizeof 0) count, len, dst, src; };
+
 namespace detail {
-enum class AtomicOp { Fetch, Set, CompareSwap, Add, And, Or, Xor };
+enum class AtomicOp { Fetch, Set, CompareSwap, Add, And, Or, Xor, Min, Max, SignedMin, SignedMax, FloatAdd };
+// Its strides are in bytes.
+struct Transfer { void* dst; const void* src; Strides strides; bool is_blocking; };
+struct Condition { const void* word; int width; bool is_signed; Cmp cmp; unsigned long long value; };
 // The line of the program that made a call, for reports.
 #ifdef ANYSHMEM_ON_CPU
 using cpu::Line;
@@ -23,32 +30,36 @@ struct Line { int number; };
 #endif
 // Keeps an argument from taking part in deduction, so that `atomic_add(word, 1, pe)` fits any word.
 template <class T> struct Same { typedef T Type; };
-template <class T> struct Never { static constexpr bool value = false; };
+template <class T> constexpr bool IS_INTEGER = T(1) / 2 == 0;
+template <class T> constexpr bool IS_SIGNED = T(-1) < T(1);
 }  // namespace detail
 }  // namespace anyshmem
 
-// The backend's half. It gives the fixed-width integers, size_t, ANYSHMEM_CALL (how to declare an
-// inlined device function), and in anyshmem::primitives:
+// The backend's half. It gives the fixed-width integers, ANYSHMEM_CALL (how to declare an inlined device
+// function), and in anyshmem::primitives:
 //
 //   int my_pe(), n_pes()
-//   void* peer_ptr(const void* at, int pe)
+//   const void* heap();  void* peer_ptr(const void* at, int pe)
 //   void* dynamic_shared()
 //   float f16_to_float(uint16_t);  uint16_t float_to_f16(float)
+//   unsigned thread_in(Scope), threads_in(Scope)
+//   unsigned world();  int team_rank(unsigned team), team_size(unsigned team), team_member(unsigned team, int rank)
 //
-// By all threads of a block, between two __syncthreads(); `bytes` may be zero:
-//   void put(void* dst, const void* src, size_t bytes, int pe, Line)
-//   void get(void* dst, const void* src, size_t bytes, int pe, bool is_blocking, Line)
-//   void put_signal(void* dst, const void* src, size_t bytes, uint64_t* signal, SignalOp, uint64_t value, int pe, Line)
-//   uint64_t wait_block(const void* word, int width, Cmp, uint64_t value, Line)
-//   void sync(Line)
+// By all threads of the scope, which it synchronizes before and after; a transfer may be empty:
+//   void put(Scope, Transfer, int pe, Line), get(Scope, Transfer, int pe, Line)
+//   void put_signal(Scope, Transfer, uint64_t* signal, SignalOp, uint64_t value, int pe, Line)
+//   uint64_t wait(Scope, Condition, Line)
+//   void fence(Scope, Line), quiet(Scope, Line)
+//   void sync(Scope, unsigned team, uint64_t signature, Line)    members' signatures must be equal
 //
 // By one thread; values are zero-extended from `width` bytes:
 //   void put_value(void* dst, int width, uint64_t bits, int pe, Line)
 //   uint64_t get_value(const void* src, int width, int pe, Line)
 //   void signal(uint64_t* signal, SignalOp, uint64_t value, int pe, Line)
 //   uint64_t atomic(void* word, int width, AtomicOp, uint64_t operand, uint64_t expected, bool fetches, int pe, Line)
-//   uint64_t wait(const void* word, int width, Cmp, uint64_t value, Line)
-//   void fence(Line), quiet(Line)
+//   bool test(Condition, Line)
+//   size_t wait_any(size_t count, Conditions, Line)    `conditions(i)` has no word if `i` is left out; not all are
+//   Word load_acquire(const Word*);  void store_release(Word*, Word)    for uint32_t and uint64_t
 //
 // A wait that cannot succeed, because the world has failed, never returns: it ends its callers.
 #include <anyshmem_primitives.cuh>
@@ -65,18 +76,29 @@ template <class To, class From> ANYSHMEM_CALL To low_bytes(From from) {
 }
 
 template <class T> ANYSHMEM_CALL int value_width() {
-  static_assert(sizeof(T) <= 8 && alignof(T) == sizeof(T), "a single value is an aligned 1, 2, 4 or 8 bytes; use put_block or get_block");
+  static_assert(sizeof(T) <= 8 && alignof(T) == sizeof(T), "a single value is an aligned 1, 2, 4 or 8 bytes; use put or get");
   return sizeof(T);
 }
 
-template <class T> ANYSHMEM_CALL int word_width() {
-  static_assert((sizeof(T) == 4 || sizeof(T) == 8) && T(1) / 2 == 0 && T(-1) > 0, "a wait needs a signal or a uint32_t");
-  return sizeof(T);
+template <size_t BYTES> struct Word { static_assert(BYTES == 4, "a flag has 32 or 64 bits"); typedef uint32_t Type; };
+template <> struct Word<8> { typedef uint64_t Type; };
+
+template <class T> ANYSHMEM_CALL Transfer transfer(T* dst, const T* src, Strides in, bool is_blocking) {
+  return {dst, src, {in.count, in.len * sizeof(T), in.dst * sizeof(T), in.src * sizeof(T)}, is_blocking};
 }
 
-template <class T> ANYSHMEM_CALL T atomic(const T* word, AtomicOp op, T operand, T expected, bool fetches, int pe, Line at) {
-  static_assert((sizeof(T) == 4 || sizeof(T) == 8) && T(1) / 2 == 0, "atomics work on 32- and 64-bit integers");
-  return (T)primitives::atomic((void*)word, sizeof(T), op, low_bytes<uint64_t>(operand), low_bytes<uint64_t>(expected), fetches, pe, at);
+template <class T> ANYSHMEM_CALL Condition condition(const T* word, Cmp cmp, T value) {
+  static_assert((sizeof(T) == 4 || sizeof(T) == 8) && IS_INTEGER<T>, "a wait needs a signal, or an integer of 32 or 64 bits");
+  return {word, sizeof(T), IS_SIGNED<T>, cmp, low_bytes<uint64_t>(value)};
+}
+
+template <AtomicOp OP, class T> ANYSHMEM_CALL T atomic(const T* word, T operand, T expected, bool fetches, int pe, Line at) {
+  static_assert(sizeof(T) == 4 || sizeof(T) == 8, "atomics work on 32 and 64 bits");
+  static_assert(IS_INTEGER<T> || OP <= AtomicOp::Add, "a float can only be fetched, set, swapped and added to");
+  constexpr AtomicOp op = OP == AtomicOp::Add && !IS_INTEGER<T> ? AtomicOp::FloatAdd
+                          : OP == AtomicOp::Min && IS_SIGNED<T> ? AtomicOp::SignedMin
+                          : OP == AtomicOp::Max && IS_SIGNED<T> ? AtomicOp::SignedMax : OP;
+  return low_bytes<T>(primitives::atomic((void*)word, sizeof(T), op, low_bytes<uint64_t>(operand), low_bytes<uint64_t>(expected), fetches, pe, at));
 }
 }  // namespace detail
 
@@ -107,34 +129,31 @@ template <class T> ANYSHMEM_CALL T* peer_ptr(T* mine, int pe) { return (T*)primi
 // The block's dynamic shared memory, aligned to 16 bytes.
 template <class T> ANYSHMEM_CALL T* dynamic_shared() { return (T*)primitives::dynamic_shared(); }
 
-// Copies `count` elements to `pe`. On return, `src` can be reused.
-template <class T> ANYSHMEM_CALL void put_block(T* dst, const T* src, size_t count, int pe, ANYSHMEM_AT) {
-  __syncthreads();
-  primitives::put(dst, src, count * sizeof(T), pe, at);
-  __syncthreads();
-}
+// Each copies `count` elements, or those that `strides` picks. A put's source and a get's destination may be any memory.
+#define ANYSHMEM_TRANSFER(name, primitive, is_blocking)                                                          \
+  template <class T> ANYSHMEM_CALL void name(Scope scope, T* dst, const T* src, Strides strides, int pe, ANYSHMEM_AT) { \
+    primitives::primitive(scope, detail::transfer(dst, src, strides, is_blocking), pe, at);                      \
+  }                                                                                                              \
+  template <class T> ANYSHMEM_CALL void name(Scope scope, T* dst, const T* src, size_t count, int pe, ANYSHMEM_AT) {    \
+    name(scope, dst, src, Strides{1, count, 0, 0}, pe, at);                                                      \
+  }
+// On return, `src` can be reused.
+ANYSHMEM_TRANSFER(put, put, true)
+// `src` can be reused once the put has landed.
+ANYSHMEM_TRANSFER(put_nbi, put, false)
+// On return, `dst` is filled.
+ANYSHMEM_TRANSFER(get, get, true)
+// `dst` is filled after a quiet, which must come before the block ends.
+ANYSHMEM_TRANSFER(get_nbi, get, false)
 
-// The same, and then updates a signal there. Whoever sees that update has the elements.
-template <class T>
-ANYSHMEM_CALL void put_signal_block(T* dst, const T* src, size_t count, uint64_t* signal, SignalOp op, uint64_t value, int pe, ANYSHMEM_AT) {
-  __syncthreads();
-  primitives::put_signal(dst, src, count * sizeof(T), signal, op, value, pe, at);
-  __syncthreads();
-}
-
-// Copies `count` elements from `pe`. On return, `dst` is filled.
-template <class T> ANYSHMEM_CALL void get_block(T* dst, const T* src, size_t count, int pe, ANYSHMEM_AT) {
-  __syncthreads();
-  primitives::get(dst, src, count * sizeof(T), pe, true, at);
-  __syncthreads();
-}
-
-// Starts such a copy. `dst` is filled after the block's next quiet, which must come before it ends.
-template <class T> ANYSHMEM_CALL void get_nbi_block(T* dst, const T* src, size_t count, int pe, ANYSHMEM_AT) {
-  __syncthreads();
-  primitives::get(dst, src, count * sizeof(T), pe, false, at);
-  __syncthreads();
-}
+// A put that then updates a signal there. Whoever sees that update has the elements.
+#define ANYSHMEM_PUT_SIGNAL(name, is_blocking)                                                                             \
+  template <class T>                                                                                                       \
+  ANYSHMEM_CALL void name(Scope scope, T* dst, const T* src, size_t count, uint64_t* signal, SignalOp op, uint64_t value, int pe, ANYSHMEM_AT) { \
+    primitives::put_signal(scope, detail::transfer(dst, src, {1, count, 0, 0}, is_blocking), signal, op, value, pe, at);   \
+  }
+ANYSHMEM_PUT_SIGNAL(put_signal, true)
+ANYSHMEM_PUT_SIGNAL(put_signal_nbi, false)
 
 template <class T> ANYSHMEM_CALL void put_value(T* dst, ANYSHMEM_VALUE value, int pe, ANYSHMEM_AT) {
   primitives::put_value(dst, detail::value_width<T>(), detail::low_bytes<uint64_t>(value), pe, at);
@@ -152,89 +171,107 @@ ANYSHMEM_CALL void signal_add(uint64_t* signal, uint64_t value, int pe, ANYSHMEM
   primitives::signal(signal, SignalOp::Add, value, pe, at);
 }
 
-// Waits for a signal or a uint32_t of this PE to meet the condition, and gives the value that did.
+// Waits for a signal or an integer of this PE to meet the condition, and gives the value that did.
+template <class T> ANYSHMEM_CALL T wait_until(Scope scope, const T* word, Cmp cmp, ANYSHMEM_VALUE value, ANYSHMEM_AT) {
+  return (T)primitives::wait(scope, detail::condition(word, cmp, value), at);
+}
+
 template <class T> ANYSHMEM_CALL T wait_until(const T* word, Cmp cmp, ANYSHMEM_VALUE value, ANYSHMEM_AT) {
-  return (T)primitives::wait(word, detail::word_width<T>(), cmp, value, at);
+  return wait_until(Scope::Thread, word, cmp, value, at);
 }
 
-template <class T> ANYSHMEM_CALL T wait_until_block(const T* word, Cmp cmp, ANYSHMEM_VALUE value, ANYSHMEM_AT) {
-  __syncthreads();
-  T found = (T)primitives::wait_block(word, detail::word_width<T>(), cmp, value, at);
-  __syncthreads();
-  return found;
+// Whether it meets the condition now. If so, this has the effect of a wait.
+template <class T> ANYSHMEM_CALL bool test(const T* word, Cmp cmp, ANYSHMEM_VALUE value, ANYSHMEM_AT) {
+  return primitives::test(detail::condition(word, cmp, value), at);
 }
 
-// Atomics on 32- and 64-bit integers. Those that return give the old value, and have landed by then.
+// Waits until each word has met the condition, one after the other.
+template <class T> ANYSHMEM_CALL void wait_until_all(const T* words, size_t count, Cmp cmp, ANYSHMEM_VALUE value, ANYSHMEM_AT) {
+  for (size_t i = 0; i < count; i++) wait_until(words + i, cmp, value, at);
+}
+
+// Gives the index of a word that has met the condition, or `count` if that is zero.
+template <class T> ANYSHMEM_CALL size_t wait_until_any(const T* words, size_t count, Cmp cmp, ANYSHMEM_VALUE value, ANYSHMEM_AT) {
+  return count ? primitives::wait_any(count, [=](size_t i) { return detail::condition(words + i, cmp, value); }, at) : 0;
+}
+
+// For flags of the program's own, in global memory of this PE or through `peer_ptr`. Whoever loads what was stored sees
+// all that was complete for the storing thread.
+template <class T> ANYSHMEM_CALL T load_acquire(const T* flag) {
+  return detail::low_bytes<T>(primitives::load_acquire((const typename detail::Word<sizeof(T)>::Type*)flag));
+}
+
+template <class T> ANYSHMEM_CALL void store_release(T* flag, ANYSHMEM_VALUE value) {
+  typedef typename detail::Word<sizeof(T)>::Type Word;
+  primitives::store_release((Word*)flag, detail::low_bytes<Word>(value));
+}
+
+// Atomics on 32 and 64 bits. Those that return give the old value, and have landed by then.
 #define ANYSHMEM_ATOMIC(plain, fetching, op)                                                     \
   template <class T> ANYSHMEM_CALL void plain(T* word, ANYSHMEM_VALUE value, int pe, ANYSHMEM_AT) { \
-    detail::atomic<T>(word, detail::AtomicOp::op, value, 0, false, pe, at);                      \
+    detail::atomic<detail::AtomicOp::op, T>(word, value, 0, false, pe, at);                      \
   }                                                                                              \
   template <class T> ANYSHMEM_CALL T fetching(T* word, ANYSHMEM_VALUE value, int pe, ANYSHMEM_AT) { \
-    return detail::atomic<T>(word, detail::AtomicOp::op, value, 0, true, pe, at);                \
+    return detail::atomic<detail::AtomicOp::op, T>(word, value, 0, true, pe, at);                \
   }
 ANYSHMEM_ATOMIC(atomic_set, atomic_swap, Set)
 ANYSHMEM_ATOMIC(atomic_add, atomic_fetch_add, Add)
 ANYSHMEM_ATOMIC(atomic_and, atomic_fetch_and, And)
 ANYSHMEM_ATOMIC(atomic_or, atomic_fetch_or, Or)
 ANYSHMEM_ATOMIC(atomic_xor, atomic_fetch_xor, Xor)
+ANYSHMEM_ATOMIC(atomic_min, atomic_fetch_min, Min)
+ANYSHMEM_ATOMIC(atomic_max, atomic_fetch_max, Max)
 
 template <class T> ANYSHMEM_CALL T atomic_fetch(const T* word, int pe, ANYSHMEM_AT) {
-  return detail::atomic<T>(word, detail::AtomicOp::Fetch, 0, 0, true, pe, at);
+  return detail::atomic<detail::AtomicOp::Fetch, T>(word, 0, 0, true, pe, at);
 }
 
+// Floats are compared by their bits.
 template <class T>
 ANYSHMEM_CALL T atomic_compare_swap(T* word, ANYSHMEM_VALUE expected, ANYSHMEM_VALUE value, int pe, ANYSHMEM_AT) {
-  return detail::atomic<T>(word, detail::AtomicOp::CompareSwap, value, expected, true, pe, at);
+  return detail::atomic<detail::AtomicOp::CompareSwap, T>(word, value, expected, true, pe, at);
 }
 
 // The block's earlier puts, signals and atomics to each PE land before its later ones to that PE.
-ANYSHMEM_CALL void fence(ANYSHMEM_AT) { primitives::fence(at); }
+ANYSHMEM_CALL void fence(Scope scope = Scope::Thread, ANYSHMEM_AT) { primitives::fence(scope, at); }
 
 // Returns once the block's earlier puts, signals, atomics and non-blocking gets have landed.
-ANYSHMEM_CALL void quiet(ANYSHMEM_AT) { primitives::quiet(at); }
+ANYSHMEM_CALL void quiet(Scope scope = Scope::Thread, ANYSHMEM_AT) { primitives::quiet(scope, at); }
 
-ANYSHMEM_CALL void fence_block(ANYSHMEM_AT) {
-  __syncthreads();
-  if (threadIdx.x + threadIdx.y + threadIdx.z == 0) primitives::fence(at);
-  __syncthreads();
-}
+}  // namespace anyshmem
 
-ANYSHMEM_CALL void quiet_block(ANYSHMEM_AT) {
-  __syncthreads();
-  if (threadIdx.x + threadIdx.y + threadIdx.z == 0) primitives::quiet(at);
-  __syncthreads();
-}
+#include <anyshmem_teams.cuh>
 
-// Waits until one block of every PE has arrived. It completes nothing. On each PE, one block at a time
-// may be in a sync or a barrier.
-ANYSHMEM_CALL void sync_block(ANYSHMEM_AT) {
-  __syncthreads();
-  primitives::sync(at);
-  __syncthreads();
-}
+// Short forms for `Scope::Block`, and for the world.
+namespace anyshmem {
 
-// A quiet, then a sync.
-ANYSHMEM_CALL void barrier_block(ANYSHMEM_AT) {
-  quiet_block(at);
-  sync_block(at);
-}
-
-// Not every vendor has these in a kernel.
-#define ANYSHMEM_HOST_ONLY(name)                                                                    \
-  template <class... Any> ANYSHMEM_CALL void name##_block(Any...) {                                 \
-    static_assert(detail::Never<void(Any...)>::value,                                               \
-                  "a kernel cannot do " #name "; end it, and queue PeStream::" #name " from the host"); \
+#define ANYSHMEM_BY_BLOCK(name)                                                                                  \
+  template <class T> ANYSHMEM_CALL void name##_block(T* dst, const T* src, size_t count, int pe, ANYSHMEM_AT) { \
+    name(Scope::Block, dst, src, count, pe, at);                                                                 \
   }
-ANYSHMEM_HOST_ONLY(broadcast)
-ANYSHMEM_HOST_ONLY(all_gather)
-ANYSHMEM_HOST_ONLY(all_to_all)
-ANYSHMEM_HOST_ONLY(all_to_all_v)
-ANYSHMEM_HOST_ONLY(reduce_scatter)
-ANYSHMEM_HOST_ONLY(all_reduce)
+ANYSHMEM_BY_BLOCK(put)
+ANYSHMEM_BY_BLOCK(get)
+ANYSHMEM_BY_BLOCK(get_nbi)
+
+template <class T>
+ANYSHMEM_CALL void put_signal_block(T* dst, const T* src, size_t count, uint64_t* signal, SignalOp op, uint64_t value, int pe, ANYSHMEM_AT) {
+  put_signal(Scope::Block, dst, src, count, signal, op, value, pe, at);
+}
+
+template <class T> ANYSHMEM_CALL T wait_until_block(const T* word, Cmp cmp, ANYSHMEM_VALUE value, ANYSHMEM_AT) {
+  return wait_until(Scope::Block, word, cmp, value, at);
+}
+
+ANYSHMEM_CALL void fence_block(ANYSHMEM_AT) { fence(Scope::Block, at); }
+ANYSHMEM_CALL void quiet_block(ANYSHMEM_AT) { quiet(Scope::Block, at); }
+ANYSHMEM_CALL void sync_block(ANYSHMEM_AT) { sync(Scope::Block, Team::world(), at); }
+ANYSHMEM_CALL void barrier_block(ANYSHMEM_AT) { barrier(Scope::Block, Team::world(), at); }
 
 }  // namespace anyshmem
 
 #undef ANYSHMEM_AT
 #undef ANYSHMEM_VALUE
+#undef ANYSHMEM_TRANSFER
+#undef ANYSHMEM_PUT_SIGNAL
 #undef ANYSHMEM_ATOMIC
-#undef ANYSHMEM_HOST_ONLY
+#undef ANYSHMEM_BY_BLOCK

@@ -18,13 +18,15 @@ pub trait Element: Pod + PartialEq + fmt::Debug + Send + Sync + sealed::Sealed {
     const DTYPE: DType;
 }
 
-/// An integer that atomics work on: `i32`, `u32`, `i64` or `u64`.
+/// A number that atomics work on: `i32`, `u32`, `i64`, `u64`, `f32` or `f64`.
 pub trait AtomicElement: Element {}
 
 impl AtomicElement for i32 {}
 impl AtomicElement for u32 {}
 impl AtomicElement for i64 {}
 impl AtomicElement for u64 {}
+impl AtomicElement for f32 {}
+impl AtomicElement for f64 {}
 
 macro_rules! elements {
     ($($variant:ident $ty:ident),*) => {

@@ -5,6 +5,7 @@
 //! - A binding to another language also needs [`dynamic`], for element types known only at run time.
 //! - A backend implements the traits of [`backend`], or only [`host::Transport`].
 
+mod atomic_op;
 pub mod backend;
 pub mod dynamic;
 mod element;
@@ -21,6 +22,7 @@ mod typed;
 mod vocabulary;
 pub mod warnings;
 
+pub use atomic_op::AtomicOp;
 pub use backend::{Scaling, Shmem, Stream, SymmetricAlloc, Team, UniqueId};
 pub use bytemuck::{self, Pod, Zeroable};
 pub use element::{AtomicElement, DType, Element};
@@ -38,6 +40,7 @@ pub use typed::memory::{
     Symmetric, Tensor, TensorView, View,
 };
 pub use typed::pe::Pe;
+pub use typed::pe::lock::{Lock, LockGuard};
 pub use typed::pe::run::run;
 pub use typed::stream::graph::Graph;
 pub use typed::stream::messages::Message;
@@ -45,4 +48,4 @@ pub use typed::stream::norm::RmsNorm;
 pub use typed::stream::strided::Strides;
 pub use typed::stream::{Event, PeStream};
 pub use typed::team::{PeTeam, TeamRank};
-pub use vocabulary::{AtomicOp, Cmp, Device, Operation, SignalOp, Support};
+pub use vocabulary::{Cmp, Device, Operation, SignalOp, Support};

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::AtomicOp;
+
 /// Declares an enum whose variants each stand beside the name that they display as.
 macro_rules! named_enum {
     ($(#[$meta:meta])* pub enum $ty:ident { $($(#[$doc:meta])* $variant:ident = $name:literal,)* }) => {
@@ -86,65 +88,6 @@ impl fmt::Display for Cmp {
             Self::Ge(value) => write!(f, ">= {value}"),
             Self::Lt(value) => write!(f, "< {value}"),
             Self::Le(value) => write!(f, "<= {value}"),
-        }
-    }
-}
-
-/// An atomic operation on one integer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum AtomicOp<T> {
-    /// Changes nothing.
-    Fetch,
-    /// Replaces the value. In a fetching call this is a swap.
-    Set(T),
-    /// Replaces the value by `new` if it equals `expected`.
-    CompareSwap {
-        /// The value that must be there.
-        expected: T,
-        /// The value that then replaces it.
-        new: T,
-    },
-    /// Adds, wrapping.
-    Add(T),
-    /// Bitwise and.
-    And(T),
-    /// Bitwise or.
-    Or(T),
-    /// Bitwise exclusive or.
-    Xor(T),
-}
-
-impl<T> AtomicOp<T> {
-    #[inline]
-    pub(crate) fn map<U>(self, convert: impl Fn(T) -> U) -> AtomicOp<U> {
-        match self {
-            Self::Fetch => AtomicOp::Fetch,
-            Self::Set(value) => AtomicOp::Set(convert(value)),
-            Self::CompareSwap { expected, new } => {
-                AtomicOp::CompareSwap { expected: convert(expected), new: convert(new) }
-            }
-            Self::Add(value) => AtomicOp::Add(convert(value)),
-            Self::And(value) => AtomicOp::And(convert(value)),
-            Self::Or(value) => AtomicOp::Or(convert(value)),
-            Self::Xor(value) => AtomicOp::Xor(convert(value)),
-        }
-    }
-}
-
-impl AtomicOp<u64> {
-    /// The value that this operation leaves where `old` was.
-    #[inline]
-    pub fn apply(self, old: u64) -> u64 {
-        match self {
-            Self::Fetch => old,
-            Self::Set(value) => value,
-            Self::CompareSwap { expected, new } if old == expected => new,
-            Self::CompareSwap { .. } => old,
-            Self::Add(value) => old.wrapping_add(value),
-            Self::And(value) => old & value,
-            Self::Or(value) => old | value,
-            Self::Xor(value) => old ^ value,
         }
     }
 }

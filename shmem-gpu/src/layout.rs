@@ -7,8 +7,6 @@ use shmem_api::internal::{Rendezvous, SyncArea};
 
 /// A failed peer's last words.
 pub(crate) const MESSAGE: usize = 256;
-/// The epoch of the barrier that kernels call, and a signal for each of up to 31 rounds.
-pub(crate) const KERNEL_SYNC: usize = 1280;
 /// What this PE's host last waited in.
 pub(crate) const LAST_CALL: usize = 1536;
 /// A lock for each of the slots through which streams move ordinary memory to and from unmapped PEs.
@@ -21,6 +19,7 @@ pub(crate) const CHANNEL_BYTES: usize = 256 << 10;
 /// What precedes the blocks' progress in a channel.
 pub(crate) const CHANNEL_HEAD: usize = 12 << 10;
 pub(crate) const TURNS_BYTES: usize = 48;
+pub(crate) const KERNEL_TEAM_BYTES: usize = 256;
 /// What a message passes at a time. All teams share the buffers for those that are not in the heap.
 pub(crate) const MESSAGE_CHUNK: usize = 64 << 10;
 pub(crate) const OUTBOUND_BUFFERS: usize = 48;
@@ -91,7 +90,9 @@ pub(crate) struct Slot {
     pub channel: Range<usize>,
     /// The inboxes of direct collectives, or room to convert and pack for the vendor's.
     pub work: Range<usize>,
-    /// For handshakes by puts; they follow `work`.
+    /// The team's `KernelTeam`; it follows `work`.
+    pub kernel_team: usize,
+    /// For handshakes by puts; they come next.
     pub inboxes: [Inbox; 2],
     /// The team's `Turns`; it follows the inboxes.
     pub turns: usize,
@@ -119,6 +120,7 @@ impl Slot {
             sync_area,
             channel,
             work,
+            kernel_team: take(KERNEL_TEAM_BYTES),
             inboxes: [(); 2]
                 .map(|()| Inbox { epoch: take(8), rows: take(size * size_of::<Signature>()) }),
             turns: take(TURNS_BYTES),
@@ -232,6 +234,7 @@ mod tests {
                     slot.timeout(),
                     slot.channel.end,
                     slot.work.start + WORK_PER_MEMBER * size,
+                    slot.kernel_team,
                     slot.inboxes[0].epoch,
                     slot.members + 8 * size,
                     slot.mailboxes.start,

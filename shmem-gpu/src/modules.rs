@@ -4,7 +4,7 @@ use std::ffi::{CStr, CString};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use shmem_api::backend::Place;
+use shmem_api::backend::{Place, Scope};
 use shmem_api::internal::Cache;
 use shmem_api::{Error, Operation, Result};
 
@@ -18,13 +18,20 @@ fn invalid(reason: impl Into<String>) -> Error {
     Error::Invalid { operation: Operation::Kernel, reason: reason.into() }
 }
 
+/// A module that has been given its contexts.
+#[derive(Clone, Copy)]
+pub(crate) struct Registered {
+    pub raw: RawModule,
+    /// Whether it includes the device header.
+    pub has_header: bool,
+}
+
 pub(crate) struct Modules {
     context: Arc<Context>,
     health: Arc<Health>,
     compiler: Result<Box<dyn Compiler>>,
     cache: Cache,
-    /// Those that have been given their contexts.
-    registered: Mutex<Vec<RawModule>>,
+    registered: Mutex<Vec<Registered>>,
 }
 
 impl Modules {
@@ -43,7 +50,7 @@ impl Modules {
     /// Builds and loads `source`, whose kernels are ours and call the vendor.
     pub fn link(&self, source: &str) -> Result<KernelTable> {
         // SAFETY: the image is our own source, linked with the running library's device code.
-        let module = unsafe { self.load_image(&self.builder()?.linked(source)?) }?;
+        let module = unsafe { self.load_image(&self.builder()?.linked(source)?) }?.raw;
         let kernel = |name: &&CStr| {
             // SAFETY: the module is never unloaded.
             let found = unsafe { self.kernel(module, (*name).into()) }?;
@@ -56,7 +63,7 @@ impl Modules {
 
     /// # Safety
     /// The image is whole, and any vendor code in it fits the library.
-    pub unsafe fn load_image(&self, image: &[u8]) -> Result<RawModule> {
+    pub unsafe fn load_image(&self, image: &[u8]) -> Result<Registered> {
         let refusal =
             |why| invalid(format!("the driver refuses the module ({why}); build it for this GPU"));
         let image = image.to_vec();
@@ -82,16 +89,17 @@ impl Modules {
     ///
     /// # Safety
     /// The module stays loaded until the finish, and any vendor code in it fits the library.
-    pub unsafe fn register(&self, module: RawModule) -> Result<RawModule> {
+    pub unsafe fn register(&self, module: RawModule) -> Result<Registered> {
         let mut known = self.registered.lock();
-        if known.contains(&module) {
-            return Ok(module);
+        if let Some(&registered) = known.iter().find(|it| it.raw == module) {
+            return Ok(registered);
         }
         let Context { base, rank, ref bases, .. } = *self.context;
         let atomics = self.context.topology().atomics as usize;
-        let context = ModuleContext { control: base, rank, n_pes: bases.len(), atomics };
+        let world = self.context.layout.slot(Scope::World as usize, bases.len()).kernel_team;
+        let context = ModuleContext { control: base, rank, n_pes: bases.len(), atomics, world };
         // SAFETY: the module is live, and the variable has the context's size.
-        unsafe {
+        let registered = unsafe {
             let found =
                 self.health.wait_in_driver("loading a module", COMPILING, move |driver| {
                     driver.variable(module, c"anyshmem_context")
@@ -107,8 +115,9 @@ impl Modules {
                     library.init_module(module, stream)
                 })
             })?;
-        }
-        known.push(module);
-        Ok(module)
+            Registered { raw: module, has_header: found.is_some() }
+        };
+        known.push(registered);
+        Ok(registered)
     }
 }

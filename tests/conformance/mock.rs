@@ -55,7 +55,7 @@ fn both_engines_skip_no_kernel_case() {
             let mut settings = settings(engine, 3);
             settings.peer_access = peer_access;
             scope.spawn(move || {
-                let report = run(&settings, true, |name| name.starts_with("kernels::"));
+                let report = run(&settings, true, |name| name.contains("kernels::"));
                 assert_clean(&report, 3);
                 assert_eq!(report.passed(), report.outcomes.len(), "on {engine}:\n{report}");
             });

@@ -100,7 +100,10 @@ fn what_cannot_be_built_is_explained() {
         (format!("#include <cub/cub.cuh>\n{STORE}"), &["no CUB", "`inclusive_scan`"]),
         (with_ptx("\"membar.sys;\""), &["inline PTX", "`__threadfence_system`"]),
         (with_ptx("\"ld.acquire.u32 %0, [%1];\" : \"=r\"(x) : \"l\"(&x)"), &["inline PTX"]),
-        (format!("#define VALUE 1\nnamespace mine {{ {STORE} }}"), &["outside any namespace"]),
+        (
+            format!("#include <nvshmemx.h>\n#define VALUE nvshmemx_tile_put(cell)\n{STORE}"),
+            &["nvshmemx_tile_put", "only the vendors' device calls"],
+        ),
     ] {
         let error = stored(&settings("mock", 1), &source, &[]).unwrap_err();
         assert!(matches!(error, Error::Compile { .. }), "{error}");
@@ -109,7 +112,7 @@ fn what_cannot_be_built_is_explained() {
 }
 
 #[test]
-fn only_extern_c_kernels_can_be_looked_up() {
+fn unless_they_are_listed_only_extern_c_kernels_can_be_looked_up() {
     if compiler::is_missing() {
         return;
     }

@@ -7,6 +7,9 @@ mod compiler;
 mod headers;
 mod model;
 mod running;
+mod threads;
+mod twins;
+mod vendors;
 mod warps;
 
 use std::time::Duration;

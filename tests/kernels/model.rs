@@ -2,89 +2,16 @@
 
 use std::time::Duration;
 
-use anyshmem::mock::{Checker, ReportKind, ReportKind::*};
-use anyshmem::{Buffer, Cmp, Grid, Pe, PeStream, Result, Signals};
+use anyshmem::mock::{Checker, ReportKind::*};
+use anyshmem::{Cmp, Grid, Pe, Result};
 
+use crate::twins::{BLOCK, PAIR, Scene, THREAD, caught, twins};
 use crate::{assert_has, compiler, kernel, launch, marked_lines};
 
 const SOURCE: (&str, &str) = ("model.cu", include_str!("model.cu"));
-const THREAD: Grid = Grid::new(1, 1);
-const BLOCK: Grid = Grid::new(1, 8);
-const PAIR: Grid = Grid::new(2, 1);
-
-/// What every kernel of `model.cu` works on.
-struct Scene<'a> {
-    pe: &'a Pe,
-    stream: PeStream,
-    a: Buffer<u32>,
-    b: Buffer<u32>,
-    signals: Signals,
-    fixed: bool,
-}
-
-impl<'a> Scene<'a> {
-    fn new(pe: &'a Pe, fixed: bool) -> Result<Self> {
-        let (a, b, signals) = (pe.alloc(8)?, pe.alloc(8)?, pe.signals(2)?);
-        Ok(Self { pe, stream: pe.stream()?, a, b, signals, fixed })
-    }
-
-    #[track_caller]
-    fn launch(&self, name: &str, grid: Grid) -> Result<()> {
-        let Self { pe, stream, a, b, signals, fixed } = self;
-        launch(stream, &kernel(pe, SOURCE, name)?, grid, &[a, b, signals, &i32::from(*fixed)])
-    }
-
-    fn right(&self) -> usize {
-        (self.pe.rank() + 1) % self.pe.n_pes()
-    }
-
-    fn load_when_signalled(&self) -> Result<()> {
-        self.stream.wait_until(&self.signals.get(0)?, Cmp::Eq(1))?;
-        self.launch("load", BLOCK)
-    }
-}
-
-/// The corrected `program` must pass. The faulty one must give, under every seed, a report of `kind`
-/// with the marked lines of `kernels` and all of `phrases`.
-#[track_caller]
-fn caught(
-    kind: ReportKind,
-    kernels: &[&str],
-    phrases: &[&str],
-    program: impl Fn(&Scene) -> Result<()> + Sync,
-) {
-    if compiler::is_missing() {
-        return;
-    }
-    let checker = |seeds| Checker::new(3).seeds(seeds).poll_limit(1_000);
-    let run = |pe: &Pe, fixed| {
-        let scene = Scene::new(pe, fixed)?;
-        program(&scene).and_then(|()| scene.stream.synchronize())
-    };
-    checker(0..16).run(|pe| run(pe, true));
-    let lines: Vec<_> = kernels.iter().flat_map(|name| marked_lines(SOURCE, name)).collect();
-    assert!(!lines.is_empty());
-    for seed in 0..4 {
-        let report = || checker(seed..seed + 1).try_run(|pe| run(pe, false));
-        let first = report().expect_err("the fault was missed");
-        println!("{first}\n");
-        assert_eq!(first.kind(), kind);
-        assert_has(&first, lines.iter().map(|line| format!("--> {line}\n")));
-        assert_has(&first, phrases);
-        assert_eq!(report(), Err(first), "the seed does not replay");
-    }
-}
-
-macro_rules! twins {
-    ($($test:ident: $kernel:literal on $grid:expr => $kind:ident $($phrase:literal)*;)*) => {$(
-        #[test]
-        fn $test() {
-            caught($kind, &[$kernel], &[$($phrase),*], |scene| scene.launch($kernel, $grid));
-        }
-    )*};
-}
 
 twins! {
+    SOURCE;
     a_signal_covers_earlier_stores_only: "store_then_signal" on THREAD => Race "`: writes" "`: reads";
     a_signal_covers_a_put_only_after_a_fence: "put_then_signal" on THREAD => Race "element 7 of";
     an_atomic_covers_a_put_only_after_a_quiet: "value_then_atomic" on THREAD => Race "`put` writes";
@@ -100,8 +27,8 @@ twins! {
     a_sync_orders_plain_accesses: "store_then_sync" on BLOCK => Race "8 x u32, allocated at tests/kernels";
     a_lock_covers_only_fenced_puts: "lock" on PAIR.cooperative() => Race "PE 0's copy";
     a_fence_and_a_quiet_cover_no_other_block: "fence_in_another_block" on PAIR.cooperative() => Race "only that block";
-    blocks_are_not_ordered: "count_blocks" on Grid::new(300, 2) => Race "blocks of a launch are not ordered";
-    cudas_atomics_order_nothing: "last_block_reads" on PAIR => Race "block 0 of" "block 1 of";
+    blocks_are_not_ordered: "count_blocks" on Grid::new(300, 1) => Race "blocks of a launch are not ordered";
+    cudas_atomics_order_nothing_without_both_fences: "last_block_reads" on PAIR => Race "block 0 of" "block 1 of";
     cudas_atomics_are_not_atomic_with_ours: "two_kinds_of_atomic" on THREAD => Race "`atomicAdd` and its kin";
     a_store_must_not_end_a_wait: "store_to_a_signal" on THREAD => Race "not with plain accesses";
     memset_and_memcpy_are_seen: "bulk_accesses" on PAIR => Race "element 1 of";
@@ -116,16 +43,27 @@ twins! {
     a_put_must_stay_in_its_buffer: "put_past_the_end" on BLOCK => Failed "element 8 of 8 x u32";
 }
 
+impl Scene<'_> {
+    fn right(&self) -> usize {
+        (self.pe.rank() + 1) % self.pe.n_pes()
+    }
+
+    fn load_when_signalled(&self) -> Result<()> {
+        self.stream.wait_until(&self.signals.get(0)?, Cmp::Eq(1))?;
+        self.launch("load", BLOCK)
+    }
+}
+
 #[test]
 fn blocks_wait_for_each_other_only_in_a_cooperative_launch() {
-    caught(Deadlock, &["meet_blocks"], &["`Grid::cooperative`"], |scene| {
+    caught(SOURCE, Deadlock, &["meet_blocks"], &["`Grid::cooperative`"], |scene| {
         scene.launch("meet_blocks", if scene.fixed { PAIR.cooperative() } else { PAIR })
     });
 }
 
 #[test]
 fn a_block_sees_only_what_its_stream_has_completed() {
-    caught(Race, &["load"], &["add a `quiet`"], |scene| {
+    caught(SOURCE, Race, &["load"], &["add a `quiet`"], |scene| {
         scene.stream.put(&scene.a, &scene.b, scene.pe.rank())?;
         if scene.fixed {
             scene.stream.quiet()?;
@@ -136,7 +74,7 @@ fn a_block_sees_only_what_its_stream_has_completed() {
 
 #[test]
 fn a_kernels_end_completes_no_put() {
-    caught(Race, &["put", "load"], &["nor a kernel's end"], |scene| {
+    caught(SOURCE, Race, &["put", "load"], &["nor a kernel's end"], |scene| {
         scene.launch("put", BLOCK)?;
         let (stream, world) = (&scene.stream, scene.pe.world());
         if scene.fixed { stream.barrier(world) } else { stream.sync(world) }?;
@@ -146,7 +84,7 @@ fn a_kernels_end_completes_no_put() {
 
 #[test]
 fn only_the_streams_fence_covers_an_earlier_kernel() {
-    caught(Race, &["put", "load"], &["only that block"], |scene| {
+    caught(SOURCE, Race, &["put", "load"], &["only that block"], |scene| {
         scene.launch("put", BLOCK)?;
         if scene.fixed {
             scene.stream.fence()?;
@@ -158,7 +96,7 @@ fn only_the_streams_fence_covers_an_earlier_kernel() {
 
 #[test]
 fn only_the_streams_fence_covers_a_stream_call() {
-    caught(Race, &["load"], &["`put` writes"], |scene| {
+    caught(SOURCE, Race, &["load"], &["`put` writes"], |scene| {
         scene.stream.put(&scene.a, &scene.b, scene.right())?;
         if scene.fixed {
             scene.stream.fence()?;
@@ -170,7 +108,7 @@ fn only_the_streams_fence_covers_a_stream_call() {
 
 #[test]
 fn the_host_must_wait_before_it_reuses_local_memory() {
-    caught(Race, &["load"], &["local memory", "`launch` is reused too early"], |scene| {
+    caught(SOURCE, Race, &["load"], &["local memory", "`launch` is reused too early"], |scene| {
         let Scene { pe, stream, b, signals, .. } = scene;
         let local = pe.alloc_local::<u32>(8)?;
         launch(stream, &kernel(pe, SOURCE, "load")?, BLOCK, &[&local, b, signals, &0])?;
@@ -183,8 +121,8 @@ fn the_host_must_wait_before_it_reuses_local_memory() {
 
 #[test]
 fn a_replayed_kernel_is_checked_too() {
-    caught(Race, &["put"], &["replayed at tests/kernels", "different launches"], |scene| {
-        let Scene { pe, stream, a, b, signals, fixed } = scene;
+    caught(SOURCE, Race, &["put"], &["replayed at tests/kernels", "different launches"], |scene| {
+        let Scene { pe, stream, a, b, signals, fixed, .. } = scene;
         let put = kernel(pe, SOURCE, "put")?;
         let graph = stream.capture(|stream| {
             launch(stream, &put, BLOCK, &[a, b, signals, &0])?;
@@ -200,7 +138,7 @@ fn a_kernels_puts_must_land_before_the_finish() {
         return;
     }
     let report = Checker::new(2).try_run(|pe| {
-        let scene = Scene::new(pe, false)?;
+        let scene = Scene::new(pe, SOURCE, false)?;
         scene.launch("put", BLOCK)?;
         scene.stream.record()?.synchronize()
     });
@@ -215,7 +153,7 @@ fn a_block_that_never_ends_meets_the_wall_clock_limit() {
     }
     // A first compilation must not count against the limit.
     let run = |pe: &Pe, fixed| {
-        let scene = Scene::new(pe, fixed)?;
+        let scene = Scene::new(pe, SOURCE, fixed)?;
         scene.launch("count_forever", THREAD).and_then(|()| scene.stream.synchronize())
     };
     Checker::new(1).seeds(0..1).run(|pe| run(pe, true));

@@ -61,13 +61,17 @@ __device__ uint32_t launches;
 
 KERNEL(count_launches, uint32_t* count) { *count = ++launches; }
 
-KERNEL(put_from_shared, uint32_t* cells) {
+KERNEL(put_to_shared, uint32_t* cells) {
   __shared__ uint32_t staged[4];
-  put_block(cells, staged, 4, 0);  // here
+  put_block(staged, cells, 4, 0);  // here
 }
 
 KERNEL(put_by_one_thread, uint32_t* cells) {
   if (threadIdx.x == 0) put_block(cells, cells + 4, 4, 0);  // here
+}
+
+KERNEL(put_by_half_a_warp, uint32_t* cells) {
+  if (threadIdx.x == 0) put(Scope::Warp, cells, cells + 4, 4, 0);  // here
 }
 
 KERNEL(put_to_different_places, uint32_t* cells) {

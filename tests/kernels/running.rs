@@ -146,8 +146,9 @@ fn a_mistake_fails_the_world_and_names_its_line() {
         return;
     }
     for (name, words) in [
-        ("put_from_shared", "the source, of 16 bytes, is not in this PE's symmetric memory"),
+        ("put_to_shared", "the destination, of 16 bytes, is not in this PE's symmetric memory"),
         ("put_by_one_thread", "threads disagree"),
+        ("put_by_half_a_warp", "threads disagree"),
         ("put_to_different_places", "threads disagree"),
         ("put_onto_itself", "overlap"),
         ("add_to_a_misaligned_word", "misaligned by 4"),

@@ -12,7 +12,7 @@ const LAYERS: &[(&str, &[&str])] = &[
     (
         "shmem-api",
         &[
-            "element error grid reduce_op vocabulary warnings",
+            "atomic_op element error grid reduce_op vocabulary warnings",
             "platform",
             "settings",
             "reduce",

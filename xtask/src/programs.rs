@@ -5,17 +5,18 @@ use std::fs;
 use anyhow::{Context, Result, bail, ensure};
 use shmem_api::internal::Cache;
 use shmem_api::{Error, Settings};
-use shmem_gpu::internal::{Builder, Compiler, source};
+use shmem_gpu::internal::{Builder, Compiler, Program, source};
 
 use crate::output::root;
 
-/// Each source, with what its program defines.
-const SOURCES: [(&str, &[&str]); 5] = [
+/// Each source, with what its program defines. A `.txt` beside it lists its kernels by their C++ names.
+const SOURCES: [(&str, &[&str]); 6] = [
     ("examples/ring.cu", &[]),
     ("examples/jacobi.cu", &["-DTHREADS=64"]),
     ("examples/moe.cu", &[]),
     ("examples/histogram.cu", &[]),
     ("shmem-conformance/src/cases/kernels.cu", &[]),
+    ("shmem-conformance/src/cases/scoped_kernels.cu", &[]),
 ];
 
 /// A cache that lasts as long as its folder.
@@ -23,6 +24,11 @@ pub fn empty_cache() -> Result<(tempfile::TempDir, Cache)> {
     let (folder, mut settings) = (tempfile::tempdir()?, Settings::default());
     settings.cache_dir = Some(folder.path().into());
     Ok((folder, Cache::new(&settings)))
+}
+
+fn has_symbol(image: &[u8], symbol: &str) -> bool {
+    let is_symbol = |bytes: &[u8]| bytes.strip_suffix(b"\0") == Some(symbol.as_bytes());
+    image.windows(symbol.len() + 1).any(is_symbol)
 }
 
 /// Builds them all, with or without the vendor's device calls. A linked image must have the vendor's
@@ -36,8 +42,7 @@ pub fn check(
     let (builder, is_linked) = (Builder { compiler, cache: &cache }, symbols.is_some());
     let inspect = |name: &str, image: &[u8], own: &str| {
         for symbol in symbols.unwrap_or_default().iter().chain([&own]) {
-            let is_symbol = |bytes: &[u8]| bytes.strip_suffix(b"\0") == Some(symbol.as_bytes());
-            ensure!(image.windows(symbol.len() + 1).any(is_symbol), "{name} has no {symbol}");
+            ensure!(has_symbol(image, symbol), "{name} has no {symbol}");
         }
         let route = if is_linked { "linked" } else { "plain" };
         println!("{name}: {} bytes, {route}, from {}", image.len(), compiler.identity());
@@ -49,23 +54,28 @@ pub fn check(
     for (file, defines) in SOURCES {
         let (source, name) =
             (fs::read_to_string(root().join(file))?, file.rsplit('/').next().context("no name")?);
-        let image =
-            builder.program(name, &source, &[defines, fatal_warnings].concat(), is_linked)?;
+        let list = fs::read_to_string(root().join(file).with_extension("txt")).unwrap_or_default();
+        let (options, kernels) =
+            (&[defines, fatal_warnings].concat(), &Vec::from_iter(list.lines()));
+        let program = Program { options, kernels, ..Program::plain(name, &source) };
+        let (image, lowered) = builder.program(&program, is_linked)?;
+        for symbol in lowered {
+            ensure!(has_symbol(&image, &symbol), "{name} has no {symbol}");
+        }
         inspect(name, &image, "anyshmem_context")?;
     }
 
-    for (call, words) in [
-        ("typo", &["typo"][..]),
-        ("anyshmem::broadcast_block(p, p, 1, 0)", &["PeStream::broadcast"]),
-    ] {
+    for (call, words) in
+        [("typo", &["typo"][..]), ("anyshmem::atomic_or((float*)p, 1, 0)", &["a float can only"])]
+    {
         let source = format!("#include <anyshmem.cuh>\n\n__global__ void k(int* p) {{ {call}; }}");
-        match builder.program("bad.cu", &source, &[], is_linked) {
+        match builder.program(&Program::plain("bad.cu", &source), is_linked) {
             Err(Error::Compile { log, .. }) => {
                 let places = ["bad.cu(3)", "bad.cu:3:", "line 3 of bad.cu"];
                 let has = |text: &&str| log.contains(text);
                 ensure!(places.iter().any(has) && words.iter().all(has), "{call} gave:\n{log}");
             }
-            other => bail!("{call} gave {:?}", other.map(|image| image.len())),
+            other => bail!("{call} gave {:?}", other.map(|(image, _)| image.len())),
         }
     }
     Ok(())

@@ -12,6 +12,7 @@ mod model;
 mod report;
 mod stream;
 mod threads;
+mod trace;
 mod worker;
 
 use std::time::Duration;

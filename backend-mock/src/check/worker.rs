@@ -6,9 +6,13 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::{Duration, Instant};
-use std::{mem, process, thread};
+use std::{process, thread};
 
-use crate::runner::{Access, AccessKind, Host, Launch, Origin, Request, STACK_BYTES, WordWait};
+use shmem_api::backend::Place;
+
+use super::memory::Span;
+use super::trace::{Step, Trace};
+use crate::runner::{Access, Event, Host, Launch, Origin, Request, STACK_BYTES, Wait};
 
 /// A block that has made this many accesses lets everything else run, in case it is waiting for that.
 const SLICE: u32 = 16 << 10;
@@ -46,11 +50,18 @@ impl std::ops::Deref for Vouched {
 
 /// Why a block has stopped.
 pub(super) enum Question {
-    /// It has ended, and the worker wants another.
-    Next,
-    Call(Request, Origin),
+    /// It has ended, and the worker wants another, which will have this shared memory.
+    Next(Range<usize>),
+    Call {
+        thread: u16,
+        request: Request,
+        line: Origin,
+        /// Whether accesses to a transfer's local side are checked. Those to a thread's own variables are not.
+        is_watched: bool,
+    },
+    Pause,
     Waits {
-        waits: Vec<WordWait>,
+        waits: Vec<Wait>,
         is_idle: bool,
     },
     Refused(String, Origin),
@@ -59,45 +70,51 @@ pub(super) enum Question {
 pub(super) enum Reply {
     /// A call's result, or the next block's number.
     Value(u64),
-    Waits(Vec<WordWait>),
+    Waits(Vec<Wait>),
 }
 
 /// Dropping it ends its thread, which touches no more of the program's memory.
 pub(super) struct Worker {
     launch: Arc<Vouched>,
     replies: Sender<Reply>,
-    questions: Receiver<(Vec<Access>, Question)>,
+    questions: Receiver<(Vec<Step>, Question)>,
     /// How long the present block has computed.
     busy: Duration,
+    pub shared: Range<usize>,
 }
 
 impl Worker {
     /// It waits for its first block's number, and reports the accesses that start in `watched`.
     pub fn start(launch: &Arc<Vouched>, watched: Vec<Range<usize>>) -> io::Result<Self> {
         let ((replies, inbox), (outbox, questions)) = (channel(), channel());
-        let mut host = Asker { outbox, inbox, watched, accesses: Vec::new(), count: 0 };
+        let trace = Trace::new(watched, launch.grid.threads().iter().product());
+        let mut host = Asker { outbox, inbox, trace, count: 0 };
         let (vouched, builder) = (launch.clone(), thread::Builder::new().stack_size(STACK_BYTES));
         // SAFETY: the launch is vouched for, and a block goes on only when it gets a reply.
         let run = move || unsafe { vouched.launch.run(&mut host) };
         // With a name of its own, it does not pass for a thread of the program.
         builder.name("SHMEM block".into()).spawn(run)?;
         match questions.recv() {
-            Ok((_, Question::Next)) => {
-                Ok(Self { launch: launch.clone(), replies, questions, busy: Duration::ZERO })
-            }
+            Ok((_, Question::Next(shared))) => Ok(Self {
+                launch: launch.clone(),
+                replies,
+                questions,
+                busy: Duration::ZERO,
+                shared,
+            }),
             _ => Err(io::ErrorKind::OutOfMemory.into()),
         }
     }
 
-    /// Runs the block until it has a question, and gives the plain accesses that it made meanwhile.
-    pub fn resume(&mut self, reply: Reply) -> (Vec<Access>, Question) {
+    /// Runs the block until it has a question, and gives what its threads did meanwhile.
+    pub fn resume(&mut self, reply: Reply) -> (Vec<Step>, Question) {
         self.replies.send(reply).expect("a worker lives until it is dropped");
         let (start, mut silence) = (Instant::now(), Duration::ZERO);
         loop {
             match self.questions.recv_timeout(TICK) {
                 Ok(asked) => {
                     self.busy = match asked.1 {
-                        Question::Next => Duration::ZERO,
+                        Question::Next(_) => Duration::ZERO,
                         _ => self.busy + start.elapsed().min(silence + TICK),
                     };
                     return asked;
@@ -118,6 +135,12 @@ impl Worker {
         }
     }
 
+    /// The private memory that its present question names.
+    pub fn span(&self, address: usize, bytes: usize) -> Span {
+        // SAFETY: the launch vouches for a call's memory, and the block stands still until it gets its reply.
+        unsafe { Span::at(Place::Private { address }, bytes) }
+    }
+
     pub fn is_overdue(&self) -> bool {
         self.busy > self.launch.wall_limit
     }
@@ -125,16 +148,15 @@ impl Worker {
 
 /// The worker's own side.
 struct Asker {
-    outbox: Sender<(Vec<Access>, Question)>,
+    outbox: Sender<(Vec<Step>, Question)>,
     inbox: Receiver<Reply>,
-    watched: Vec<Range<usize>>,
-    accesses: Vec<Access>,
+    trace: Trace,
     count: u32,
 }
 
 impl Asker {
     fn ask(&mut self, question: Question) -> Option<Reply> {
-        self.outbox.send((merged(mem::take(&mut self.accesses)), question)).ok()?;
+        self.outbox.send((self.trace.take_steps(), question)).ok()?;
         self.inbox.recv().ok()
     }
 
@@ -146,37 +168,28 @@ impl Asker {
     }
 }
 
-/// Between two questions a block's accesses need no order, so those of one instruction become ranges.
-fn merged(mut accesses: Vec<Access>) -> Vec<Access> {
-    accesses.sort_unstable_by_key(|access| (access.code, access.kind, access.addresses.start));
-    accesses.dedup_by(|next, kept| {
-        let (ours, theirs) = (&mut kept.addresses, &next.addresses);
-        // An atomic's width must be kept.
-        let touches = if next.kind == AccessKind::DeviceAtomic {
-            ours == theirs
-        } else {
-            theirs.start <= ours.end
-        };
-        let is_merged = touches && (kept.code, kept.kind) == (next.code, next.kind);
-        if is_merged {
-            ours.end = ours.end.max(theirs.end);
-        }
-        is_merged
-    });
-    accesses
-}
-
 impl Host for Asker {
     fn next_block(&mut self) -> Option<u64> {
         self.count = 0;
-        self.ask_value(Question::Next)
+        self.trace.meet_block();
+        self.ask_value(Question::Next(self.trace.shared.clone()))
     }
 
-    fn perform(&mut self, request: Request, line: Origin) -> Option<u64> {
-        self.ask_value(Question::Call(request, line))
+    fn perform(&mut self, thread: u16, request: Request, line: Origin) -> Option<u64> {
+        let is_watched = match request {
+            Request::Pause => {
+                self.trace.report_settled();
+                return self.ask_value(Question::Pause);
+            }
+            Request::Put(moved, _) | Request::Get(moved) => self.trace.is_watched(moved.local),
+            _ => true,
+        };
+        self.trace.step_out(thread);
+        self.ask_value(Question::Call { thread, request, line, is_watched })
     }
 
-    fn wait(&mut self, waits: &mut [WordWait], is_idle: bool) -> Option<()> {
+    fn wait(&mut self, waits: &mut [Wait], is_idle: bool) -> Option<()> {
+        self.trace.report_settled();
         if let Reply::Waits(answered) =
             self.ask(Question::Waits { waits: waits.into(), is_idle })?
         {
@@ -195,9 +208,11 @@ impl Host for Asker {
             self.count = 0;
             return false;
         }
-        if self.watched.iter().any(|range| range.contains(&access.addresses.start)) {
-            self.accesses.push(access);
-        }
+        self.trace.access(access);
         true
+    }
+
+    fn event(&mut self, event: Event, subject: u64, detail: u64) {
+        self.trace.event(event, subject, detail);
     }
 }

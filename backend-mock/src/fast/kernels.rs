@@ -1,21 +1,27 @@
 //! Kernels on the fast engine. A launch runs its blocks in order on its stream's thread, or, if it is
 //! cooperative, each on a thread of its own.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
+use std::ptr;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::atomic::fence;
 use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use shmem_api::backend::{Argument, Atomic, Code, Kernel, Module, Transfer};
+use shmem_api::backend::{Argument, Atomic, Code, Kernel, Module};
 use shmem_api::host::Transport;
 use shmem_api::internal::{Kernels, Poller, Prepared, Wire, atomic_on};
 use shmem_api::{AtomicOp, Error, Grid, Result, Support};
 
 use super::segment::Segment;
 use super::{NAME, SharedMemory, racy};
-use crate::runner::{self, Flavour, Heaps, Host, Launch, Origin, Request, STACK_BYTES, WordWait};
+use crate::runner::{
+    self, Awaited, Condition, Flavour, Heaps, Host, Launch, Move, Origin, Request, STACK_BYTES,
+    Wait,
+};
 
 impl Kernels for SharedMemory {
     fn support(&self) -> Support {
@@ -32,25 +38,31 @@ impl Kernels for SharedMemory {
         kernel: &Arc<dyn Kernel>,
         grid: &Grid,
         arguments: &[Argument],
+        sync_count: &dyn Fn(usize) -> Result<usize>,
     ) -> Result<Arc<dyn Prepared>> {
         let bases = (0..self.n_pes()).map(|pe| self.base(pe).unwrap_or(0)).collect();
-        let heaps = Heaps { rank: self.rank(), bases, capacity: self.segment.stride };
+        let heaps = Heaps::new(self.rank(), bases, self.segment.stride);
         let launch = Launch::new(kernel, grid, arguments, heaps)?;
-        Ok(Arc::new(FastLaunch { launch, segment: self.segment.clone() }))
+        let counts = launch.heaps.teams.keys().map(|&slot| Ok((slot, sync_count(slot)?)));
+        let sync_counts = counts.collect::<Result<_>>()?;
+        Ok(Arc::new(FastLaunch { launch, segment: self.segment.clone(), sync_counts }))
     }
 }
 
 struct FastLaunch {
     launch: Launch,
     segment: Arc<Segment>,
+    /// By a team's slot: the offset of the word that counts the syncs that a member has entered.
+    sync_counts: BTreeMap<usize, usize>,
 }
 
 impl Prepared for FastLaunch {
     unsafe fn run(&self, world: &(dyn Wire + Sync)) -> Result<()> {
-        let (Self { launch, segment }, failure) = (self, &OnceLock::new());
+        let (Self { launch, segment, sync_counts }, failure) = (self, &OnceLock::new());
         let work = move |blocks| {
+            let (block, stuck_since) = (0, None);
             let mut worker =
-                Worker { launch, segment, world, failure, blocks, block: 0, stuck_since: None };
+                Worker { launch, segment, sync_counts, world, failure, blocks, block, stuck_since };
             // SAFETY: the caller vouches for the kernel, and for its memory until this returns.
             unsafe { launch.run(&mut worker) }
         };
@@ -76,6 +88,7 @@ impl Prepared for FastLaunch {
 struct Worker<'a> {
     launch: &'a Launch,
     segment: &'a Segment,
+    sync_counts: &'a BTreeMap<usize, usize>,
     world: &'a (dyn Wire + Sync),
     /// The launch's first error, which ends its other workers too.
     failure: &'a OnceLock<Error>,
@@ -104,7 +117,15 @@ impl Worker<'_> {
     }
 
     #[cold]
-    fn timed_out(&self, what: String, line: Origin, missing: Vec<usize>) -> Error {
+    fn timed_out(&self, Wait { awaited, line, .. }: Wait) -> Error {
+        let (what, missing) = match awaited {
+            Awaited::Word(is) => {
+                (format!("the word at heap offset {:#x} becoming {is}", is.offset), Vec::new())
+            }
+            Awaited::Members { slot, count } => {
+                ("a sync or barrier".into(), self.missing(slot, count).collect())
+            }
+        };
         let line = Some(self.launch.kernel.line(line));
         let waiting_for = format!("{what}, in {}", self.launch.name_place(self.block, line));
         self.world.explain_timeout(self.segment.n_pes, waiting_for, missing)
@@ -122,25 +143,31 @@ impl Worker<'_> {
         old >> shift & mask
     }
 
-    fn copy(&self, to: usize, from: usize, Transfer { dst, src, bytes, .. }: Transfer) {
-        if (to, dst) != (from, src) {
-            let (dst, src) = (self.segment.address(to, dst), self.segment.address(from, src));
-            // SAFETY: the runner has checked that both sides lie in heaps, and are equal or disjoint.
+    fn copy(&self, Move { local, pe, offset, bytes, .. }: Move, is_get: bool) {
+        let (near, far) =
+            (ptr::with_exposed_provenance_mut(local), self.segment.address(pe, offset));
+        let (dst, src) = if is_get { (near, far) } else { (far, near) };
+        if dst != src {
+            // SAFETY: the launch vouches for its side, and the runner has checked that the other lies in
+            // a heap, and that they are disjoint.
             unsafe { racy::copy(dst, src, bytes) }
         }
     }
 
-    fn sync(&self, line: Origin) -> Result<()> {
-        let entered = self.segment.kernel_syncs(self.world.rank()).fetch_add(1, SeqCst) + 1;
-        let mut missing = Vec::from_iter(0..self.segment.n_pes);
-        let have_arrived = || {
-            missing.retain(|&pe| self.segment.kernel_syncs(pe).load(Acquire) < entered);
-            missing.is_empty()
-        };
-        match self.until(self.world.polling().1, have_arrived)? {
-            true => Ok(()),
-            false => Err(self.timed_out("a sync or barrier".into(), line, missing)),
-        }
+    fn sync_count(&self, slot: usize, pe: usize) -> &AtomicU64 {
+        // SAFETY: the PE is a member, and the word lies in the team's slot.
+        unsafe { self.segment.word(pe, self.sync_counts[&slot]) }
+    }
+
+    fn missing(&self, slot: usize, count: u64) -> impl Iterator<Item = usize> {
+        let members = self.launch.heaps.teams[&slot].iter().copied();
+        members.filter(move |&pe| self.sync_count(slot, pe).load(Acquire) < count)
+    }
+
+    /// The word's value, if it meets the condition.
+    fn test(&self, is: Condition) -> Option<u64> {
+        let fetch = atomic_on(self.launch.heaps.rank, is.offset, is.width, AtomicOp::Fetch);
+        Some(self.atomic(fetch)).filter(|&value| is.holds(value))
     }
 }
 
@@ -150,15 +177,15 @@ impl Host for Worker<'_> {
         self.or_stop(self.health().map(|()| self.block))
     }
 
-    fn perform(&mut self, request: Request, line: Origin) -> Option<u64> {
+    fn perform(&mut self, _: u16, request: Request, _: Origin) -> Option<u64> {
         self.or_stop(self.health())?;
         let me = self.launch.heaps.rank;
         match request {
             Request::Put(put, signal) => {
-                self.copy(put.pe, me, put);
+                self.copy(put, false);
                 return Some(signal.map_or(0, |signal| self.atomic(signal)));
             }
-            Request::Get(get) | Request::GetNbi(get) => self.copy(me, get.pe, get),
+            Request::Get(get) => self.copy(get, true),
             Request::PutValue(put, value) => {
                 let dst = self.segment.address(put.pe, put.dst);
                 // SAFETY: the runner has checked that the value lies in a heap.
@@ -177,29 +204,34 @@ impl Host for Worker<'_> {
             }
             Request::Fence => fence(Release),
             Request::Quiet => fence(SeqCst),
-            Request::Sync => self.or_stop(self.sync(line))?,
+            Request::Arrive { slot, .. } => {
+                return Some(self.sync_count(slot, me).fetch_add(1, SeqCst) + 1);
+            }
+            Request::Test(condition) => return Some(self.test(condition).is_some().into()),
             Request::Pause => thread::yield_now(),
         }
         Some(0)
     }
 
-    fn wait(&mut self, waits: &mut [WordWait], is_idle: bool) -> Option<()> {
-        let (me, timeout) = (self.launch.heaps.rank, self.world.polling().1);
+    fn wait(&mut self, waits: &mut [Wait], is_idle: bool) -> Option<()> {
+        let timeout = self.world.polling().1;
         let left =
             timeout.saturating_sub(self.stuck_since.map_or(Duration::ZERO, |it| it.elapsed()));
         let is_any_over = || {
             for wait in waits.iter_mut() {
-                let fetch = atomic_on(me, wait.offset, wait.width, AtomicOp::Fetch);
-                wait.found = Some(self.atomic(fetch)).filter(|&value| wait.cmp.holds(value));
+                wait.found = match wait.awaited {
+                    Awaited::Word(condition) => self.test(condition),
+                    Awaited::Members { slot, count } => {
+                        self.missing(slot, count).next().is_none().then_some(0)
+                    }
+                };
             }
             waits.iter().any(|wait| wait.found.is_some())
         };
         if self.or_stop(self.until(if is_idle { left } else { Duration::ZERO }, is_any_over))? {
             self.stuck_since = None;
         } else if is_idle || left.is_zero() {
-            let WordWait { offset, cmp, line, .. } = waits[0];
-            let what = format!("the word at heap offset {offset:#x} becoming {cmp}");
-            return self.or_stop(Err(self.timed_out(what, line, Vec::new())));
+            return self.or_stop(Err(self.timed_out(waits[0])));
         } else {
             self.stuck_since.get_or_insert_with(Instant::now);
         }

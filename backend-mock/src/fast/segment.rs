@@ -145,7 +145,7 @@ impl Segment {
     }
 
     fn line(&self, index: usize) -> &AtomicU64 {
-        assert!(index < FIRST_PE_LINE + 2 * self.n_pes);
+        assert!(index < FIRST_PE_LINE + self.n_pes);
         // SAFETY: that many cache lines fit in the header, where these words are only used as atomics.
         unsafe { self.first_heap.sub(ALIGN).add(64 * index).cast().as_ref() }
     }
@@ -153,11 +153,6 @@ impl Segment {
     /// Zero until `pe` has joined, then one more than the barriers that it has entered.
     pub fn progress(&self, pe: usize) -> &AtomicU64 {
         self.line(FIRST_PE_LINE + pe)
-    }
-
-    /// How many syncs and barriers `pe`'s kernels have entered.
-    pub fn kernel_syncs(&self, pe: usize) -> &AtomicU64 {
-        self.line(FIRST_PE_LINE + self.n_pes + pe)
     }
 
     /// # Safety

@@ -11,6 +11,7 @@ use shmem_api::internal::{Cache, digest, includes_other_files};
 use shmem_api::{Error, Result, Support};
 use tempfile::TempDir;
 
+use super::symbols::{dynamic_arrays_in, kernels_in, namespaces_of};
 use super::{Flavour, SHARED_BYTES, headers};
 
 /// The name under which the compiler sees the program's source.
@@ -72,12 +73,16 @@ impl Compiler {
 
     fn options(&self, flavour: Flavour) -> String {
         // An optimizer would move and invent accesses. But g++ misses those of a struct that is passed
-        // to or from a call, unless it inlines the call, for which it needs its lowest level.
-        let level = if self.version.contains("clang") { "-O0" } else { "-Og" };
+        // to or from a call, unless it inlines the call, for which it needs its lowest level. In a
+        // template, it would call an `extern __shared__` array's initializer, which does not exist.
+        let (always, checked) = match self.version.contains("clang") {
+            true => ("-c", "-O0 -mllvm -tsan-distinguish-volatile"),
+            false => ("-c -fno-extern-tls-init", "-Og --param=tsan-distinguish-volatile=1"),
+        };
         match flavour {
-            Flavour::Fast => "-c -O2".into(),
+            Flavour::Fast => format!("{always} -O2"),
             Flavour::Checked => {
-                format!("-c {level} -gdwarf-4 -fsanitize=thread -DANYSHMEM_CHECKED")
+                format!("{always} {checked} -gdwarf-4 -fsanitize=thread -DANYSHMEM_CHECKED")
             }
         }
     }
@@ -89,7 +94,7 @@ impl Compiler {
         flavour: Flavour,
         name: &str,
         source: &str,
-        options: &[&str],
+        (options, kernels): (&[&str], &[&str]),
     ) -> Result<Vec<u8>> {
         let failed = |log: String| {
             let advice =
@@ -98,7 +103,9 @@ impl Compiler {
         };
         let workshop = || Workshop::new(self, source, options);
         // A checked test builds for each PE and seed, so it pays to put included files in the key.
-        let expanded = includes_other_files(source, options).then(|| workshop()?.preprocess());
+        let known = Vec::from_iter(headers::unchanging());
+        let expanded =
+            includes_other_files(source, options, &known).then(|| workshop()?.preprocess());
         let expanded = expanded.transpose().map_err(failed)?.unwrap_or_default();
         // This file has the options, and writes some of the code.
         let ours =
@@ -106,8 +113,9 @@ impl Compiler {
                 .to_string();
         let (command, own) = (self.words.join(" "), self.options(flavour));
         let mut key = vec![&command, &self.version, env::consts::ARCH, &ours, &own];
-        key.extend([source, &expanded].iter().chain(options));
-        let build = || workshop().and_then(|it| it.build(flavour)).map_err(failed);
+        let names = kernels.join("\n");
+        key.extend([source, &expanded, &names].iter().chain(options));
+        let build = || workshop().and_then(|it| it.build(flavour, kernels)).map_err(failed);
         cache.get_or_make(name, &key, || recent_or(key.join("\0"), build))
     }
 }
@@ -168,16 +176,22 @@ impl<'a> Workshop<'a> {
     }
 
     fn preprocess(&self) -> Result<String, String> {
-        self.run(&mut self.compile("-E", SOURCE_FILE))
+        self.run(&mut self.compile("-E -DANYSHMEM_LISTING", SOURCE_FILE))
     }
 
-    fn build(&self, flavour: Flavour) -> Result<Vec<u8>, String> {
-        // Calling a kernel takes code that names it, so a first pass finds the names.
-        let assembly = self.run(&mut self.compile("-S -o - -DANYSHMEM_LISTING", SOURCE_FILE))?;
+    /// The entry of each of `named` is called by its index.
+    fn build(&self, flavour: Flavour, named: &[&str]) -> Result<Vec<u8>, String> {
         let mut entries = format!("#include \"{SOURCE_FILE}\"\n");
+        for (index, kernel) in named.iter().enumerate() {
+            let _ = writeln!(entries, "ANYSHMEM_ENTRY({index}, {kernel})");
+        }
+        // Calling a kernel takes code that names it, so a first pass finds those that are `extern "C"`.
+        self.write("entries.cpp", &entries)?;
+        let assembly = self.run(&mut self.compile("-S -o - -DANYSHMEM_LISTING", "entries.cpp"))?;
+        let expanded = self.preprocess()?;
         for kernel in kernels_in(&assembly) {
-            let hint = "on the mock, a kernel must be outside any namespace";
-            let _ = writeln!(entries, "ANYSHMEM_ENTRY({kernel}) // {hint}");
+            let namespaces = namespaces_of(kernel, &expanded);
+            let _ = writeln!(entries, "ANYSHMEM_ENTRY({kernel}, {namespaces}::{kernel})");
         }
         self.write("entries.cpp", &entries)?;
         let mut compile = self.compile(&self.compiler.options(flavour), "entries.cpp");
@@ -190,7 +204,7 @@ impl<'a> Workshop<'a> {
                 "#define ANYSHMEM_CHECKED\n#include \"runtime.cpp\"\n#include \"hooks.cpp\"\n"
             }
         };
-        for (number, array) in dynamic_arrays_in(&self.preprocess()?).iter().enumerate() {
+        for (number, array) in dynamic_arrays_in(&expanded, &assembly).iter().enumerate() {
             let _ = writeln!(main, "ANYSHMEM_ALIAS({number}, \"{array}\")");
         }
         self.write("main.cpp", &main)?;
@@ -216,26 +230,4 @@ pub(super) fn output_of(command: &mut Command) -> Result<String, String> {
         log if log.is_empty() => Err(output.status.to_string()),
         log => Err(log),
     }
-}
-
-/// The `extern "C"` functions that `__global__` has marked, and that this assembly defines.
-fn kernels_in(assembly: &str) -> impl Iterator<Item = &str> {
-    let marked = assembly.lines().filter_map(|line| line.trim().strip_prefix(".protected"));
-    marked
-        .filter_map(|rest| rest.split_whitespace().next())
-        .filter(|name| !name.starts_with("_Z") && assembly.contains(&format!("\n{name}:")))
-}
-
-/// The name in each `extern __shared__ T name[]` of a source that has been preprocessed.
-fn dynamic_arrays_in(source: &str) -> Vec<&str> {
-    let is_part = |letter: char| letter.is_ascii_alphanumeric() || letter == '_';
-    let declarations = source.split("extern").skip(1).filter_map(|rest| rest.split_once('['));
-    let mut names: Vec<_> = declarations
-        .filter(|(before, _)| before.contains("thread_local") && !before.contains([';', '{']))
-        .filter_map(|(before, _)| before.trim_end().rsplit(|letter| !is_part(letter)).next())
-        .filter(|name| !name.is_empty())
-        .collect();
-    names.sort_unstable();
-    names.dedup();
-    names
 }

@@ -1,23 +1,39 @@
 //! A kernel with its grid and arguments, and the way from its blocks back to an engine.
 
 use std::any::Any;
+use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::slice;
 use std::sync::Arc;
 
-use shmem_api::backend::{Argument, Kernel, Place};
+use shmem_api::backend::{Argument, Kernel, Place, Scope};
 use shmem_api::{Error, Grid, Operation, Result, bytemuck};
 
 use super::module::{CpuKernel, Line};
-use super::{Access, AccessKind, Origin, Request, WordWait, abi};
+use super::{Access, AccessKind, Event, Origin, Request, Wait, abi};
 
-/// The heaps, as one PE sees them.
+/// The world rank of each member.
+pub(crate) type Team = Vec<usize>;
+
+/// The heaps and the teams, as one PE sees them.
 pub(crate) struct Heaps {
     pub rank: usize,
     /// The address of each PE's heap, or zero if it is not mapped.
     pub bases: Vec<usize>,
     /// The size of each.
     pub capacity: usize,
+    /// The built-in ones, and those among a launch's arguments, by their slots.
+    pub teams: BTreeMap<usize, Team>,
+}
+
+impl Heaps {
+    /// The mock's PEs are all on one host.
+    pub fn new(rank: usize, bases: Vec<usize>, capacity: usize) -> Self {
+        let all = Team::from_iter(0..bases.len());
+        let mapped = all.iter().copied().filter(|&pe| bases[pe] != 0).collect();
+        let teams = [(Scope::World, all.clone()), (Scope::Node, all), (Scope::Shared, mapped)];
+        Self { rank, bases, capacity, teams: teams.map(|(at, team)| (at as usize, team)).into() }
+    }
 }
 
 /// An engine's side of one thread that runs blocks. An answer of `None` ends that thread's work.
@@ -26,10 +42,10 @@ pub(crate) trait Host {
     fn next_block(&mut self) -> Option<u64>;
 
     /// Gives the call's result, or anything if it has none.
-    fn perform(&mut self, request: Request, line: Origin) -> Option<u64>;
+    fn perform(&mut self, thread: u16, request: Request, line: Origin) -> Option<u64>;
 
     /// Fills in the waits that are over. If the block `is_idle`, it has nothing else to do until one is.
-    fn wait(&mut self, waits: &mut [WordWait], is_idle: bool) -> Option<()>;
+    fn wait(&mut self, waits: &mut [Wait], is_idle: bool) -> Option<()>;
 
     /// Fails the world, because the kernel has made a mistake.
     fn refuse(&mut self, mistake: String, line: Origin);
@@ -39,6 +55,11 @@ pub(crate) trait Host {
     fn access(&mut self, access: Access) -> bool {
         let _ = access;
         true
+    }
+
+    /// Sees what a checked module says of its threads.
+    fn event(&mut self, event: Event, subject: u64, detail: u64) {
+        let _ = (event, subject, detail);
     }
 }
 
@@ -55,7 +76,7 @@ impl Launch {
         kernel: &Arc<dyn Kernel>,
         grid: &Grid,
         arguments: &[Argument],
-        heaps: Heaps,
+        mut heaps: Heaps,
     ) -> Result<Self> {
         let kernel: Arc<dyn Any + Send + Sync> = kernel.clone();
         let kernel = kernel.downcast().map_err(|_| Error::OtherWorld { what: "kernel" })?;
@@ -65,6 +86,10 @@ impl Launch {
             Argument::Pointer(Place::Private { address }) => aligned(&address.to_ne_bytes()),
             Argument::Pointer(Place::Heap { pe, offset }) => {
                 aligned(&(heaps.bases[pe] + offset).to_ne_bytes())
+            }
+            Argument::Team { slot, members, .. } => {
+                heaps.teams.insert(slot, members.into());
+                aligned(&(slot as u64).to_le_bytes())
             }
             _ => Err(Error::Invalid {
                 operation: Operation::Kernel,
@@ -107,15 +132,25 @@ impl Launch {
     pub unsafe fn run<H: Host>(&self, host: &mut H) {
         let arguments: Vec<_> = self.arguments.iter().map(|it| it.as_ptr().cast()).collect();
         let mut bridge = Bridge { host, heaps: &self.heaps, waits: Vec::new() };
+        let teams = self.heaps.teams.iter().map(|(&slot, members)| abi::Team {
+            handle: slot as u32,
+            rank: members.iter().position(|&pe| pe == self.heaps.rank).map_or(-1, |it| it as i32),
+            size: members.len() as i32,
+            members: members.as_ptr(),
+        });
+        let teams = Vec::from_iter(teams);
         let launch = abi::Launch {
             host: (&raw mut bridge).cast(),
             next_block: Bridge::<H>::next_block,
             call: Bridge::<H>::call,
             wait: Bridge::<H>::wait,
             access: Bridge::<H>::access,
+            event: Bridge::<H>::event,
             invoke: self.kernel.invoke,
             arguments: arguments.as_ptr(),
             bases: self.heaps.bases.as_ptr(),
+            teams: teams.as_ptr(),
+            n_teams: teams.len() as i32,
             blocks: self.grid.blocks().map(|size| size as u32),
             threads: self.grid.threads().map(|size| size as u32),
             rank: self.heaps.rank as i32,
@@ -130,7 +165,7 @@ impl Launch {
 struct Bridge<'a, H> {
     host: &'a mut H,
     heaps: &'a Heaps,
-    waits: Vec<WordWait>,
+    waits: Vec<Wait>,
 }
 
 /// # Safety
@@ -141,11 +176,16 @@ impl<H: Host> Bridge<'_, H> {
         unsafe { (*this.cast::<Self>()).host.next_block().map(|next| block.write(next)).is_some() }
     }
 
-    unsafe extern "C" fn call(this: *mut c_void, call: &abi::Call, result: *mut u64) -> bool {
+    unsafe extern "C" fn call(
+        this: *mut c_void,
+        thread: u32,
+        call: &abi::Call,
+        result: *mut u64,
+    ) -> bool {
         // SAFETY: see above.
         let Self { host, heaps, .. } = unsafe { &mut *this.cast::<Self>() };
         let answer = match heaps.request(call) {
-            Ok(Some(request)) => host.perform(request, call.line),
+            Ok(Some(request)) => host.perform(thread as u16, request, call.line),
             Ok(None) => Some(0),
             Err(mistake) => {
                 host.refuse(mistake, call.line);
@@ -167,7 +207,7 @@ impl<H: Host> Bridge<'_, H> {
             unsafe { (&mut *this.cast::<Self>(), slice::from_raw_parts_mut(waiters, count)) };
         waits.clear();
         for waiter in &*waiters {
-            match heaps.wait(&waiter.call) {
+            match heaps.wait(waiter.thread as u16, &waiter.call) {
                 Ok(wait) => waits.push(wait),
                 Err(mistake) => {
                     host.refuse(mistake, waiter.call.line);
@@ -195,6 +235,12 @@ impl<H: Host> Bridge<'_, H> {
             addresses,
             kind,
             code: code as u32,
+            thread: Access::SEVERAL,
         })
+    }
+
+    unsafe extern "C" fn event(this: *mut c_void, event: Event, subject: u64, detail: u64) {
+        // SAFETY: see above.
+        unsafe { &mut *this.cast::<Self>() }.host.event(event, subject, detail);
     }
 }

@@ -9,12 +9,13 @@ mod headers;
 mod launch;
 mod module;
 mod request;
+mod symbols;
 
-pub(crate) use abi::Origin;
+pub(crate) use abi::{Event, Origin, Rules};
 pub(crate) use compiler::support;
-pub(crate) use launch::{Heaps, Host, Launch};
+pub(crate) use launch::{Heaps, Host, Launch, Team};
 pub(crate) use module::{Flavour, Line, load};
-pub(crate) use request::{Access, AccessKind, Request, WordWait};
+pub(crate) use request::{Access, AccessKind, Awaited, Condition, Move, Request, Wait};
 
 /// The most blocks in a cooperative launch, each of which takes a thread of the system.
 pub(crate) const RESIDENT_BLOCKS: usize = 160;

@@ -33,6 +33,10 @@ pub(super) struct Loaded {
     pub source: String,
     pub image: Vec<u8>,
     pub run: abi::Run,
+    /// The kernels that were listed by their C++ names.
+    named: Vec<String>,
+    /// Whether it includes a vendor's header.
+    has_vendor: bool,
     library: Library,
 }
 
@@ -45,12 +49,12 @@ pub(crate) unsafe fn load(
     code: &Code,
 ) -> Result<Arc<dyn Module>> {
     let unsupported = |reason| Error::Unsupported { backend, operation: Operation::Kernel, reason };
-    let Code::Source { name, text, options, .. } = *code else {
+    let Code::Source { name, text, options, kernels, .. } = *code else {
         let reason = "the CPU cannot run a GPU's module; pass its source to `Pe::compile`";
         return Err(unsupported(reason.into()));
     };
     let compiler = COMPILER.as_ref().map_err(|why| unsupported(why.clone()))?;
-    let image = compiler.build(cache, flavour, name, text, options)?;
+    let image = compiler.build(cache, flavour, name, text, (options, kernels))?;
     // SAFETY: the caller vouches for the source, and `runtime.cpp` gives the function this type.
     let opened = unsafe {
         open(&image).and_then(|library| Ok((*library.get::<abi::Run>("anyshmem_run")?, library)))
@@ -59,7 +63,10 @@ pub(crate) unsafe fn load(
         let why = error.source().unwrap_or(&*error);
         unsupported(format!("{name} was built, but does not load: {why}; check what CXX names"))
     })?;
-    let loaded = Loaded { name: name.into(), source: text.into(), image, run, library };
+    // SAFETY: the address is not used.
+    let has_vendor = unsafe { library.get::<*const u8>("anyshmem_has_vendor") }.is_ok();
+    let (name, source, named) = (name.into(), text.into(), kernels.iter().map(|&it| it.into()));
+    let loaded = Loaded { name, source, image, run, named: named.collect(), has_vendor, library };
     Ok(Arc::new(CpuModule(Arc::new(loaded))))
 }
 
@@ -88,7 +95,11 @@ impl Module for CpuModule {
     fn kernel(&self, name: &str) -> Result<Option<Arc<dyn Kernel>>> {
         // SAFETY: `ANYSHMEM_ENTRY` defines a constant `Entry` of this name, with that many sizes.
         let (invoke, sizes) = unsafe {
-            let symbol = format!("anyshmem_entry_{name}");
+            let symbol = match self.0.named.iter().position(|named| named == name) {
+                Some(index) => format!("anyshmem_entry_{index}"),
+                None if name.starts_with(|first: char| first.is_ascii_digit()) => return Ok(None),
+                None => format!("anyshmem_entry_{name}"),
+            };
             let Ok(entry) = self.0.library.get::<*const abi::Entry>(&*symbol) else {
                 return Ok(None);
             };
@@ -125,7 +136,11 @@ pub(crate) struct Line {
 }
 
 impl CpuKernel {
-    pub fn line(&self, Origin { number, file }: Origin) -> Line {
+    pub fn has_vendor(&self) -> bool {
+        self.module.has_vendor
+    }
+
+    pub fn line(&self, Origin { number, file, .. }: Origin) -> Line {
         let name = (self.module.run as *const c_char).wrapping_offset(file as isize);
         // SAFETY: `ANYSHMEM_HERE` took the distance to a string of this module, which is still loaded.
         let name = (file != 0).then(|| unsafe { CStr::from_ptr(name) }.to_string_lossy());

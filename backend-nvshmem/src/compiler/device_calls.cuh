@@ -1,21 +1,11 @@
 // NVSHMEM's part of the shim that gives its device calls plain C names. The shim is compiled once for each
 // release, so that a program's own source never meets a vendor's header.
 
-#include <cuda/std/type_traits>
-
-// Release 3.4 uses these, though NVRTC has only libcu++.
-namespace std {
-using cuda::std::is_floating_point;
-using cuda::std::is_integral;
-using cuda::std::is_same;
-using cuda::std::is_signed;
-using cuda::std::is_unsigned;
-}  // namespace std
-
 #include <nvshmem.h>
 #include <nvshmemx.h>
 
 #define THREAD_CALL(name) nvshmem_##name
+#define WARP_CALL(name) nvshmemx_##name##_warp
 #define BLOCK_CALL(name) nvshmemx_##name##_block
 
 VENDOR void anyshmem_vendor_signal(u64* signal, bool adds, u64 value, int pe) {

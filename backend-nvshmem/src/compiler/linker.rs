@@ -11,6 +11,9 @@ use shmem_platform::internal::search;
 
 use crate::sys::nvjitlink::*;
 
+/// What must come before NVSHMEM's headers.
+pub const PRELUDE: &str = include_str!("prelude.cuh");
+
 const LINKING: &str = "linking NVSHMEM's device calls";
 
 fn check(status: nvJitLinkResult) -> Result<(), nvJitLinkResult> {
@@ -58,14 +61,19 @@ impl Linker {
 
     /// The source that defines the calls of `shmem-gpu`'s `vendor.cuh`.
     pub fn shim() -> String {
-        source::vendor_shim(include_str!("device_calls.cuh"))
+        source::vendor_shim(&[PRELUDE, include_str!("device_calls.cuh")].concat())
     }
 
     /// The options that compile it. A kernel cannot link to a function that needs more registers than
     /// its launch bounds leave, so the shim takes as few as the archive does.
     pub fn shim_options(&self) -> Vec<String> {
-        let folders = self.include.iter().map(|folder| format!("-I{}", folder.display()));
-        folders.chain(["--std=c++17", "-rdc=true", "--maxrregcount=32"].map(String::from)).collect()
+        let own = ["--std=c++17", "-rdc=true", "--maxrregcount=32"].map(String::from);
+        [&self.include_options()[..], &own].concat()
+    }
+
+    /// The options that find NVSHMEM's headers and CUDA's.
+    pub fn include_options(&self) -> Vec<String> {
+        self.include.iter().map(|folder| format!("-I{}", folder.display())).collect()
     }
 
     /// The first of the `candidates` for which the archive has machine code. All run on `sm_<gpu>`.

@@ -6,11 +6,13 @@ use std::sync::LazyLock;
 
 use shmem_api::{Error, Result};
 use shmem_gpu::internal::rtc::Rtc;
-use shmem_gpu::internal::{Compiler, Program, VendorCalls};
+use shmem_gpu::internal::{Built, Compiler, Program, VendorCalls, source};
 use shmem_platform::internal::search;
 
-use super::linker::Linker;
+use super::linker::{Linker, PRELUDE};
 use crate::sys::nvrtc::{self as sys, _nvrtcProgram};
+
+const PRELUDE_NAME: &str = "anyshmem_prelude.cuh";
 
 /// NVRTC, set up for one architecture.
 pub struct Nvrtc {
@@ -108,7 +110,7 @@ impl Nvrtc {
 
     /// One of the program's options replaces ours of the same name, because NVRTC refuses to have both.
     /// PTX ends with a NUL.
-    fn run(&self, target: Target, program: &Program) -> Result<(Vec<u8>, String)> {
+    fn run(&self, target: Target, program: &Program) -> Result<Built> {
         let key =
             |option: &str| option.trim_start_matches('-').split('=').next().map(str::to_owned);
         let is_kept = |ours: &&str| program.options.iter().all(|theirs| key(theirs) != key(ours));
@@ -120,27 +122,56 @@ impl Nvrtc {
     }
 }
 
+/// NVRTC's `uint64_t` is `unsigned long long`, and that of NVSHMEM's archive `unsigned long`. They are passed
+/// alike, but the put-with-signal has one in its mangled name, just before the operator.
+fn mangle_as_nvcc(object: &mut [u8]) {
+    const NVRTCS: &[u8] = b"y14nvshmemi_amo_t";
+    for symbol in object.split_mut(|&byte| byte == 0) {
+        if symbol.starts_with(b"_Z")
+            && let Some(at) = symbol.windows(NVRTCS.len()).position(|part| part == NVRTCS)
+        {
+            symbol[at] = b'm';
+        }
+    }
+}
+
 impl Compiler for Nvrtc {
     fn identity(&self) -> String {
         self.describe(self.target)
     }
 
-    fn build(&self, program: &Program) -> Result<(Vec<u8>, String)> {
+    fn build(&self, program: &Program) -> Result<Built> {
         let Some(cache) = program.link else { return self.run(self.target, program) };
         let linker = self.linker()?;
         let arch = linker.first_served(&self.linkable, self.gpu)?;
-        let (target, options) = (Target::Cubin(arch), &[program.options, &["-rdc=true"]].concat());
-        let (object, log) = self.run(target, &Program { options, ..*program })?;
+        let (target, mut options) =
+            (Target::Cubin(arch), [program.options, &["-rdc=true"]].concat());
+        let (mut headers, folders) = (program.headers.to_vec(), linker.include_options());
+        if program.includes_vendor {
+            headers.extend(source::c_headers().chain(["cuda.h"]).map(|name| (name, "")));
+            headers.push((PRELUDE_NAME, PRELUDE));
+            options.extend(folders.iter().map(String::as_str).chain(["-include", PRELUDE_NAME]));
+        }
+        let mut object =
+            self.run(target, &Program { options: &options, headers: &headers, ..*program })?;
+        mangle_as_nvcc(&mut object.image);
         let compile_shim = || {
             let (source, options) = (&Linker::shim(), linker.shim_options());
             let options = &Vec::from_iter(options.iter().map(String::as_str));
             Ok(self
                 .run(target, &Program { options, ..Program::plain("nvshmem_shim.cu", source) })?
-                .0)
+                .image)
         };
         let key = [&*self.describe(target), &linker.identity];
         let shim = cache.get_or_make("shim", &key, compile_shim)?;
-        Ok((linker.link(arch, [(c"kernels", &object), (c"shim", &shim)])?, log))
+        let image = linker.link(arch, [(c"kernels", &object.image), (c"shim", &shim)])?;
+        Ok(Built { image, ..object })
+    }
+
+    fn misses_vendor(&self, log: &str) -> bool {
+        let sdks = ["nvshmem", "cuda", "cooperative_groups"].map(|start| format!("file \"{start}"));
+        let stand_ins = source::c_headers().map(|name| format!("file \"{name}\""));
+        stand_ins.chain(sdks).any(|missing| log.contains(&missing))
     }
 
     fn vendor_calls(&self) -> Result<VendorCalls> {
@@ -154,6 +185,8 @@ fn rtc(api: &sys::Nvrtc, target: Target) -> Rtc<_nvrtcProgram, *const *const c_c
         list: <*mut _>::cast_const,
         create_program: api.nvrtcCreateProgram,
         compile_program: api.nvrtcCompileProgram,
+        add_name_expression: api.nvrtcAddNameExpression,
+        get_lowered_name: api.nvrtcGetLoweredName,
         destroy_program: api.nvrtcDestroyProgram,
         get_error_string: api.nvrtcGetErrorString,
         log: (api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog),

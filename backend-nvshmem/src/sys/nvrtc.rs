@@ -63,6 +63,15 @@ pub struct Nvrtc {
         prog: nvrtcProgram,
         log: *mut ::core::ffi::c_char,
     ) -> nvrtcResult,
+    pub nvrtcAddNameExpression: unsafe extern "C" fn(
+        prog: nvrtcProgram,
+        name_expression: *const ::core::ffi::c_char,
+    ) -> nvrtcResult,
+    pub nvrtcGetLoweredName: unsafe extern "C" fn(
+        prog: nvrtcProgram,
+        name_expression: *const ::core::ffi::c_char,
+        lowered_name: *mut *const ::core::ffi::c_char,
+    ) -> nvrtcResult,
 }
 impl Nvrtc {
     pub unsafe fn from_library<L>(library: L) -> Result<Self, ::libloading::Error>
@@ -100,6 +109,12 @@ impl Nvrtc {
             .map(|sym| *sym)?;
         let nvrtcGetProgramLog = unsafe { __library.get(b"nvrtcGetProgramLog\0") }
             .map(|sym| *sym)?;
+        let nvrtcAddNameExpression = unsafe {
+            __library.get(b"nvrtcAddNameExpression\0")
+        }
+            .map(|sym| *sym)?;
+        let nvrtcGetLoweredName = unsafe { __library.get(b"nvrtcGetLoweredName\0") }
+            .map(|sym| *sym)?;
         Ok(Nvrtc {
             __library,
             nvrtcGetErrorString,
@@ -115,6 +130,8 @@ impl Nvrtc {
             nvrtcGetCUBIN,
             nvrtcGetProgramLogSize,
             nvrtcGetProgramLog,
+            nvrtcAddNameExpression,
+            nvrtcGetLoweredName,
         })
     }
 }

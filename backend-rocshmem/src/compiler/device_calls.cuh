@@ -1,13 +1,16 @@
 // rocSHMEM's device calls, by the plain C names of its bitcode, so that no header of it is needed.
 
 #define THREAD_CALL(name) rocshmem_##name
+#define WARP_CALL(name) rocshmem_##name##_wave
 #define BLOCK_CALL(name) rocshmem_##name##_wg
 // Over GDA, a get of one value and a 32-bit atomic abort.
 #define ONLY_WIDE_WORDS
 
-VENDOR void rocshmem_putmem_wg(void* dst, const void* src, unsigned long bytes, int pe);
-VENDOR void rocshmem_getmem_wg(void* dst, const void* src, unsigned long bytes, int pe);
-VENDOR void rocshmem_getmem_nbi_wg(void* dst, const void* src, unsigned long bytes, int pe);
+#define DECLARE_TRANSFER(name)                                                         \
+  VENDOR void THREAD_CALL(name)(void* dst, const void* src, unsigned long bytes, int pe); \
+  VENDOR void WARP_CALL(name)(void* dst, const void* src, unsigned long bytes, int pe);   \
+  VENDOR void BLOCK_CALL(name)(void* dst, const void* src, unsigned long bytes, int pe);
+DECLARE_TRANSFER(putmem) DECLARE_TRANSFER(putmem_nbi) DECLARE_TRANSFER(getmem) DECLARE_TRANSFER(getmem_nbi)
 VENDOR void rocshmem_fence();
 VENDOR void rocshmem_quiet();
 

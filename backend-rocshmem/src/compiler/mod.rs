@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use shmem_api::{Error, Result};
 use shmem_gpu::internal::rtc::Rtc;
-use shmem_gpu::internal::{Compiler, Program, VendorCalls, source};
+use shmem_gpu::internal::{Built, Compiler, Program, VendorCalls, source};
 use shmem_platform::internal::search;
 
 use crate::sys::hiprtc as sys;
@@ -59,6 +59,8 @@ impl Hiprtc {
             list: std::convert::identity,
             create_program: api.hiprtcCreateProgram,
             compile_program: api.hiprtcCompileProgram,
+            add_name_expression: api.hiprtcAddNameExpression,
+            get_lowered_name: api.hiprtcGetLoweredName,
             destroy_program: api.hiprtcDestroyProgram,
             get_error_string: api.hiprtcGetErrorString,
             log: (api.hiprtcGetProgramLogSize, api.hiprtcGetProgramLog),
@@ -73,7 +75,7 @@ impl Compiler for Hiprtc {
         format!("hiprtc {major}.{minor}.{build} {}", options(&self.target).join(" "))
     }
 
-    fn build(&self, program: &Program) -> Result<(Vec<u8>, String)> {
+    fn build(&self, program: &Program) -> Result<Built> {
         let mut ours = options(&self.target).to_vec();
         if program.link.is_some() {
             // hiprtc's own link calls would need a GPU, and this works in CI too.
@@ -81,11 +83,25 @@ impl Compiler for Hiprtc {
             // As a built-in, it gives only what is used, and not its own kernels.
             ours.extend(["-Xclang", "-mlink-builtin-bitcode", "-Xclang", &file].map(String::from));
         }
+        let mut headers = program.headers.to_vec();
+        if program.includes_vendor {
+            let names =
+                source::c_headers().chain(["hip/hip_runtime.h", "hip/hip_runtime_api.h", "mpi.h"]);
+            headers.extend(names.map(|name| (name, "#include <anyshmem_prelude.cuh>\n")));
+            headers.push(("anyshmem_prelude.cuh", include_str!("prelude.cuh")));
+            // The bitcode lies in the installation's `lib`.
+            let folder = self.bitcode.clone()?.with_file_name("../include");
+            ours.push(format!("-I{}", folder.display()));
+        }
         let options = &[&Vec::from_iter(ours.iter().map(String::as_str)), program.options].concat();
         // hiprtc makes a file of this name, in a folder of its own.
         let name = &program.name.replace('/', "_");
         // SAFETY: these are hiprtc's functions.
-        unsafe { self.rtc().compile(&Program { name, options, ..*program }) }
+        unsafe { self.rtc().compile(&Program { name, options, headers: &headers, ..*program }) }
+    }
+
+    fn misses_vendor(&self, log: &str) -> bool {
+        log.contains("rocshmem.hpp' file not found")
     }
 
     fn vendor_calls(&self) -> Result<VendorCalls> {

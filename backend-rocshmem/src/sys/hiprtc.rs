@@ -13,6 +13,10 @@ pub struct Hiprtc {
     pub hiprtcGetErrorString: unsafe extern "C" fn(
         result: hiprtcResult,
     ) -> *const ::core::ffi::c_char,
+    pub hiprtcAddNameExpression: unsafe extern "C" fn(
+        prog: hiprtcProgram,
+        name_expression: *const ::core::ffi::c_char,
+    ) -> hiprtcResult,
     pub hiprtcCompileProgram: unsafe extern "C" fn(
         prog: hiprtcProgram,
         numOptions: ::core::ffi::c_int,
@@ -28,6 +32,11 @@ pub struct Hiprtc {
     ) -> hiprtcResult,
     pub hiprtcDestroyProgram: unsafe extern "C" fn(
         prog: *mut hiprtcProgram,
+    ) -> hiprtcResult,
+    pub hiprtcGetLoweredName: unsafe extern "C" fn(
+        prog: hiprtcProgram,
+        name_expression: *const ::core::ffi::c_char,
+        lowered_name: *mut *const ::core::ffi::c_char,
     ) -> hiprtcResult,
     pub hiprtcGetProgramLog: unsafe extern "C" fn(
         prog: hiprtcProgram,
@@ -54,11 +63,17 @@ impl Hiprtc {
         let __library = library.into();
         let hiprtcGetErrorString = unsafe { __library.get(b"hiprtcGetErrorString\0") }
             .map(|sym| *sym)?;
+        let hiprtcAddNameExpression = unsafe {
+            __library.get(b"hiprtcAddNameExpression\0")
+        }
+            .map(|sym| *sym)?;
         let hiprtcCompileProgram = unsafe { __library.get(b"hiprtcCompileProgram\0") }
             .map(|sym| *sym)?;
         let hiprtcCreateProgram = unsafe { __library.get(b"hiprtcCreateProgram\0") }
             .map(|sym| *sym)?;
         let hiprtcDestroyProgram = unsafe { __library.get(b"hiprtcDestroyProgram\0") }
+            .map(|sym| *sym)?;
+        let hiprtcGetLoweredName = unsafe { __library.get(b"hiprtcGetLoweredName\0") }
             .map(|sym| *sym)?;
         let hiprtcGetProgramLog = unsafe { __library.get(b"hiprtcGetProgramLog\0") }
             .map(|sym| *sym)?;
@@ -73,9 +88,11 @@ impl Hiprtc {
         Ok(Hiprtc {
             __library,
             hiprtcGetErrorString,
+            hiprtcAddNameExpression,
             hiprtcCompileProgram,
             hiprtcCreateProgram,
             hiprtcDestroyProgram,
+            hiprtcGetLoweredName,
             hiprtcGetProgramLog,
             hiprtcGetProgramLogSize,
             hiprtcGetCode,

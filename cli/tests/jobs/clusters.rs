@@ -78,7 +78,7 @@ fn assert_openshmem_conforms(launch: impl Fn(&str) -> Ended, heading: &str) {
     assert_conforms(&ended, "testing openshmem");
     ended.succeeded(heading, 1);
     let skips = ended.stdout.lines().filter(|line| line.starts_with("skip "));
-    for line in skips.filter(|line| !line.contains(" kernels::")) {
+    for line in skips.filter(|line| !line.contains("kernels::")) {
         let (name, reason) = line.split_once(" s  ").unwrap().1.split_once(": ").unwrap();
         assert!(reason.ends_with("run this case by its name"), "{line}");
         launch(&format!("anyshmem selftest {name}")).succeeded("1 passed, 0 failed, 0 skipped", 1);

@@ -2,11 +2,12 @@
 
 use crate::machine::*;
 
-/// rocSHMEM's heap is fixed, and HIP does not tell a kernel's parameters.
-const SKIPS: [&str; 3] = [
+/// rocSHMEM's heap is fixed, HIP does not tell a kernel's parameters, and the stand-in has no headers.
+const SKIPS: [&str; 4] = [
     "drops::nothing_that_was_dropped_holds_up_an_allocation_behind_a_wait",
     "streams::the_heap_grows_while_a_stream_waits",
     "kernels::arguments_that_do_not_fit_are_refused",
+    "scoped_kernels::the_vendors_own_names_work",
 ];
 
 fn selftest(machine: &mut Machine, n_pes: usize, filters: &[&str], heading: &str) {

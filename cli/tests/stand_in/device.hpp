@@ -15,7 +15,7 @@ namespace stand_in {
 
 using namespace anyshmem::cpu;
 
-extern "C" bool stand_in_is_first_thread() { return thread_in_block() == 0; }
+extern "C" unsigned stand_in_thread_in_block() { return thread_in_block(); }
 
 // Older compilers have no `_Float16`.
 struct Half {
@@ -29,6 +29,13 @@ struct Half {
 
 #define _Float16 stand_in::Half
 #define __builtin_amdgcn_fence(order, scope) __atomic_thread_fence(order)
+#define __builtin_amdgcn_wave_barrier __syncwarp
+#define __builtin_amdgcn_workitem_id_x() threadIdx.x
+#define __builtin_amdgcn_workitem_id_y() threadIdx.y
+#define __builtin_amdgcn_workitem_id_z() threadIdx.z
+#define __builtin_amdgcn_workgroup_size_x() blockDim.x
+#define __builtin_amdgcn_workgroup_size_y() blockDim.y
+#define __builtin_amdgcn_workgroup_size_z() blockDim.z
 #define __builtin_amdgcn_endpgm stand_in::end_thread
 #define __builtin_amdgcn_s_sleep(cycles) anyshmem::cpu::poll()
 #define __builtin_amdgcn_dispatch_ptr() anyshmem::cpu::launch->arguments

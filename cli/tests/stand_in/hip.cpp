@@ -130,11 +130,11 @@ struct Kernel {
   std::string name;
   const Entry* entry;
   void (*run_blocks)(const Launch*);
-  bool (*is_first_thread)();
+  unsigned (*thread_in_block)();
 };
 
 static thread_local const Kernel* running;
-bool is_first_thread() { return running->is_first_thread(); }
+unsigned thread_in_block() { return running->thread_in_block(); }
 
 // Runs blocks one after another, on this thread.
 static void run_blocks(const Kernel* kernel, Launch launch, u64 first, u64 end) {
@@ -144,7 +144,7 @@ static void run_blocks(const Kernel* kernel, Launch launch, u64 first, u64 end) 
     Host& host = *(Host*)at;
     return host.pauses = 0, (*block = host.next++) < host.end;
   };
-  launch.call = [](void* at, const Call* call, u64*) {
+  launch.call = [](void* at, unsigned, const Call* call, u64*) {
     if (call->kind != PAUSE) die("a kernel trapped");
     return relax(((Host*)at)->pauses++), true;
   };
@@ -330,7 +330,7 @@ int hipModuleLoadData(void** module, const char* image) {
 int hipModuleGetFunction(Kernel** kernel, void* module, const char* name) {
   auto entry = (const Entry*)dlsym(module, (std::string("anyshmem_entry_") + name).c_str());
   if (!entry) return fail(NOT_FOUND);
-  *kernel = new Kernel{name, entry, (void (*)(const Launch*))dlsym(module, "anyshmem_run"), (bool (*)())dlsym(module, "stand_in_is_first_thread")};
+  *kernel = new Kernel{name, entry, (void (*)(const Launch*))dlsym(module, "anyshmem_run"), (unsigned (*)())dlsym(module, "stand_in_thread_in_block")};
   return 0;
 }
 

@@ -8,6 +8,7 @@
 #include <iterator>
 #include <map>
 #include <memory>
+#include <regex>
 #include <set>
 #include <string>
 
@@ -15,7 +16,7 @@
 
 struct Program {
   std::string source, log, code;
-  std::map<std::string, std::string> headers;
+  std::map<std::string, std::string> headers, symbols;
 };
 
 static std::string read(const std::string& path) {
@@ -23,33 +24,41 @@ static std::string read(const std::string& path) {
   return {std::istreambuf_iterator<char>(file), {}};
 }
 
-// Gives each kernel of a preprocessed source an entry, which knows the sizes of its parameters.
+// Gives each `extern "C"` kernel of a preprocessed source an entry, which knows the sizes of its parameters.
 static std::string entries(const std::string& source) {
   const std::string mark = "visibility(\"protected\")";
   std::string text = "\n";
-  for (size_t at = 0; (at = source.find(mark, at)) != source.npos;) {
+  for (size_t at = 0; (at = source.find(mark, at)) != source.npos; at++) {
+    const size_t line = source.rfind('\n', at);
+    if (source.substr(line, at - line).find("extern \"C\"") == source.npos) continue;
     at = source.find_first_not_of(" \n", source.find("void", at) + 4);
-    text += "ANYSHMEM_ENTRY(" + source.substr(at, source.find_first_of(" (", at) - at) + ")\n";
+    const std::string name = source.substr(at, source.find_first_of(" (", at) - at);
+    if (const size_t open = source.rfind("\nnamespace ", at); open != source.npos && source.rfind('\n', line - 1) == open) {
+      text += "using" + source.substr(open, source.find('{', open) - open) + ";\n";
+    }
+    text += "ANYSHMEM_ENTRY(" + name + ", ::" + name + ")\n";
   }
   return text;
 }
 
-// Makes each `extern __shared__` array another name for the scheduler's dynamic shared memory.
-static std::string with_dynamic_arrays(std::string source) {
-  for (size_t at = 0; (at = source.find("extern __shared__", at)) != source.npos;) {
-    source.insert(at = source.find(';', at), " asm(\"anyshmem_dynamic_shared\")");
-  }
-  return source;
+// Makes each `extern __shared__` array a pointer to the scheduler's dynamic shared memory.
+static std::string with_dynamic_arrays(const std::string& source) {
+  return std::regex_replace(source, std::regex(R"(extern __shared__ (\w+) (\w+)\[\])"), "$1* const $2 = ($1*)::anyshmem::cpu::dynamic_shared_memory()");
 }
 
 extern "C" {
 
 const char* hiprtcGetErrorString(int) { return "HIPRTC_ERROR_COMPILATION"; }
 int hiprtcCreateProgram(Program** program, const char* source, const char* name, int count, const char** texts, const char** names) {
-  *program = new Program{"#line 1 \"" + std::string(name) + "\"\n" + source, "", "", {}};
+  *program = new Program{"#line 1 \"" + std::string(name) + "\"\n" + source, "", "", {}, {}};
   for (int i = 0; i < count; i++) (*program)->headers[names[i]] = texts[i];
   return 0;
 }
+int hiprtcAddNameExpression(Program* program, const char* name) {
+  const std::string symbol = program->symbols[name] = std::to_string(program->symbols.size());
+  return program->source += "\nANYSHMEM_ENTRY(" + symbol + ", " + name + ")", 0;
+}
+int hiprtcGetLoweredName(Program* program, const char* name, const char** symbol) { return *symbol = program->symbols.at(name).c_str(), 0; }
 int hiprtcDestroyProgram(Program** program) { return delete *program, 0; }
 int hiprtcGetProgramLogSize(Program* program, size_t* size) { return *size = program->log.size(), 0; }
 int hiprtcGetProgramLog(Program* program, char* log) { return strcpy(log, program->log.c_str()), 0; }

@@ -179,7 +179,7 @@ int rocshmem_init_attr(unsigned flags, rocshmem_init_attr_t* attributes) {
   return 0;
 }
 
-// The device calls of the bitcode. A block's puts, and its gets that do not block, wait for a fence or a quiet.
+// The device calls of the bitcode. A kernel's puts, and its gets that do not block, wait for a fence or a quiet.
 static bool has_module;
 int rocshmem_hipmodule_init(hipModule_t, hipStream_t) { return has_module = true, 0; }
 
@@ -188,13 +188,19 @@ template <class T> static T* on_device(const T* address, size_t count, int pe) {
   return (T*)at(address, count * sizeof(T), pe);
 }
 
-static void copy_by_block(char* dst, const char* src, size_t bytes, bool is_late) {
-  if (!is_first_thread()) return;
+// The first of each `threads` threads does it.
+static void copy_by(unsigned threads, char* dst, const char* src, size_t bytes, bool is_late) {
+  if (thread_in_block() % threads) return;
   std::lock_guard guard(in_flight_lock);
   if (is_late) in_flight.push_back({dst, {src, src + bytes}});
   else memmove(dst, src, bytes);
 }
 
+#define TRANSFER(name, threads, to, from, is_late) \
+  void rocshmem_##name(char* dst, char* src, size_t bytes, int pe) { copy_by(threads, on_device(dst, bytes, to), on_device(src, bytes, from), bytes, is_late); }
+#define TRANSFERS(scope, threads)                                                                              \
+  TRANSFER(putmem##scope, threads, pe, me, true) TRANSFER(putmem_nbi##scope, threads, pe, me, true) \
+  TRANSFER(getmem##scope, threads, me, pe, false) TRANSFER(getmem_nbi##scope, threads, me, pe, true)
 // There is no get of one value and no 32-bit atomic, since those abort over GDA.
 #define VALUES(T, type) \
   void rocshmem_##type##_p(T* dst, T value, int pe) { __atomic_store_n(on_device(dst, 1, pe), value, __ATOMIC_RELAXED); }
@@ -213,9 +219,7 @@ static void copy_by_block(char* dst, const char* src, size_t bytes, bool is_late
 
 extern "C" {
 rocshmem_ctx_t ROCSHMEM_CTX_DEFAULT;
-void rocshmem_putmem_wg(char* dst, char* src, size_t bytes, int pe) { copy_by_block(on_device(dst, bytes, pe), on_device(src, bytes, me), bytes, true); }
-void rocshmem_getmem_wg(char* dst, char* src, size_t bytes, int pe) { copy_by_block(on_device(dst, bytes, me), on_device(src, bytes, pe), bytes, false); }
-void rocshmem_getmem_nbi_wg(char* dst, char* src, size_t bytes, int pe) { copy_by_block(on_device(dst, bytes, me), on_device(src, bytes, pe), bytes, true); }
+TRANSFERS(, 1) TRANSFERS(_wave, 64) TRANSFERS(_wg, 1024)
 void rocshmem_fence() { quiet(); }
 void rocshmem_quiet() { quiet(); }
 VALUES(uint8_t, uchar) VALUES(uint16_t, ushort) VALUES(uint32_t, uint) VALUES(uint64_t, ulonglong)

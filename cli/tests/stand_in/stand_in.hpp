@@ -32,7 +32,7 @@ inline size_t device_memory() { return setting("STAND_IN_MEMORY", 16l << 30); }
 void launch_unchecked(hipStream_t stream, int threads, std::function<void()> kernel);
 
 // Whether the caller, which is a kernel, is the first thread of its block.
-bool is_first_thread();
+unsigned thread_in_block();
 
 extern "C" int hipGetDeviceCount(int* count);
 extern "C" int hipGetDevice(int* device);

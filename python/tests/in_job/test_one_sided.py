@@ -127,14 +127,34 @@ def test_atomics(dtype, me, n, right):
     assert words.tolist() == [*shared, 0b0010, 0]
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_atomic_min_and_max_are_signed(dtype, me, n):
+    words = anyshmem.zeros(2, dtype)
+    anyshmem.atomic(words[0], "min", 1 - 2 * me, 0)
+    anyshmem.atomic(words[1], "max", 2 * me - 1, 0)
+    settle()
+    assert words.tolist() == ([min(0, 3 - 2 * n), max(0, 2 * n - 3)] if me == 0 else [0, 0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_floats_are_added_atomically(dtype, me, n):
+    total = anyshmem.zeros(1, dtype)
+    for value in 0.25, 2:
+        anyshmem.atomic(total, "add", value, 0)
+    settle()
+    assert total.item() == (2.25 * n if me == 0 else 0)
+
+
 def test_bad_atomics_are_named(me):
     words = anyshmem.zeros(2, torch.int32)
     for message, (target, op, value), more in [
         ("does not fit int32", (words[0], "add", 1 << 31), {}),
         ("target has 2 elements", (words, "add", 1), {}),
-        ("target has dtype float32", (words.view(torch.float32)[0], "add", 1), {}),
+        ("value is 0.5, which does not fit int32", (words[0], "add", 0.5), {}),
+        ("target has dtype float16", (words.view(torch.float16)[0], "add", 1), {}),
+        ("has no atomic xor", (words.view(torch.float32)[0], "xor", 1), {}),
         ("target is not symmetric", (words[0].clone(), "add", 1), {}),
-        ('op is "max"', (words[0], "max", 1), {}),
+        ('op is "mul"', (words[0], "mul", 1), {}),
         ("expected needs", (words[0], "add", 1), {"expected": 0}),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -25,6 +25,8 @@ pub enum Code<'a> {
         text: &'a str,
         /// Options for the compiler.
         options: &'a [&'a str],
+        /// The C++ names of kernels that are to be looked up, beside those that are `extern "C"`.
+        kernels: &'a [&'a str],
     },
     /// What the device's driver can load: a cubin, a fatbin, PTX or a code object. It is never empty.
     Image(&'a [u8]),
@@ -34,7 +36,7 @@ pub enum Code<'a> {
 
 /// Kernels that stay loaded until the finish. Dropping it must not call a driver.
 pub trait Module: Any + Send + Sync {
-    /// The `extern "C"` kernel with this name, if there is one. The name holds no NUL.
+    /// The `extern "C"` or listed kernel with this name, if there is one. The name holds no NUL.
     ///
     /// # Errors
     /// A fatal error.
@@ -62,6 +64,14 @@ pub enum Argument<'a> {
     Pointer(Place),
     /// The kernel gets these bytes, which need not be aligned. There is at least one.
     Value(&'a [u8]),
+    /// The kernel gets a handle to a team of this PE's: of 8 bytes, or of 4 if that is its parameter's size.
+    #[non_exhaustive]
+    Team {
+        /// Its slot.
+        slot: usize,
+        /// The world rank of each member.
+        members: &'a [usize],
+    },
 }
 
 impl Argument<'_> {
@@ -71,6 +81,7 @@ impl Argument<'_> {
         match self {
             Self::Pointer(_) => size_of::<usize>(),
             Self::Value(bytes) => bytes.len(),
+            Self::Team { .. } => size_of::<u64>(),
         }
     }
 }

@@ -18,6 +18,7 @@ pub(crate) mod signature;
 mod stream;
 mod team;
 
+pub use crate::atomic_op::Arithmetic;
 pub use any_memory::{AnyCollective, Norm, Parts, Scaling, Sizes};
 pub use heap::{PrivateMemory, SymmetricAlloc};
 pub(crate) use kernel::no_kernels;

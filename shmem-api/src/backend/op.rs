@@ -156,11 +156,11 @@ impl SignalUpdate {
     }
 }
 
-/// An atomic on one integer.
+/// An atomic on one number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Atomic {
-    /// Whose integer.
+    /// Whose number.
     pub pe: usize,
     /// Its offset, a multiple of `width`.
     pub offset: usize,

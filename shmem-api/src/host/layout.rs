@@ -18,6 +18,8 @@ pub(super) struct Slot {
     /// It holds at least the longest row of a norm.
     pub staging: Range<usize>,
     pub mailboxes: usize,
+    /// A word that counts the syncs that kernels have entered.
+    pub kernel_syncs: usize,
 }
 
 /// `count` slots, one after the other from `start`, each with its end.
@@ -35,6 +37,7 @@ pub(super) fn slots(
         let [host_sync, stream_sync] =
             [on_host, on_stream].map(|capacity| (take(SyncArea::bytes(capacity)), capacity));
         let (start, mailboxes) = (take(staging), take(n_pes * MAILBOX_BYTES));
-        Some((Slot { host_sync, stream_sync, staging: start..start + staging, mailboxes }, *end))
+        let (staging, kernel_syncs) = (start..start + staging, take(8));
+        Some((Slot { host_sync, stream_sync, staging, mailboxes, kernel_syncs }, *end))
     })
 }

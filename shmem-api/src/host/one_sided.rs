@@ -12,7 +12,7 @@ use super::engine::Engine;
 use super::{BOUNCE, Transport, update};
 use crate::backend::{Atomic, Op, Place, SignalUpdate, Transfer, Wait};
 use crate::internal::{LastCall, Places, Wire, scan_signals};
-use crate::{Error, Result, SignalOp};
+use crate::{AtomicOp, Error, Result, SignalOp};
 
 impl<T: Transport> Engine<T> {
     /// Runs `op` to its local completion.
@@ -89,14 +89,17 @@ impl<T: Transport> Engine<T> {
 
     #[inline]
     pub unsafe fn atomic(&self, &Atomic { pe, offset, width, op }: &Atomic) -> Result<u64> {
-        if width == 8 {
+        // A transport may know only the operations of OpenSHMEM.
+        let is_standard =
+            !matches!(op, AtomicOp::Min(_) | AtomicOp::Max(_) | AtomicOp::Typed { .. });
+        if width == 8 && is_standard {
             // SAFETY: the word is allocated and aligned.
             return unsafe { self.transport.atomic(pe, offset, op) };
         }
-        let (shift, mask) = (offset % 8 * 8, u64::from(u32::MAX));
+        let (shift, mask) = (offset % 8 * 8, u64::MAX >> (64 - 8 * width));
         let change =
             |word: u64| word & !(mask << shift) | (op.apply(word >> shift & mask) & mask) << shift;
-        // SAFETY: blocks are made of whole words, so the one around this half is allocated too.
+        // SAFETY: blocks are made of whole words, so the one around this number is allocated too.
         Ok(unsafe { update(&self.transport, pe, offset / 8 * 8, change) }? >> shift & mask)
     }
 

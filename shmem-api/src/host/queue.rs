@@ -447,7 +447,10 @@ unsafe impl<T: Transport> Stream for HostStream<T> {
         arguments: &[Argument],
         _: Site,
     ) -> Result<()> {
-        self.0.enqueue(Item::Launch(self.0.engine.kernels()?.prepare(kernel, grid, arguments)?))
+        let engine = &self.0.engine;
+        let sync_count = |slot| Ok(engine.slot(slot)?.kernel_syncs);
+        let launch = engine.kernels()?.prepare(kernel, grid, arguments, &sync_count)?;
+        self.0.enqueue(Item::Launch(launch))
     }
 
     fn synchronize(&self, _: Site) -> Result<()> {

@@ -70,8 +70,11 @@ impl<T: Transport> HostTeam<T> {
             rank,
             slot.staging.clone(),
         ));
-        // SAFETY: the slot has a mailbox for each PE.
-        unsafe { engine.fill(slot.mailboxes, members.len() * MAILBOX_BYTES, &[0]) }?;
+        // SAFETY: the slot has that word, and a mailbox for each PE.
+        unsafe {
+            engine.fill(slot.kernel_syncs, 8, &[0])?;
+            engine.fill(slot.mailboxes, members.len() * MAILBOX_BYTES, &[0])?;
+        }
         *engine.mailboxes[index].lock() = Some(Arc::new(Mailboxes {
             offset: slot.mailboxes,
             members: members.clone(),

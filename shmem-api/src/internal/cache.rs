@@ -70,13 +70,14 @@ impl Cache {
 }
 
 /// A kernel's source can include the user's own files, whose changes no key would show.
-pub fn includes_other_files(source: &str, options: &[&str]) -> bool {
-    let ours = [('<', '>'), ('"', '"')]
-        .map(|(open, close)| format!("{open}{}{close}", super::DEVICE_HEADER.0));
+pub fn includes_other_files(source: &str, options: &[&str], ours: &[&str]) -> bool {
     // A comment or a byte-order mark may come first, and a false alarm only costs a compilation.
     let is_foreign = |directive: &str| {
         let file = directive.trim_start().strip_prefix("include").map(str::trim_start);
-        file.is_some_and(|file| !ours.iter().any(|header| file.starts_with(header)))
+        file.is_some_and(|file| {
+            let name = file.strip_prefix(['<', '"']).and_then(|rest| rest.split(['>', '"']).next());
+            name.is_none_or(|name| !ours.contains(&name))
+        })
     };
     source.split('#').skip(1).any(is_foreign)
         || options.iter().any(|option| option.contains("-include"))
@@ -135,6 +136,8 @@ mod tests {
 
     #[test]
     fn only_the_device_header_is_known_not_to_change() {
+        let includes_other_files =
+            |source, options| includes_other_files(source, options, &["anyshmem.cuh"]);
         assert!(!includes_other_files("#include <anyshmem.cuh>\n// include me\n", &["-DN=1"]));
         assert!(!includes_other_files("\u{feff}#include\"anyshmem.cuh\" // ours\r\n", &[]));
         for source in [

@@ -19,12 +19,14 @@ pub trait Kernels {
     /// Compiles kernels.
     unsafe fn load(&self, code: &Code) -> Result<Arc<dyn Module>>;
 
-    /// Binds a kernel to its grid and arguments.
+    /// Binds a kernel to its grid and arguments. `sync_count` gives, for a team's slot, the offset of a
+    /// word that starts as zero on each member.
     fn prepare(
         &self,
         kernel: &Arc<dyn Kernel>,
         grid: &Grid,
         arguments: &[Argument],
+        sync_count: &dyn Fn(usize) -> Result<usize>,
     ) -> Result<Arc<dyn Prepared>>;
 }
 

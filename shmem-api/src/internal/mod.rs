@@ -32,6 +32,7 @@ pub use sync_area::SyncArea;
 pub use team_timeout::TeamTimeout;
 pub use wire::Wire;
 
+pub use crate::atomic_op::combining;
 pub use crate::backend::message::ENVELOPE_SIZE_BITS;
 pub use crate::backend::provider::{Registration, Wrapped};
 pub use crate::backend::signature::{PLACEMENT_WORDS, with_placement};
@@ -44,6 +45,10 @@ pub use room::{Room, available_memory};
 
 /// The name and text of the header that kernels include.
 pub const DEVICE_HEADER: (&str, &str) = ("anyshmem.cuh", include_str!("../../device/anyshmem.cuh"));
+
+/// The part of [`DEVICE_HEADER`] that has teams.
+pub const DEVICE_TEAMS: (&str, &str) =
+    ("anyshmem_teams.cuh", include_str!("../../device/anyshmem_teams.cuh"));
 
 /// The name under which [`DEVICE_HEADER`] includes a backend's primitives.
 pub const DEVICE_PRIMITIVES: &str = "anyshmem_primitives.cuh";

@@ -1,10 +1,10 @@
 //! Atomics from the host and from streams, alone and under contention.
 
 use shmem_api::Operation::Atomic;
-use shmem_api::{AtomicElement, AtomicOp, Result, Shmem, bytemuck};
+use shmem_api::{AtomicElement, AtomicOp, Error, Result, Shmem, bytemuck};
 
 use crate::case::cases;
-use crate::tester::Tester;
+use crate::tester::{Tester, refused};
 
 cases! {
     every_operation_works_on_every_type: needs([Atomic]),
@@ -13,6 +13,8 @@ cases! {
     contended_swaps_lose_no_value: needs([Atomic]),
     halves_of_one_word_are_independent: needs([Atomic]),
     a_fence_orders_atomics: needs([Atomic]),
+    floats_add_and_refuse_what_only_integers_have: needs([Atomic]),
+    a_lock_has_one_holder_at_a_time: needs([Atomic]),
 }
 
 /// The low bits, as a `T`.
@@ -21,12 +23,17 @@ fn narrow<T: AtomicElement>(bits: u64) -> T {
 }
 
 fn every_operation_works_on_every_type(pe: &Tester<impl Shmem>) -> Result<()> {
-    fn check<T: AtomicElement>(pe: &Tester<impl Shmem>) -> Result<()> {
+    fn check<T: AtomicElement + Ord>(pe: &Tester<impl Shmem>) -> Result<()> {
         // The top bits make sums carry out of both widths, and signed values negative.
         let [old, operand] = [pe.seed(), pe.seed()].map(|bits| bits | 1 << 63 | 1 << 31);
         let (before, it) = (narrow::<T>(old), narrow::<T>(operand));
         let near_miss = narrow(old ^ 1 << (8 * size_of::<T>() - 1));
+        // With a number whose top bit is clear, the order depends on whether the type has a sign.
+        let (small, [least, greatest]) =
+            (narrow(3), if narrow::<T>(3) < before { [3, old] } else { [old, 3] });
         let ops = [
+            (AtomicOp::Min(small), least),
+            (AtomicOp::Max(small), greatest),
             (AtomicOp::Fetch, old),
             (AtomicOp::Set(it), operand),
             (AtomicOp::CompareSwap { expected: before, new: it }, operand),
@@ -136,4 +143,49 @@ fn a_fence_orders_atomics(pe: &Tester<impl Shmem>) -> Result<()> {
     pe.land(&stream)?;
     pe.check_eq("a put and four atomics in order", pe.to_vec(&word)?, vec![0b1011]);
     Ok(())
+}
+
+fn floats_add_and_refuse_what_only_integers_have(pe: &Tester<impl Shmem>) -> Result<()> {
+    fn check<T: AtomicElement + From<f32>>(pe: &Tester<impl Shmem>) -> Result<()> {
+        let (words, old) = (pe.alloc_from(&[T::from(-2.0); 3])?, pe.alloc::<T>(1)?);
+        let (stream, quarter) = (pe.stream()?, AtomicOp::Add(T::from(0.25)));
+        for _ in 0..5 {
+            stream.atomic(&words, 1, quarter, 0)?;
+            pe.atomic(&words, 1, quarter, 0)?;
+        }
+        stream.fetch_atomic(&old, &words, 2, quarter, pe.right())?;
+        pe.land(&stream)?;
+        let adds = if pe.rank() == 0 { 10 * pe.n_pes() } else { 0 };
+        let expected = [-2.0, adds as f32 / 4.0 - 2.0, -1.75].map(T::from).to_vec();
+        pe.check_eq(format_args!("the sums of {}", T::DTYPE), pe.to_vec(&words)?, expected);
+        pe.check_eq("the old value", pe.to_vec(&old)?, vec![T::from(-2.0)]);
+        let least = pe.atomic(&words, 0, AtomicOp::Min(T::from(1.0)), 0);
+        refused!(pe, least, Error::Invalid { .. }, T::DTYPE.name(), "min");
+        Ok(())
+    }
+    check::<f32>(pe)?;
+    check::<f64>(pe)
+}
+
+fn a_lock_has_one_holder_at_a_time(pe: &Tester<impl Shmem>) -> Result<()> {
+    const TURNS: usize = 6;
+    let (mut lock, total, mut seen) = (pe.lock()?, pe.alloc::<u64>(1)?, [0]);
+    for turn in 0..TURNS {
+        let held = lock.acquire(pe)?;
+        pe.get(&mut seen, &total, 0)?;
+        pe.delay();
+        pe.put(&total, &[seen[0] + 1], 0)?;
+        if turn % 2 == 0 {
+            held.release()?;
+        }
+    }
+    pe.world_barrier()?;
+    pe.get(&mut seen, &total, 0)?;
+    pe.check_eq("the turns", seen[0], (TURNS * pe.n_pes()) as u64);
+
+    let held = lock.try_acquire(pe)?;
+    let holders: u8 = pe.all_gather(pe.world(), &[u8::from(held.is_some())])?.iter().sum();
+    pe.check_eq("those whose try succeeded", holders, 1);
+    drop(held);
+    pe.world_barrier()
 }

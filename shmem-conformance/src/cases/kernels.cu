@@ -1,4 +1,4 @@
-// The kernels of kernels.rs. Together they make every call of the device header.
+// The kernels of kernels.rs.
 #include <anyshmem.cuh>
 using namespace anyshmem;
 

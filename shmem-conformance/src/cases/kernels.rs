@@ -1,4 +1,4 @@
-//! The program's own kernels, and every call of the device header.
+//! The program's own kernels, and the calls of the device header that have no scope.
 
 use std::ops::{BitAnd, BitOr, BitXor, Sub};
 
@@ -42,16 +42,25 @@ const THREAD: Grid = Grid::new(1, 1);
 /// No multiple of a warp's width.
 const BYTES: Grid = Grid::new(1, 37);
 
-/// The kernels of `kernels.cu`, and a stream for them.
-struct Runner {
+/// A source's kernels, and a stream for them.
+pub(super) struct Runner {
     module: shmem_api::Module,
     stream: PeStream,
 }
 
 impl Runner {
     fn new(pe: &Tester<impl Shmem>) -> Result<Self> {
+        Self::of(pe, ("kernels.cu", SOURCE), &[], &[])
+    }
+
+    pub fn of(
+        pe: &Tester<impl Shmem>,
+        (name, source): (&str, &str),
+        options: &[&str],
+        kernels: &[&str],
+    ) -> Result<Self> {
         // SAFETY: the source is ours.
-        let module = unsafe { pe.compile("kernels.cu", SOURCE, &[]) }?;
+        let module = unsafe { pe.compile_named(name, source, options, kernels) }?;
         // A first compilation takes long, and on a GPU no PE may load while a peer's kernel waits for it.
         pe.world_barrier()?;
         Ok(Self { module, stream: pe.stream()? })
@@ -65,7 +74,7 @@ impl Runner {
 
     /// Returns once the kernel's work has landed, on every PE.
     #[track_caller]
-    fn run(
+    pub fn run(
         &self,
         pe: &Tester<impl Shmem>,
         name: &str,
@@ -304,8 +313,8 @@ fn a_compile_error_has_the_line(pe: &Tester<impl Shmem>) -> Result<()> {
         unsafe { pe.compile("mine.cu", &source, &[]) }
     };
     refused!(pe, compile("misspelt(p)"), Error::Compile { .. }, "mine.cu", "4321", "misspelt");
-    let collective = compile("anyshmem::all_to_all_block(p, p, 1)");
-    refused!(pe, collective, Error::Compile { .. }, "4321", "PeStream::all_to_all");
+    let bitwise = compile("anyshmem::atomic_or((float*)p, 1, 0)");
+    refused!(pe, bitwise, Error::Compile { .. }, "4321", "a float can only");
     pe.world_barrier()
 }
 

@@ -17,6 +17,7 @@ mod ordinary;
 mod ordinary_transfers;
 mod reductions;
 mod refusals;
+mod scoped_kernels;
 mod signals;
 mod sized;
 mod streams;
@@ -60,6 +61,7 @@ pub(crate) fn all<B: Shmem>() -> Vec<Case<B>> {
         world::cases,
         limits::cases,
         kernels::cases,
+        scoped_kernels::cases,
         failures::cases,
     ];
     modules.into_iter().flat_map(|cases| cases()).collect()

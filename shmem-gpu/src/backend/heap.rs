@@ -1,15 +1,18 @@
 //! Symmetric segments from the vendor, and private memory from the driver.
 
 use std::any::Any;
+use std::mem::offset_of;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use shmem_api::backend::{Event, PrivateMemory, Site};
+use shmem_api::internal::Wire;
 use shmem_api::{Error, Operation, Result, SymmetricAlloc};
 
 use super::Gpu;
 use super::drain::DeviceDrain;
+use crate::kernels::Control;
 
 pub(super) struct Heap(pub Arc<Gpu>);
 
@@ -35,6 +38,12 @@ unsafe impl SymmetricAlloc for Heap {
                 return Err(Error::Vendor { call: "malloc", message });
             }
         }
+        drop(library);
+        let word = offset_of!(Control, heap_bytes);
+        // SAFETY: the word lies in the control block.
+        unsafe {
+            health.publish(word, health.peek(context.rank, word)?.max((offset + bytes) as u64))
+        }?;
         Ok(Some(offset))
     }
 

@@ -1,36 +1,43 @@
 //! The program's own kernels: loading their modules, and launching them.
 
+use std::collections::BTreeMap;
 use std::ffi::{CString, c_void};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use shmem_api::backend::{Argument, Code, Kernel, Module};
+use shmem_api::backend::{Argument, Code, Kernel, Module, Scope};
 use shmem_api::{Grid, Operation, Result};
 
 use super::Gpu;
 use super::stream::own;
-use crate::vendor::{KernelFacts, RawModule, RawStream};
+use crate::layout::VENDOR_TEAMS;
+use crate::modules::Registered;
+use crate::vendor::{KernelFacts, Program, RawModule, RawStream};
 
 /// # Safety
 /// As for [`Shmem::load`](shmem_api::Shmem::load).
 pub(super) unsafe fn load(gpu: &Arc<Gpu>, code: &Code) -> Result<Arc<dyn Module>> {
     let Gpu { context, modules, one_sided, .. } = &**gpu;
+    let mut symbols = BTreeMap::new();
     // SAFETY: the caller vouches for the code.
-    let raw = unsafe {
+    let module = unsafe {
         match *code {
-            Code::Source { name, text, options, .. } => {
+            Code::Source { name, text, options, kernels, .. } => {
                 let (builder, is_linked) = (modules.builder()?, !context.topology().has_atomics);
                 if is_linked {
                     one_sided.linked(Operation::Kernel)?;
                 }
-                modules.load_image(&builder.program(name, text, options, is_linked)?)?
+                let program = Program { options, kernels, ..Program::plain(name, text) };
+                let (image, lowered) = builder.program(&program, is_linked)?;
+                symbols.extend(kernels.iter().map(|&name| name.into()).zip(lowered));
+                modules.load_image(&image)?
             }
             Code::Image(image) => modules.load_image(image)?,
             Code::Loaded(raw) => modules.register(RawModule(raw.expose_provenance()))?,
             _ => return Err(context.unsupported(Operation::Kernel, "this version lacks that form")),
         }
     };
-    Ok(Arc::new(GpuModule { gpu: gpu.clone(), raw }))
+    Ok(Arc::new(GpuModule { gpu: gpu.clone(), module, symbols }))
 }
 
 /// # Safety
@@ -47,12 +54,17 @@ pub(super) unsafe fn launch(
     // The driver reads each parameter through a pointer, and may take that to be aligned.
     let (mut packed, mut starts) = (Vec::<u128>::new(), Vec::with_capacity(arguments.len()));
     for argument in arguments {
-        let address;
+        let (address, handle);
         let bytes = match *argument {
             Argument::Value(bytes) => bytes,
             Argument::Pointer(place) => {
                 address = gpu.context.address(place).ok_or_else(unknown)?.to_ne_bytes();
                 &address
+            }
+            Argument::Team { slot, .. } => {
+                // The driver takes as many of these bytes as the parameter has.
+                handle = kernel.handle_to(slot, starts.len())?.to_le_bytes();
+                &handle
             }
             _ => return Err(unknown()),
         };
@@ -70,25 +82,53 @@ pub(super) unsafe fn launch(
 
 struct GpuModule {
     gpu: Arc<Gpu>,
-    raw: RawModule,
+    module: Registered,
+    /// By the C++ name.
+    symbols: BTreeMap<String, String>,
 }
 
 impl Module for GpuModule {
     fn kernel(&self, name: &str) -> Result<Option<Arc<dyn Kernel>>> {
         let _open = self.gpu.context.open()?;
-        let Ok(name) = CString::new(name) else { return Ok(None) };
+        let symbol = self.symbols.get(name).map_or(name, String::as_str);
+        let Ok(symbol) = CString::new(symbol) else { return Ok(None) };
         // SAFETY: the module stays loaded until the finish.
-        let facts = unsafe { self.gpu.modules.kernel(self.raw, name) }?;
-        let (gpu, last_asked) = (self.gpu.clone(), Mutex::default());
-        Ok(facts.map(|facts| Arc::new(GpuKernel { gpu, facts, last_asked }) as _))
+        let facts = unsafe { self.gpu.modules.kernel(self.module.raw, symbol) }?;
+        let (gpu, has_header, last_asked) =
+            (self.gpu.clone(), self.module.has_header, Mutex::default());
+        Ok(facts.map(|facts| Arc::new(GpuKernel { gpu, facts, has_header, last_asked }) as _))
     }
 }
 
 struct GpuKernel {
     gpu: Arc<Gpu>,
     facts: KernelFacts,
+    has_header: bool,
     /// A block's threads and shared memory, and how many such blocks fit on a multiprocessor.
     last_asked: Mutex<((usize, usize), usize)>,
+}
+
+impl GpuKernel {
+    /// Ours if the module includes our header and that parameter can take it, and otherwise the vendor's.
+    fn handle_to(&self, slot: usize, parameter: usize) -> Result<isize> {
+        let is_nvshmems =
+            self.parameter_sizes().is_some_and(|it| it[parameter] == size_of::<i32>());
+        let context = &self.gpu.context;
+        let team = context.teams.get(slot)?;
+        match team.vendor {
+            _ if self.has_header && !is_nvshmems => Ok(team.scratch.kernel_team as isize),
+            _ if slot == Scope::World as usize => Ok(context.library()?.world().0),
+            Some(vendor) => Ok(vendor.raw.0),
+            None => {
+                let reason = format!(
+                    "the kernel takes the vendor's teams, which has none for PEs {:?}; use one of the \
+                     first {VENDOR_TEAMS} splits under SHMEM_COLLECTIVES=vendor, or take an anyshmem::Team",
+                    team.members
+                );
+                Err(context.unsupported(Operation::Kernel, reason))
+            }
+        }
+    }
 }
 
 impl Kernel for GpuKernel {

@@ -137,6 +137,7 @@ fn write_control_block(health: &Health) -> Result<(SyncArea, Rendezvous)> {
         longest_hold: context.ticks(LONGEST_HOLD),
         rank: context.rank,
         n_pes: context.bases.len(),
+        heap_bytes: context.layout.bytes,
         ..Control::zeroed()
     };
     let bases: Vec<_> = context.bases.iter().map(|base| base.unwrap_or(0)).collect();

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytemuck::Zeroable;
 use parking_lot::Mutex;
 use shmem_api::backend::{Scope, Signature, Site};
 use shmem_api::internal::{SyncArea, TeamTimeout, Wire, check_slot};
@@ -12,6 +13,7 @@ use shmem_api::{DType, ReduceOp, Result, Team};
 
 use super::Gpu;
 use crate::device::{TeamState, VendorTeam};
+use crate::kernels::KernelTeam;
 use crate::layout::VENDOR_TEAMS;
 use crate::vendor::RawTeam;
 
@@ -64,16 +66,19 @@ impl GpuTeam {
         let Gpu { context, health, .. } = &**gpu;
         let (scratch, timeout) = (context.layout.slot(slot, members.len()), TeamTimeout::default());
         let (channel, (offset, capacity)) = (scratch.channel.start, scratch.sync_area);
+        let rank = members.iter().position(|&pe| pe == context.rank).expect("this PE is a member");
+        let (size, list) = (members.len(), context.base + scratch.members);
+        let for_kernels = KernelTeam { rank, size, members: list, ..Zeroable::zeroed() };
         // SAFETY: all of this lies in the slot.
         let sync_area = unsafe {
             health.host.clear(context.base + channel, scratch.staging.start - channel)?;
             health.publish(scratch.timeout(), context.ticks(health.timeout))?;
             health.post(scratch.members, bytemuck::cast_slice(&members))?;
+            health.post(scratch.kernel_team, bytemuck::bytes_of(&for_kernels))?;
             sync_area
                 .map_or_else(|| SyncArea::new(&**health, offset, capacity), Ok)?
                 .within(&timeout)
         };
-        let rank = members.iter().position(|&pe| pe == context.rank).expect("this PE is a member");
         let base_of = |&pe: &usize| context.bases[pe].expect("a direct team's members are mapped");
         let bases = (context.topology().can_be_direct(&members))
             .then(|| array::from_fn(|rank| members.get(rank).map_or(0, base_of)));

@@ -69,13 +69,19 @@ pub(crate) fn defines(values: impl IntoIterator<Item = (impl AsRef<str>, usize)>
     lines.map(|(name, value)| format!("#define {name} {value}\n")).collect()
 }
 
+// In the order of the device header's `AtomicOp`, after its `Fetch`.
 codes!(AtomicCode {
-    Add = "ATOMIC_ADD",
     Set = "ATOMIC_SET",
     CompareSwap = "ATOMIC_COMPARE_SWAP",
+    Add = "ATOMIC_ADD",
     And = "ATOMIC_AND",
     Or = "ATOMIC_OR",
     Xor = "ATOMIC_XOR",
+    Min = "ATOMIC_MIN",
+    Max = "ATOMIC_MAX",
+    SignedMin = "ATOMIC_SIGNED_MIN",
+    SignedMax = "ATOMIC_SIGNED_MAX",
+    FloatAdd = "ATOMIC_FLOAT_ADD",
 });
 
 codes!(ErrorCode {
@@ -129,6 +135,8 @@ shared_structs! {
         /// The launch that last held its stream.
         holder,
         page as "ErrorPage*", timeout: u64, longest_hold: u64, rank, n_pes,
+        /// How far past this block all memory is symmetric.
+        heap_bytes,
     }
     /// One for each team, in whole launches.
     Turns {
@@ -140,7 +148,14 @@ shared_structs! {
         flags as "const u64*", flag_count, flag_value,
     }
     /// What a module of the program's knows of its PE.
-    ModuleContext { control as "Control*", rank, n_pes, atomics }
+    ModuleContext { control as "Control*", rank, n_pes, atomics, world }
+    /// What the program's kernels know of a team. Its heap offset is their handle to it.
+    KernelTeam {
+        rank, size, members as "const u64*",
+        /// How many syncs they have entered, and a signal for each round of one.
+        epoch, rounds: [u64; 28],
+    }
 }
 
 const _: () = assert!(size_of::<Turns>() == crate::layout::TURNS_BYTES);
+const _: () = assert!(size_of::<KernelTeam>() == crate::layout::KERNEL_TEAM_BYTES);

@@ -4,11 +4,10 @@
 // unmapped peers, and does all atomics and signals, because a GPU's are not atomic with a network's.
 
 // The host fills it once the module is loaded.
-extern "C" { __device__ ModuleContext anyshmem_context; }
+extern "C" { __constant__ ModuleContext anyshmem_context; }
 
 INLINE Control* control() { return anyshmem_context.control; }
-INLINE u32 block_thread() { return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x; }
-INLINE u32 block_threads() { return blockDim.x * blockDim.y * blockDim.z; }
+INLINE KernelTeam* team_at(u32 handle) { return (KernelTeam*)((u8*)control() + handle); }
 
 // Ends a thread whose world has failed.
 INLINE void give_up() {
@@ -27,7 +26,7 @@ INLINE void check_rank(int pe, Line at) {
 
 // Where `pe`'s copy is, or zero.
 INLINE u64 mapped(const void* mine, int pe) {
-  u64 base = ((const u64*)((u8*)control() + CONTROL_BASES))[pe];
+  u64 base = __ldg((const u64*)((u8*)control() + CONTROL_BASES) + pe);
   return base ? base + ((u64)mine - (u64)control()) : 0;
 }
 
@@ -38,83 +37,139 @@ INLINE void begin_update() {
   order_accesses();
 }
 
-INLINE bool holds(u64 found, Cmp cmp, u64 value) {
-  switch (cmp) {
-    case Cmp::Eq: return found == value;
-    case Cmp::Ne: return found != value;
-    case Cmp::Gt: return found > value;
-    case Cmp::Ge: return found >= value;
-    case Cmp::Lt: return found < value;
-    default: return found <= value;
+// Reads the word into `found`. With the sign bit flipped, signed integers compare as unsigned ones.
+INLINE bool is_met(const Condition& condition, u64& found) {
+  found = condition.width == 4 ? poll((const u32*)condition.word) : poll((const u64*)condition.word);
+  const u64 sign = (u64)condition.is_signed << (8 * condition.width - 1), left = found ^ sign, right = condition.value ^ sign;
+  switch (condition.cmp) {
+    case Cmp::Eq: return left == right;
+    case Cmp::Ne: return left != right;
+    case Cmp::Gt: return left > right;
+    case Cmp::Ge: return left >= right;
+    case Cmp::Lt: return left < right;
+    default: return left <= right;
   }
 }
 
+INLINE void acquire(const void* word) {
+  acquire_polled();
+  if constexpr (IS_LINKED) anyshmem_vendor_acquire(word);
+}
+
 // False if the world has failed. A timeout is reported as `code`.
-INLINE bool spin(const void* word, int width, Cmp cmp, u64 value, u64& found, u64 code, Details details) {
-  for (Deadline deadline(control());;) {
-    found = width == 4 ? poll((const u32*)word) : poll((const u64*)word);
-    if (holds(found, cmp, value)) break;
+template <class IsOver> INLINE bool spin(u64 code, Details details, IsOver is_over) {
+  for (Deadline deadline(control()); !is_over();) {
     if (!deadline.is_over()) continue;
     if (deadline.verdict == TIMED_OUT) fail(control(), code, details, nullptr, 0);
     return false;
   }
-  acquire_polled();
-  if constexpr (IS_LINKED) anyshmem_vendor_acquire(word);
-  return true;
+  return acquire(control()), true;
 }
 
-INLINE bool await(const void* word, int width, Cmp cmp, u64 value, u64& found, Line at) {
-  return spin(word, width, cmp, value, found, ERROR_KERNEL_WAIT, {{(u64)at.number, (u64)word - (u64)control(), (u64)cmp, value}});
-}
-
-INLINE int atomic_code(AtomicOp op) {
-  switch (op) {
-    case AtomicOp::Set: return ATOMIC_SET;
-    case AtomicOp::CompareSwap: return ATOMIC_COMPARE_SWAP;
-    case AtomicOp::And: return ATOMIC_AND;
-    case AtomicOp::Or: return ATOMIC_OR;
-    case AtomicOp::Xor: return ATOMIC_XOR;
-    default: return ATOMIC_ADD;
-  }
-}
-
-template <class T> INLINE T apply(T* word, AtomicOp op, T operand, T expected) {
-  switch (op) {
-    case AtomicOp::Set: return atomicExch_system(word, operand);
-    case AtomicOp::CompareSwap: return atomicCAS_system(word, expected, operand);
-    case AtomicOp::And: return atomicAnd_system(word, operand);
-    case AtomicOp::Or: return atomicOr_system(word, operand);
-    case AtomicOp::Xor: return atomicXor_system(word, operand);
-    default: return atomicAdd_system(word, operand);
-  }
+INLINE Details details_of(const Condition& condition, Line at) {
+  return {{(u64)at.number, (u64)condition.word - (u64)control(), (u64)condition.cmp, condition.value}};
 }
 
 INLINE bool has_signal_adds() { return !IS_LINKED || anyshmem_context.atomics != ATOMICS_NONE; }
 
 INLINE void update_signal(u64* signal, SignalOp op, u64 value, int pe) {
   if constexpr (IS_LINKED) anyshmem_vendor_signal(signal, op == SignalOp::Add, value, pe);
-  else apply<u64>((u64*)mapped(signal, pe), op == SignalOp::Add ? AtomicOp::Add : AtomicOp::Set, value, 0);
+  else apply_atomic(mapped(signal, pe), 8, op == SignalOp::Add ? ATOMIC_ADD : ATOMIC_SET, value, 0);
 }
 
-// A dissemination barrier: in each round, tell the PE at twice the last distance, and hear from the one as
+// A dissemination barrier: in each round, tell the member at twice the last distance, and hear from the one as
 // far behind. The epoch lives in memory, so that a graph can replay.
-INLINE bool sync_world(Line at) {
-  u64 *words = (u64*)((u8*)control() + KERNEL_SYNC), epoch = ++words[0], found;
-  u64 rank = anyshmem_context.rank, n_pes = anyshmem_context.n_pes;
-  for (u64 round = 1, distance = 1; distance < n_pes; round++, distance *= 2) {
+INLINE bool sync_members(KernelTeam* team, Line at) {
+  const u64 epoch = ++team->epoch, rank = team->rank, size = team->size;
+  for (u64 *word = team->rounds, distance = 1, found; distance < size; word++, distance *= 2) {
     if (has_failed(control())) return false;
     order_accesses();
     // A network may reorder two sets. Without one, the word's only writer can store to it.
-    bool adds = has_signal_adds();
-    update_signal(words + round, adds ? SignalOp::Add : SignalOp::Set, adds ? 1 : epoch, (rank + distance) % n_pes);
-    Details details = {{(u64)at.number, (rank + n_pes - distance) % n_pes}};
-    if (!spin(words + round, 8, Cmp::Ge, epoch, found, ERROR_KERNEL_SYNC, details)) return false;
+    const bool adds = has_signal_adds();
+    update_signal(word, adds ? SignalOp::Add : SignalOp::Set, adds ? 1 : epoch, team->members[(rank + distance) % size]);
+    const Details details = {{(u64)at.number, team->members[(rank + size - distance) % size]}};
+    if (!spin(ERROR_KERNEL_SYNC, details, [&]() LARGE_LAMBDA { return is_met({word, 8, false, Cmp::Ge, epoch}, found); })) return false;
   }
   return true;
 }
 
+INLINE u64 load_value(u64 at, int width) {
+  if (width == 1) return *(volatile u8*)at;
+  if (width == 2) return *(volatile u16*)at;
+  if (width == 4) return *(volatile u32*)at;
+  return *(volatile u64*)at;
+}
+
+INLINE void store_value(u64 at, int width, u64 bits) {
+  if (width == 1) *(volatile u8*)at = bits;
+  else if (width == 2) *(volatile u16*)at = bits;
+  else if (width == 4) *(volatile u32*)at = bits;
+  else *(volatile u64*)at = bits;
+}
+
+// With a unit or two for each thread, lining the ends up would cost more than it saves. AMD's compiler
+// stops inlining in a kernel that has many branches, so there one way must do.
+INLINE void copy_by(Scope scope, u64 dst, u64 src, u64 bytes) {
+  const u32 thread = thread_in(scope), threads = threads_in(scope);
+#ifdef IS_HIP
+  copy_bytes(dst, src, bytes, thread, threads);
+#else
+  if (bytes > ((dst | src | bytes) % 16 ? 16 : 48) * threads) return copy_bytes(dst, src, bytes, thread, threads);
+  with_widest(dst | src | bytes, [&](auto unit) LARGE_LAMBDA {
+    typedef decltype(unit) Unit;
+#pragma unroll 1
+    for (u32 at = thread * sizeof unit; at < (u32)bytes; at += threads * sizeof unit) *(Unit*)(dst + at) = *(const Unit*)(src + at);
+  });
+#endif
+}
+
+// A network reaches only symmetric memory. Other memory passes a value at a time, in the calls' arguments.
+template <bool IS_GET> INLINE void move_by_vendor(Scope scope, void* dst, const void* src, u64 bytes, bool is_blocking, int pe) {
+  if ((u64)(IS_GET ? dst : src) - (u64)control() >= control()->heap_bytes) {
+    const u64 sizes = (u64)dst | (u64)src | bytes | 8, width = sizes & (0 - sizes);
+    for (u64 at = thread_in(scope) * width; at < bytes; at += threads_in(scope) * width) {
+      if (IS_GET) store_value((u64)dst + at, width, anyshmem_vendor_get_value((const u8*)src + at, width, pe));
+      else anyshmem_vendor_put_value((u8*)dst + at, width, load_value((u64)src + at, width), pe);
+    }
+  } else if (scope == Scope::Block) {
+    IS_GET ? anyshmem_vendor_get(dst, src, bytes, is_blocking, pe) : anyshmem_vendor_put(dst, src, bytes, is_blocking, pe);
+  } else if (scope == Scope::Warp && threads_in(scope) == warp_width()) {
+    IS_GET ? anyshmem_vendor_warp_get(dst, src, bytes, is_blocking, pe) : anyshmem_vendor_warp_put(dst, src, bytes, is_blocking, pe);
+  } else if (thread_in(scope) == 0) {
+    IS_GET ? anyshmem_vendor_thread_get(dst, src, bytes, is_blocking, pe) : anyshmem_vendor_thread_put(dst, src, bytes, is_blocking, pe);
+  }
+}
+
+// The runs from `first` on, `step` apart.
+template <bool IS_GET> INLINE void move_runs(Scope scope, const Transfer& transfer, u64 first, u64 step, int pe) {
+  const Strides& strides = transfer.strides;
+  for (u64 run = first; run < strides.count; run += step) {
+    u8 *dst = (u8*)transfer.dst + run * strides.dst, *src = (u8*)transfer.src + run * strides.src;
+    if (u64 theirs = mapped(IS_GET ? src : dst, pe)) copy_by(scope, IS_GET ? (u64)dst : theirs, IS_GET ? theirs : (u64)src, strides.len);
+    else if constexpr (IS_LINKED) if (strides.len) move_by_vendor<IS_GET>(scope, dst, src, strides.len, transfer.is_blocking, pe);
+  }
+}
+
+// Threads share a long run, and take short ones whole.
+template <bool IS_GET> INLINE void move(Scope scope, const Transfer& transfer, int pe, Line at) {
+  constexpr u64 SHORT_RUN = 64;
+  meet(scope);
+  check_rank(pe, at);
+  if (transfer.strides.count <= 1 || transfer.strides.len > SHORT_RUN) move_runs<IS_GET>(scope, transfer, 0, 1, pe);
+  else move_runs<IS_GET>(Scope::Thread, transfer, thread_in(scope), threads_in(scope), pe);
+  meet(scope);
+}
+
 namespace gpu {
 
+using detail::thread_in;
+using detail::threads_in;
+
+INLINE const void* heap() { return control(); }
+INLINE u32 world() { return anyshmem_context.world; }
+INLINE int team_rank(u32 team) { return team_at(team)->rank; }
+INLINE int team_size(u32 team) { return team_at(team)->size; }
+INLINE int team_member(u32 team, int rank) { return team_at(team)->members[rank]; }
 INLINE int my_pe() { return anyshmem_context.rank; }
 INLINE int n_pes() { return anyshmem_context.n_pes; }
 
@@ -134,49 +189,33 @@ INLINE u16 float_to_f16(float value) {
   return narrowed.bits;
 }
 
-INLINE void put(void* dst, const void* src, u64 bytes, int pe, Line at) {
-  check_rank(pe, at);
-  if (u64 theirs = mapped(dst, pe)) copy_bytes(theirs, (u64)src, bytes, block_thread(), block_threads());
-  else if constexpr (IS_LINKED) if (bytes) anyshmem_vendor_put(dst, src, bytes, pe);
-}
-
-INLINE void get(void* dst, const void* src, u64 bytes, int pe, bool is_blocking, Line at) {
-  check_rank(pe, at);
-  if (u64 theirs = mapped(src, pe)) copy_bytes((u64)dst, theirs, bytes, block_thread(), block_threads());
-  else if constexpr (IS_LINKED) if (bytes) anyshmem_vendor_get(dst, src, bytes, is_blocking, pe);
-}
+INLINE void put(Scope scope, Transfer transfer, int pe, Line at) { move<false>(scope, transfer, pe, at); }
+INLINE void get(Scope scope, Transfer transfer, int pe, Line at) { move<true>(scope, transfer, pe, at); }
 
 INLINE void put_value(void* dst, int width, u64 bits, int pe, Line at) {
   check_rank(pe, at);
-  if (u64 theirs = mapped(dst, pe)) {
-    if (width == 1) *(volatile u8*)theirs = bits;
-    else if (width == 2) *(volatile u16*)theirs = bits;
-    else if (width == 4) *(volatile u32*)theirs = bits;
-    else *(volatile u64*)theirs = bits;
-  } else if constexpr (IS_LINKED) {
-    anyshmem_vendor_put_value(dst, width, bits, pe);
-  }
+  if (u64 theirs = mapped(dst, pe)) store_value(theirs, width, bits);
+  else if constexpr (IS_LINKED) anyshmem_vendor_put_value(dst, width, bits, pe);
 }
 
 INLINE u64 get_value(const void* src, int width, int pe, Line at) {
   check_rank(pe, at);
   u64 theirs = mapped(src, pe);
   if constexpr (IS_LINKED) if (!theirs) return anyshmem_vendor_get_value(src, width, pe);
-  if (width == 1) return *(volatile u8*)theirs;
-  if (width == 2) return *(volatile u16*)theirs;
-  if (width == 4) return *(volatile u32*)theirs;
-  return *(volatile u64*)theirs;
+  return load_value(theirs, width);
 }
 
-INLINE void fence(Line) {
-  order_accesses();
-  if constexpr (IS_LINKED) anyshmem_vendor_quiet();
+template <bool COMPLETES> INLINE void order_calls(Scope scope) {
+  meet(scope);
+  if (thread_in(scope) == 0) {
+    COMPLETES ? system_fence() : order_accesses();
+    if constexpr (IS_LINKED) anyshmem_vendor_quiet();
+  }
+  meet(scope);
 }
 
-INLINE void quiet(Line) {
-  system_fence();
-  if constexpr (IS_LINKED) anyshmem_vendor_quiet();
-}
+INLINE void fence(Scope scope, Line) { order_calls<false>(scope); }
+INLINE void quiet(Scope scope, Line) { order_calls<true>(scope); }
 
 INLINE void signal(void* word, SignalOp op, u64 value, int pe, Line at) {
   check_rank(pe, at);
@@ -185,53 +224,76 @@ INLINE void signal(void* word, SignalOp op, u64 value, int pe, Line at) {
   update_signal((u64*)word, op, value, pe);
 }
 
-// NVSHMEM's own put-with-signal has a uint64_t in its mangled name, which NVRTC spells differently.
-INLINE void put_signal(void* dst, const void* src, u64 bytes, void* word, SignalOp op, u64 value, int pe, Line at) {
-  put(dst, src, bytes, pe, at);
-  block_barrier();
-  if (block_thread() != 0) return;
-  if constexpr (IS_LINKED) if (!mapped(dst, pe)) anyshmem_vendor_fence();
-  signal(word, op, value, pe, at);
+INLINE void put_signal(Scope scope, Transfer transfer, void* word, SignalOp op, u64 value, int pe, Line at) {
+  put(scope, transfer, pe, at);
+  if (thread_in(scope) == 0) {
+    if constexpr (IS_LINKED) if (!mapped(word, pe)) anyshmem_vendor_fence();
+    signal(word, op, value, pe, at);
+  }
+  meet(scope);
 }
 
 INLINE u64 atomic(void* word, int width, AtomicOp op, u64 operand, u64 expected, bool fetches, int pe, Line at) {
+  static_assert((int)AtomicOp::Set == ATOMIC_SET + 1 && (int)AtomicOp::FloatAdd == ATOMIC_FLOAT_ADD + 1);
+  const int code = op == AtomicOp::Fetch ? ATOMIC_ADD : (int)op - 1;
   check_rank(pe, at);
   begin_update();
   u64 old;
   if constexpr (IS_LINKED) {
     u64 needed = op == AtomicOp::Add && width == 8 && !fetches ? ATOMICS_ADDS : ATOMICS_ALL;
     if (anyshmem_context.atomics < needed) refuse(has_signal_adds() ? ERROR_KERNEL_ATOMIC : ERROR_KERNEL_ADD, pe, at);
-    old = anyshmem_vendor_atomic(word, width, atomic_code(op), operand, expected, fetches, pe);
+    old = vendor_atomic(word, width, code, operand, expected, fetches, pe);
     if (fetches) anyshmem_vendor_acquire(word);
-  } else if (width == 4) {
-    old = apply<u32>((u32*)mapped(word, pe), op, operand, expected);
   } else {
-    old = apply<u64>((u64*)mapped(word, pe), op, operand, expected);
+    old = apply_atomic(mapped(word, pe), width, code, operand, expected);
   }
   if (fetches) order_accesses();
   return old;
 }
 
-INLINE u64 wait(const void* word, int width, Cmp cmp, u64 value, Line at) {
-  u64 found;
-  if (!await(word, width, cmp, value, found, at)) give_up();
+// These two end a program's own loop once the world has failed.
+INLINE bool test(Condition condition, Line) {
+  if (u64 found; is_met(condition, found)) return acquire(condition.word), true;
+  if (has_failed(control())) give_up();
+  return false;
+}
+
+template <class Word> INLINE Word load_acquire(const Word* flag) {
+  const u64 culprit = load_relaxed(&control()->culprit);
+  const Word found = poll(flag);
+  acquire_polled();
+  if (culprit && has_failed(control())) give_up();
   return found;
 }
 
-INLINE u64 wait_block(const void* word, int width, Cmp cmp, u64 value, Line at) {
-  __shared__ u64 shared;
+template <class Word> INLINE void store_release(Word* flag, Word value) { begin_update(), store_value((u64)flag, sizeof value, value); }
+
+INLINE u64 wait(Scope scope, Condition condition, Line at) {
+  __shared__ u64 of_block;
   u64 found = 0;
-  bool failed = block_thread() == 0 && !await(word, width, cmp, value, found, at);
-  if (block_thread() == 0) shared = found;
-  if (failed) hold_stream(control());
-  if (block_any(failed)) end_thread();
-  return shared;
+  by_first(scope, control(), [&]() LARGE_LAMBDA {
+    const bool is_over = spin(ERROR_KERNEL_WAIT, details_of(condition, at), [&]() LARGE_LAMBDA { return is_met(condition, found); });
+    if (scope == Scope::Block) of_block = found;
+    return is_over;
+  });
+  return scope == Scope::Block ? of_block : scope == Scope::Warp ? of_first_lane(found) : found;
 }
 
-INLINE void sync(Line at) {
-  bool failed = block_thread() == 0 && !sync_world(at);
-  if (failed) hold_stream(control());
-  if (block_any(failed)) end_thread();
+template <class Conditions> INLINE u64 wait_any(u64 count, Conditions conditions, Line at) {
+  u64 index = 0, found;
+  while (!conditions(index).word) index++;
+  auto is_any_met = [&]() LARGE_LAMBDA {
+    for (index = 0; index < count; index++) {
+      if (conditions(index).word && is_met(conditions(index), found)) return true;
+    }
+    return false;
+  };
+  if (!spin(ERROR_KERNEL_WAIT, details_of(conditions(index), at), is_any_met)) give_up();
+  return index;
+}
+
+INLINE void sync(Scope scope, u32 team, u64, Line at) {
+  by_first(scope, control(), [&]() LARGE_LAMBDA { return sync_members(team_at(team), at); });
 }
 
 }  // namespace gpu

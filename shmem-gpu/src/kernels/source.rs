@@ -6,7 +6,7 @@ use shmem_api::internal::code_of;
 use shmem_api::{DType, ReduceOp};
 
 use super::abi::*;
-use crate::layout::{CONTROL_BASES, KERNEL_SYNC};
+use crate::layout::CONTROL_BASES;
 use crate::vendor::Atomics;
 
 const VENDOR_DECLARATIONS: &str = include_str!("vendor.cuh");
@@ -24,17 +24,17 @@ pub fn vendor_shim(backend: &str) -> String {
 
 /// What comes before those of our kernels that call the vendor.
 pub(super) fn linked_prelude(definitions: &str) -> String {
-    [&prelude(), VENDOR_DECLARATIONS, definitions].concat()
+    [&prelude(), VENDOR_DECLARATIONS, definitions, include_str!("vendor_atomics.cuh")].concat()
 }
 
 /// The header that `anyshmem.cuh` includes. It calls the vendor if there are `definitions`.
 pub(super) fn primitives(definitions: Option<&str>) -> String {
     let body = [
-        &prelude(),
+        &linked_prelude(definitions.unwrap_or_default()),
         &ModuleContext::cpp(),
+        &KernelTeam::cpp(),
         &format!("constexpr bool IS_LINKED = {};\n", definitions.is_some()),
-        VENDOR_DECLARATIONS,
-        definitions.unwrap_or_default(),
+        include_str!("scopes.cuh"),
         include_str!("primitives.cuh"),
     ]
     .concat();
@@ -63,7 +63,6 @@ pub(crate) fn prelude() -> String {
             ("THREADS", THREADS),
             ("SIGNATURE_WORDS", SIGNATURE_WORDS),
             ("CONTROL_BASES", CONTROL_BASES),
-            ("KERNEL_SYNC", KERNEL_SYNC),
             ("ATOMICS_NONE", Atomics::None as usize),
             ("ATOMICS_ADDS", Atomics::Adds as usize),
             ("ATOMICS_ALL", Atomics::All as usize),
@@ -81,6 +80,14 @@ pub(crate) fn prelude() -> String {
         &Control::cpp(),
         include_str!("failure.cuh"),
         include_str!("copy.cuh"),
+        include_str!("atomics.cuh"),
     ]
     .concat()
+}
+
+/// The C library's headers, which sources for nvcc and hipcc include. A run-time compiler has built in what a
+/// kernel needs of them.
+pub fn c_headers<'a>() -> impl Iterator<Item = &'a str> {
+    "assert.h cassert cmath cstdint cstdio cstdlib cstring math.h stdint.h stdio.h stdlib.h string.h"
+        .split(' ')
 }

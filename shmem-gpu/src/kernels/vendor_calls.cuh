@@ -1,14 +1,19 @@
 // Defines most of vendor.cuh. Both vendors follow OpenSHMEM's names, so a backend only says how to spell
-// one, by THREAD_CALL and BLOCK_CALL, and adds the signal and the acquire.
+// one, by THREAD_CALL, WARP_CALL and BLOCK_CALL, and adds the signal and the acquire.
 //
 // Words are `uint` and `ulonglong`: NVSHMEM 3.4 does some atomics on `long` and `ulong` with 32 bits.
 
-VENDOR void anyshmem_vendor_put(void* dst, const void* src, u64 bytes, int pe) { BLOCK_CALL(putmem)(dst, src, bytes, pe); }
-
-VENDOR void anyshmem_vendor_get(void* dst, const void* src, u64 bytes, bool is_blocking, int pe) {
-  if (is_blocking) BLOCK_CALL(getmem)(dst, src, bytes, pe);
-  else BLOCK_CALL(getmem_nbi)(dst, src, bytes, pe);
-}
+#define VENDOR_TRANSFER(name, blocking, other)                                       \
+  VENDOR void name(void* dst, const void* src, u64 bytes, bool is_blocking, int pe) { \
+    if (is_blocking) blocking(dst, src, bytes, pe);                                  \
+    else other(dst, src, bytes, pe);                                                 \
+  }
+VENDOR_TRANSFER(anyshmem_vendor_put, BLOCK_CALL(putmem), BLOCK_CALL(putmem_nbi))
+VENDOR_TRANSFER(anyshmem_vendor_get, BLOCK_CALL(getmem), BLOCK_CALL(getmem_nbi))
+VENDOR_TRANSFER(anyshmem_vendor_warp_put, WARP_CALL(putmem), WARP_CALL(putmem_nbi))
+VENDOR_TRANSFER(anyshmem_vendor_warp_get, WARP_CALL(getmem), WARP_CALL(getmem_nbi))
+VENDOR_TRANSFER(anyshmem_vendor_thread_put, THREAD_CALL(putmem), THREAD_CALL(putmem_nbi))
+VENDOR_TRANSFER(anyshmem_vendor_thread_get, THREAD_CALL(getmem), THREAD_CALL(getmem_nbi))
 
 VENDOR void anyshmem_vendor_put_value(void* dst, int width, u64 bits, int pe) {
   if (width == 1) THREAD_CALL(uchar_p)((unsigned char*)dst, bits, pe);

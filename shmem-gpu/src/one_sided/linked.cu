@@ -7,7 +7,7 @@ KERNEL anyshmem_atomic(UpdateArgs a) {
     return;
   }
   system_fence();
-  u64 old = anyshmem_vendor_atomic((void*)a.word, a.width, a.op, a.operand, a.expected, a.result != 0, a.pe);
+  u64 old = vendor_atomic((void*)a.word, a.width, a.op, a.operand, a.expected, a.result != 0, a.pe);
   if (!a.result) return;
   anyshmem_vendor_acquire((void*)a.word);
   if (a.width == 4) *(u32*)a.result = old;
@@ -24,7 +24,7 @@ KERNEL anyshmem_transfer_rows(TransferArgs a) {
   for (u64 row = blockIdx.x; row < a.rows; row += gridDim.x) {
     void *dst = (void*)(a.dst + row * a.dst_stride), *src = (void*)(a.src + row * a.src_stride);
     if (a.is_get) anyshmem_vendor_get(dst, src, a.bytes, true, a.pe);
-    else anyshmem_vendor_put(dst, src, a.bytes, a.pe);
+    else anyshmem_vendor_put(dst, src, a.bytes, true, a.pe);
   }
 }
 
@@ -49,7 +49,7 @@ KERNEL anyshmem_relay(RelayArgs a) {
     // The network is one of the slot's two users.
     block_barrier(), order_accesses(), block_barrier();
     if (a.is_get) copy_bytes(a.local + at, near, bytes, threadIdx.x, block_width());
-    else anyshmem_vendor_put((void*)(a.remote + at), (void*)near, bytes, a.pe);
+    else anyshmem_vendor_put((void*)(a.remote + at), (void*)near, bytes, true, a.pe);
     block_barrier();
   }
   if (threadIdx.x == 0) store_release(a.locks + slot, 0);

@@ -265,6 +265,7 @@ impl OneSided {
 
     /// The word is the peer's where atomics are direct, and this PE's own where they are the vendor's.
     fn update(&self, atomic: &Atomic) -> Result<UpdateArgs> {
+        use shmem_api::backend::Arithmetic::*;
         let refuse = |reason| self.context.unsupported(Operation::Atomic, reason);
         let (control, Atomic { pe, offset, width, .. }) = (self.context.base, *atomic);
         let theirs = self.context.bases[pe].filter(|_| self.context.topology().has_atomics);
@@ -276,6 +277,11 @@ impl OneSided {
             AtomicOp::And(value) => (AtomicCode::And, value, 0),
             AtomicOp::Or(value) => (AtomicCode::Or, value, 0),
             AtomicOp::Xor(value) => (AtomicCode::Xor, value, 0),
+            AtomicOp::Min(value) => (AtomicCode::Min, value, 0),
+            AtomicOp::Max(value) => (AtomicCode::Max, value, 0),
+            AtomicOp::Typed { op: AddF32 | AddF64, value, .. } => (AtomicCode::FloatAdd, value, 0),
+            AtomicOp::Typed { op: MinI32 | MinI64, value, .. } => (AtomicCode::SignedMin, value, 0),
+            AtomicOp::Typed { op: MaxI32 | MaxI64, value, .. } => (AtomicCode::SignedMax, value, 0),
             _ => return Err(refuse("this version does not know that operator")),
         };
         let (word, op) = (theirs.unwrap_or(control) + offset, op as usize);

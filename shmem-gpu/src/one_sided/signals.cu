@@ -5,22 +5,6 @@ KERNEL anyshmem_fence(u64) {
   if (threadIdx.x == 0) system_fence();
 }
 
-template <class T> INLINE void apply(const UpdateArgs& a) {
-  T *word = (T*)a.word, operand = a.operand, old;
-  switch (a.op) {
-    case ATOMIC_SET: old = atomicExch_system(word, operand); break;
-    case ATOMIC_COMPARE_SWAP: old = atomicCAS_system(word, (T)a.expected, operand); break;
-    case ATOMIC_AND: old = atomicAnd_system(word, operand); break;
-    case ATOMIC_OR: old = atomicOr_system(word, operand); break;
-    case ATOMIC_XOR: old = atomicXor_system(word, operand); break;
-    default: old = atomicAdd_system(word, operand); break;
-  }
-  if (a.result) {
-    system_fence();
-    *(T*)a.result = old;
-  }
-}
-
 // An atomic, after an optional short copy that it vouches for. One block runs it.
 KERNEL anyshmem_update(UpdateArgs a) {
   bool failed = threadIdx.x == 0 && has_failed(a.control);
@@ -29,8 +13,11 @@ KERNEL anyshmem_update(UpdateArgs a) {
   if (failed && a.result && !a.is_for_host) hold_stream(a.control);
   if (threadIdx.x != 0 || failed) return;
   system_fence();
-  if (a.width == 4) apply<u32>(a);
-  else apply<u64>(a);
+  const u64 old = apply_atomic(a.word, a.width, a.op, a.operand, a.expected);
+  if (!a.result) return;
+  system_fence();
+  if (a.width == 4) *(u32*)a.result = old;
+  else *(u64*)a.result = old;
 }
 
 // A signal meets the condition if `signal - low <= span` is `inside`, which covers all six comparisons.

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::Mutex;
 
 use anyhow::{Result, ensure};
-use shmem_gpu::internal::{Compiler, Program, VendorCalls};
+use shmem_gpu::internal::{Built, Compiler, Program, VendorCalls};
 
 use super::LLVM;
 use crate::audit::amdgcn;
@@ -35,12 +35,12 @@ impl Compiler for Audited<'_> {
         self.compiler.identity()
     }
 
-    fn build(&self, program: &Program) -> shmem_api::Result<(Vec<u8>, String)> {
-        let (image, log) = self.compiler.build(program)?;
-        let found = faults(&image).unwrap_or_else(|error| vec![format!("{error:#}")]);
+    fn build(&self, program: &Program) -> shmem_api::Result<Built> {
+        let built = self.compiler.build(program)?;
+        let found = faults(&built.image).unwrap_or_else(|error| vec![format!("{error:#}")]);
         let place = |fault| format!("{} from {}: {fault}", program.name, self.identity());
         self.faults.lock().expect("no thread panics").extend(found.iter().map(place));
-        Ok((image, log))
+        Ok(built)
     }
 
     fn vendor_calls(&self) -> shmem_api::Result<VendorCalls> {

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::Result;
 use shmem_api::Error;
-use shmem_gpu::internal::{Compiler, Program, VendorCalls};
+use shmem_gpu::internal::{Built, Compiler, Program, VendorCalls};
 
 use super::{LLVM, RUNTIME};
 use crate::hiprtc;
@@ -46,10 +46,15 @@ impl Compiler for Clang {
         format!("clang {LLVM} for {}", self.target)
     }
 
-    fn build(&self, program: &Program) -> shmem_api::Result<(Vec<u8>, String)> {
+    fn build(&self, program: &Program) -> shmem_api::Result<Built> {
+        // Taking a template's address instantiates it.
+        let uses = program.kernels.iter().enumerate();
+        let uses =
+            uses.map(|(index, name)| format!("\n__device__ void* use_{index} = (void*)&{name};"));
+        let source = program.source.to_owned() + &uses.collect::<String>();
         let run = || {
             let folder = tempfile::tempdir()?;
-            let files = [(program.name, program.source), ("built_ins.h", &self.built_ins)];
+            let files = [(program.name, &*source), ("built_ins.h", &self.built_ins)];
             for (name, text) in program.headers.iter().chain(&files) {
                 fs::write(folder.path().join(name), text)?;
             }
@@ -61,8 +66,10 @@ impl Compiler for Clang {
         };
         let output = run().map_err(Error::other)?;
         let message = String::from_utf8_lossy(&output.stderr).into();
+        // Nothing is launched, so those variables stand for the kernels.
+        let symbols = (0..program.kernels.len()).map(|index| format!("use_{index}")).collect();
         match output.status.success() {
-            true => Ok((output.stdout, message)),
+            true => Ok(Built { image: output.stdout, log: message, symbols }),
             false => Err(Error::Vendor { call: "clang", message }),
         }
     }

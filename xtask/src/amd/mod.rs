@@ -11,7 +11,7 @@ use std::sync::Mutex;
 
 use anyhow::{Result, ensure};
 use shmem_gpu::internal::rtc::Rtc;
-use shmem_gpu::internal::{Compiler, Program, source};
+use shmem_gpu::internal::{Built, Compiler, Program, source};
 
 use self::audited::Audited;
 use self::clang::Clang;
@@ -63,7 +63,7 @@ pub fn kernels() -> Result<()> {
     for hiprtc in [open("gfx90a:sramecc+:xnack-")?, open(GFX942)?] {
         for (name, source) in &sources {
             let audited = Audited { compiler: &hiprtc, faults };
-            let (image, log) = audited.build(&Program::plain(name, source))?;
+            let Built { image, log, .. } = audited.build(&Program::plain(name, source))?;
             if !log.is_empty() {
                 faults
                     .lock()
@@ -102,6 +102,6 @@ fn stand_in_bitcode(hiprtc: &Hiprtc, library: &Path, target: &str) -> Result<Vec
     unsafe {
         let handle = libloading::Library::new(library)?;
         let image = (*handle.get("hiprtcGetBitcodeSize")?, *handle.get("hiprtcGetBitcode")?);
-        Ok(Rtc { image, ..hiprtc.rtc() }.compile(&program)?.0)
+        Ok(Rtc { image, ..hiprtc.rtc() }.compile(&program)?.image)
     }
 }

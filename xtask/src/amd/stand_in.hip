@@ -17,9 +17,9 @@ extern "C" __global__ void rocshmem_stream_kernel() { ROCSHMEM_CTX_DEFAULT.calls
 
 static __device__ unsigned long long note(int pe) { return ROCSHMEM_CTX_DEFAULT.calls[pe]; }
 
-EXPORT void rocshmem_putmem_wg(void*, const void*, size_t, int pe) { note(pe); }
-EXPORT void rocshmem_getmem_wg(void*, const void*, size_t, int pe) { note(pe); }
-EXPORT void rocshmem_getmem_nbi_wg(void*, const void*, size_t, int pe) { note(pe); }
+#define TRANSFER(name) EXPORT void rocshmem_##name(void*, const void*, size_t, int pe) { note(pe); }
+#define TRANSFERS(name) TRANSFER(name) TRANSFER(name##_wave) TRANSFER(name##_wg)
+TRANSFERS(putmem) TRANSFERS(putmem_nbi) TRANSFERS(getmem) TRANSFERS(getmem_nbi)
 EXPORT void rocshmem_fence() { note(0); }
 EXPORT void rocshmem_quiet() { note(0); }
 

@@ -40,7 +40,8 @@ pub const HIPRTC: Table = Table {
     headers: &["hip/hiprtc.h"],
     functions: "
         hiprtcGetErrorString hiprtcCreateProgram hiprtcDestroyProgram hiprtcCompileProgram
-        hiprtcGetProgramLogSize hiprtcGetProgramLog hiprtcGetCodeSize hiprtcGetCode",
+        hiprtcGetProgramLogSize hiprtcGetProgramLog hiprtcGetCodeSize hiprtcGetCode
+        hiprtcAddNameExpression hiprtcGetLoweredName",
     constants: "",
     ..HIP
 };

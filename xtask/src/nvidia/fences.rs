@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use shmem_gpu::internal::{Builder, Compiler, Program, VendorCalls, source};
+use shmem_gpu::internal::{Builder, Built, Compiler, Program, VendorCalls, source};
 
 use crate::audit::conclude;
 use crate::audit::ptx::Rule::{self, Guarded, Sequence};
@@ -83,7 +83,7 @@ impl Compiler for Unlinked {
         self.0.identity()
     }
 
-    fn build(&self, program: &Program) -> shmem_api::Result<(Vec<u8>, String)> {
+    fn build(&self, program: &Program) -> shmem_api::Result<Built> {
         self.0.build(&Program { link: None, options: &["-rdc=true"], ..*program })
     }
 
@@ -97,8 +97,8 @@ pub fn audit(nvrtc: &Path) -> Result<()> {
     let compiler = &Unlinked(unsafe { Nvrtc::open(nvrtc, Target::Ptx(90)) }?);
     let (_folder, cache) = crate::programs::empty_cache()?;
     let builder = Builder { compiler, cache: &cache };
-    let header =
-        |is_linked| builder.program("fences.cu", include_str!("fences.cu"), &[], is_linked);
+    let probes = Program::plain("fences.cu", include_str!("fences.cu"));
+    let header = |is_linked| builder.program(&probes, is_linked).map(|(image, _)| image);
     let direct = source::unlinked(&[4]).into_iter().filter_map(|(name, source)| {
         let &(name, rules) = DIRECT.iter().find(|(audited, _)| *audited == name)?;
         Some(compiler.0.compile(name, &source).map(|image| (name, image, rules)))

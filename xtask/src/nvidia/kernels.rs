@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::thread;
 
 use anyhow::{Result, ensure};
-use shmem_gpu::internal::{Compiler, Program, source};
+use shmem_gpu::internal::{Built, Compiler, Program, source};
 
 use super::{OLDEST_NVSHMEM, RECENT_NVSHMEM, linking};
 use crate::nvrtc::{Nvrtc, Target};
@@ -18,7 +18,7 @@ pub fn kernels(check: bool) -> Result<()> {
     let compile = |library, target, name: &str, source: &str| {
         // SAFETY: the file comes from a pinned NVRTC wheel.
         let nvrtc = unsafe { Nvrtc::open(library, target) }?;
-        let (image, log) = nvrtc.build(&Program::plain(name, source))?;
+        let Built { image, log, .. } = nvrtc.build(&Program::plain(name, source))?;
         ensure!(log.is_empty(), "{} has warnings for {name}:\n{log}", nvrtc.identity());
         println!("{name}: {} bytes from {}", image.len(), nvrtc.identity());
         Ok(image)
@@ -57,6 +57,7 @@ fn check_programs([nvrtc_12, nvrtc_13]: &[PathBuf; 2]) -> Result<()> {
         let symbols = ["nvshmemi_device_state_d", "nvshmemi_device_lib_version_d"];
         let compiler = linking::compiler(nvrtc_13, package, 90)?;
         programs::check(&compiler, Some(&symbols), FATAL_WARNINGS)?;
+        linking::check_own_headers(&compiler)?;
         linking::check_blackwell(nvrtc_13, package)?;
     }
     Ok(())

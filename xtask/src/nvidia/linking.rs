@@ -1,9 +1,10 @@
 //! Links device calls with NVSHMEM's real archives, as the backend does at run time.
 
+use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use shmem_gpu::internal::{Builder, source};
+use shmem_gpu::internal::{Builder, Program, source};
 
 use crate::linker::Linker;
 use crate::nvrtc::{Nvrtc, Target};
@@ -20,6 +21,23 @@ pub fn compiler(nvrtc: &Path, nvshmem: Package, arch: i32) -> Result<Nvrtc> {
         let linker = Linker::open(&library, ("as pinned", &archive), include);
         Ok(Nvrtc::open(nvrtc, Target::Cubin(arch))?.with_linker(|_| linker))
     }
+}
+
+/// Builds sources that include NVSHMEM's own headers. The mock's tests build them too.
+pub fn check_own_headers(compiler: &Nvrtc) -> Result<()> {
+    let (_folder, cache) = crate::programs::empty_cache()?;
+    for (file, kernel) in [
+        ("shmem-conformance/src/cases/vendor_kernels.cu", "shift"),
+        ("tests/kernels/nvshmem_calls.cu", "each_family"),
+        ("examples/put_scopes.cu", "fill<anyshmem::Scope::Warp, true>"),
+        ("examples/put_scopes.cu", "fill<anyshmem::Scope::Warp, false>"),
+    ] {
+        let source = fs::read_to_string(crate::output::root().join(file))?;
+        let program = Program { kernels: &[kernel], ..Program::plain(file, &source) };
+        let (image, _) = Builder { compiler, cache: &cache }.program(&program, false)?;
+        println!("{file}: {} bytes, with NVSHMEM's headers", image.len());
+    }
+    Ok(())
 }
 
 /// Links for each Blackwell GPU, and expects a clear refusal for the one that the archive lacks.

@@ -79,6 +79,7 @@ pub const NVRTC: Table = Table {
         nvrtcVersion nvrtcGetErrorString nvrtcGetNumSupportedArchs nvrtcGetSupportedArchs
         nvrtcCreateProgram nvrtcDestroyProgram nvrtcCompileProgram
         nvrtcGetProgramLogSize nvrtcGetProgramLog nvrtcGetCUBINSize nvrtcGetCUBIN
+        nvrtcAddNameExpression nvrtcGetLoweredName
         nvrtcGetPTXSize nvrtcGetPTX",
     constants: "",
     enums: "",

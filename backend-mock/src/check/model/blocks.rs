@@ -1,20 +1,21 @@
-//! A kernel's blocks. Each is an actor, which runs from one SHMEM call to the next in a step.
+//! A kernel's blocks. Each runs from one SHMEM call to the next in a step.
 
 use std::collections::BTreeMap;
 use std::mem;
-use std::ops::Range;
 
+use shmem_api::Operation;
 use shmem_api::backend::{Atomic, Transfer};
-use shmem_api::{Cmp, Operation};
 
 use super::launches::{InKernel, Spot};
-use super::network::{Fetcher, Message, Outbox, Source};
-use super::order::{Clock, Epoch, Point};
+use super::network::{Fetcher, FromThread, Message, Source};
+use super::order::{Clock, Epoch, InBlock, Order, Point};
 use super::schedule::Task;
 use super::shadow::Mode;
+use super::threads::{ACQUIRES, RELEASES, SYSTEM, Threads};
 use super::{Call, Checked, Span, World};
+use crate::check::trace::Step;
 use crate::check::worker::{Question, Reply, Worker};
-use crate::runner::{Access, AccessKind, Origin, Request, WordWait};
+use crate::runner::{Access, Condition, Move, Origin, Request, Rules, Wait};
 
 /// A block that has made this many calls lets everything else run, in case it is waiting for that.
 const SLICE: u64 = 512;
@@ -27,64 +28,96 @@ pub enum Need {
     /// Only to be picked by the scheduler.
     Turn(Reply),
     /// That one of these is over.
-    Waits(Vec<WordWait>),
-    Quiet,
+    Waits(Vec<Wait>),
+    /// For this thread.
+    Quiet(u16),
     /// The landing of its fetching atomic.
     Fetch,
-    /// The other PEs' blocks.
-    Sync,
 }
 
 pub struct RunningBlock {
-    worker: Worker,
+    pub(in crate::check) worker: Worker,
     pub stream: usize,
+    /// Where its stream keeps its actors.
+    pub(super) slot: usize,
     /// The last that it made.
     pub call: Call,
     pub need: Need,
-    actor: u32,
-    pub(super) outbox: Outbox,
+    pub(super) threads: Threads,
+    pub(super) at_start: Clock,
+    pub(super) outbox: usize,
     calls: u64,
-    /// The non-blocking gets that its next quiet performs.
-    gets: Vec<(Transfer, Call)>,
-    /// The last condition that each word has met.
-    met: BTreeMap<usize, Cmp>,
-    /// What it did before its last pause, if that was only loads.
-    loads: Vec<Access>,
+    /// The non-blocking gets that it must complete.
+    pub(super) gets: Vec<(Call, Point)>,
+    /// The last condition that each thread has seen each word meet.
+    pub(super) met: BTreeMap<(u16, usize), Condition>,
+    /// What it did before its last pause, if that wrote nothing.
+    loads: Vec<Step>,
 }
 
 impl RunningBlock {
     pub(super) fn new(
         worker: Worker,
-        stream: usize,
+        (stream, slot): (usize, usize),
         call: Call,
-        actor: u32,
-        outbox: Outbox,
+        threads: Threads,
+        outbox: usize,
         number: u64,
     ) -> Self {
         let (need, (calls, gets, met, loads)) = (Need::Turn(Reply::Value(number)), <_>::default());
-        Self { worker, stream, call, need, actor, outbox, calls, gets, met, loads }
+        let at_start = threads.common.clock.clone();
+        Self {
+            worker,
+            stream,
+            slot,
+            call,
+            need,
+            threads,
+            at_start,
+            outbox,
+            calls,
+            gets,
+            met,
+            loads,
+        }
     }
-}
-
-/// One PE's part in the syncs and barriers of kernels.
-#[derive(Clone, Default)]
-pub struct KernelSync {
-    /// The block that is in one.
-    pub block: Option<usize>,
-    /// The last one, and when it ended.
-    last: Option<(Call, Epoch)>,
 }
 
 impl Call {
     /// Something else that the same block does.
-    pub fn at(self, operation: Operation, spot: Spot) -> Self {
-        Self { operation, kernel: self.kernel.map(|it| InKernel { spot, ..it }), ..self }
+    pub fn at(self, operation: Operation, spot: Spot, thread: u16) -> Self {
+        Self { operation, kernel: self.kernel.map(|it| InKernel { spot, thread, ..it }), ..self }
     }
 }
 
+fn accesses_in(steps: &[Step]) -> impl Iterator<Item = &Access> {
+    steps.iter().flat_map(|step| match step {
+        Step::Accesses(_, accesses) => &accesses[..],
+        _ => &[],
+    })
+}
+
 impl World {
-    fn block(&mut self, id: usize) -> &mut RunningBlock {
-        self.blocks.get_mut(&id).expect("only a running block steps")
+    pub(super) fn block_and_order(&mut self, id: usize) -> (&mut RunningBlock, &mut Order) {
+        (self.blocks.get_mut(&id).expect("only a running block steps"), &mut self.order)
+    }
+
+    pub(super) fn block(&mut self, id: usize) -> &mut RunningBlock {
+        self.block_and_order(id).0
+    }
+
+    /// Notes a thread's call, and gives it and its moment.
+    pub(super) fn begin_call(
+        &mut self,
+        id: usize,
+        thread: u16,
+        operation: Operation,
+        line: Origin,
+    ) -> (Call, Epoch) {
+        let (block, order) = self.block_and_order(id);
+        block.call = block.call.at(operation, Spot::Line(line), thread);
+        let (actor, _) = block.threads.get(thread, order);
+        (block.call, order.tick(actor))
     }
 
     pub(super) fn step_block(&mut self, id: usize) -> Checked {
@@ -97,37 +130,29 @@ impl World {
         let reply = match mem::replace(&mut self.block(id).need, Need::Fetch) {
             Need::Turn(reply) => reply,
             Need::Waits(waits) => return self.serve_waits(id, waits, true),
-            Need::Quiet => return self.quiet_block(id),
-            Need::Fetch | Need::Sync => unreachable!("whatever ends these gives the block a turn"),
+            Need::Quiet(thread) => return self.quiet_thread(id, thread),
+            Need::Fetch => unreachable!("its landing gives the block a turn"),
         };
-        let block = self.block(id);
-        let (actor, (accesses, question)) = (block.actor, block.worker.resume(reply));
-        let epoch = self.order.tick(actor);
-        accesses.iter().try_for_each(|access| self.access(access, call, epoch))?;
+        let (steps, question) = self.block(id).worker.resume(reply);
+        steps.iter().try_for_each(|step| self.replay_step(id, step))?;
+        let at_access = |it: &Access| call.at(Operation::Kernel, Spot::Code(it.code), it.thread);
+        let last_seen = accesses_in(&steps).next().map(at_access);
         if self.block(id).worker.is_overdue() {
-            let spot = accesses.first().map(|it| call.at(Operation::Kernel, Spot::Code(it.code)));
-            return Err(self.endless_block(spot.unwrap_or(call)).into());
+            return Err(self.endless_block(last_seen.unwrap_or(call)).into());
         }
         match question {
-            Question::Next => self.end_block(id),
-            Question::Call(Request::Pause, _) => {
-                self.pause(id, accesses);
+            Question::Next(_) => self.end_block(id),
+            Question::Pause => {
+                self.pause(id, steps, last_seen);
                 Ok(())
             }
-            Question::Call(request, line) => self.perform(id, request, line),
-            Question::Waits { waits, is_idle } => {
-                for run in waits.chunk_by(PartialEq::eq) {
-                    let WordWait { offset, width, line, .. } = run[0];
-                    let (call, word) =
-                        (call.at(Operation::Wait, Spot::Line(line)), offset..offset + width);
-                    self.check_within_buffer(call, word)?;
-                    let mode = Mode::AtomicRead(width as u8);
-                    self.touch(Span::heap(call.pe, offset, width), mode, call, epoch)?;
-                }
-                self.serve_waits(id, waits, is_idle)
+            Question::Call { thread, request, line, is_watched } => {
+                self.perform((id, thread), request, line, is_watched)
             }
+            Question::Waits { waits, is_idle } => self.begin_waits(id, waits, is_idle),
             Question::Refused(mistake, line) => {
-                Err(self.mistake(call.at(Operation::Kernel, Spot::Line(line)), &mistake).into())
+                let call = call.at(Operation::Kernel, Spot::Line(line), Access::SEVERAL);
+                Err(self.mistake(call, &mistake).into())
             }
         }
     }
@@ -144,192 +169,186 @@ impl World {
         }
     }
 
-    fn end_block(&mut self, id: usize) -> Checked {
-        let block = self.blocks.remove(&id).expect("a block ends once");
-        if let Some(&(_, call)) = block.gets.first() {
-            return Err(self.unfinished_get(call).into());
-        }
-        self.callers.fruitless = 0;
-        self.next_block(block.stream, block.worker);
-        Ok(())
-    }
-
-    fn pause(&mut self, id: usize, accesses: Vec<Access>) {
+    fn pause(&mut self, id: usize, mut steps: Vec<Step>, last_seen: Option<Call>) {
         let block = self.block(id);
-        let only_loads = accesses.iter().all(|access| access.kind == AccessKind::Load);
-        if let Some(first) = accesses.first().filter(|_| block.loads == accesses) {
-            block.call = block.call.at(Operation::Kernel, Spot::Code(first.code));
+        // A pause can come at any place in a loop.
+        steps.retain(|step| matches!(step, Step::Accesses(..)));
+        steps.dedup();
+        if let Some(call) = last_seen.filter(|_| block.loads == steps) {
+            block.call = call;
             self.callers.fruitless += POLLS_PER_SPIN;
         } else {
-            block.loads = if only_loads { accesses } else { Vec::new() };
+            let writes = accesses_in(&steps).any(|access| access.kind.writes());
+            block.loads = if writes { Vec::new() } else { steps };
         }
         self.answer_block(id, Reply::Value(0), true);
     }
 
-    /// Checks a plain access, which has already moved its bytes.
-    fn access(&mut self, access: &Access, call: Call, epoch: Epoch) -> Checked {
-        let call = call.at(Operation::Kernel, Spot::Code(access.code));
-        let (pe, start) = self.memory.locate(access.addresses.start);
-        let bytes = start..start.saturating_add(access.addresses.len());
-        // One instruction can reach into buffers that touch.
-        let mut covered = start;
-        while pe.is_some() && covered < bytes.end {
-            covered = self.buffer_end(call, covered..bytes.end)?;
-        }
-        let mode = match access.kind {
-            AccessKind::Load => Mode::Read,
-            AccessKind::DeviceAtomic if pe.is_none_or(|pe| pe == call.pe) => {
-                Mode::DeviceAtomic(bytes.len() as u8)
-            }
-            AccessKind::Store | AccessKind::DeviceAtomic => Mode::Write,
-        };
-        if mode.writes() {
-            self.note_overwrite(pe, bytes.clone());
-        }
-        self.touch_bytes(pe, bytes, mode, call, epoch.into())
-    }
-
-    /// The end of the buffer in which heap offsets start. The caller's own PE is asked, because a peer
-    /// may not have returned from the allocation yet.
-    fn buffer_end(&self, call: Call, bytes: Range<usize>) -> Checked<usize> {
-        match self.block_at(Some(call.pe), bytes.start) {
-            Some((start, buffer)) => Ok(start + buffer.count * buffer.width),
-            None => Err(self.out_of_bounds(call, bytes).into()),
-        }
-    }
-
-    fn check_within_buffer(&self, call: Call, bytes: Range<usize>) -> Checked {
-        if bytes.is_empty() || bytes.end <= self.buffer_end(call, bytes.clone())? {
-            return Ok(());
-        }
-        Err(self.out_of_bounds(call, bytes).into())
-    }
-
-    fn perform(&mut self, id: usize, request: Request, line: Origin) -> Checked {
+    fn perform(
+        &mut self,
+        (id, thread): (usize, u16),
+        request: Request,
+        line: Origin,
+        is_watched: bool,
+    ) -> Checked {
         use {Operation as O, Request as R};
-        let (operation, transfer, atomic) = match request {
-            R::Put(put, Some(signal)) => (O::PutSignal, Some(put), Some(signal)),
-            R::Put(put, None) | R::PutValue(put, _) => (O::Put, Some(put), None),
-            R::Get(get) | R::GetNbi(get) | R::GetValue(get) => (O::Get, Some(get), None),
-            R::Signal(signal) => (O::Signal, None, Some(signal)),
-            R::Atomic(atomic) | R::FetchingAtomic(atomic) => (O::Atomic, None, Some(atomic)),
-            R::Fence => (O::Fence, None, None),
-            R::Quiet => (O::Quiet, None, None),
-            R::Sync | R::Pause => (O::Sync, None, None),
+        let (operation, atomic) = match request {
+            R::Put(_, Some(signal)) => (O::PutSignal, Some(signal)),
+            R::Put(_, None) | R::PutValue(..) => (O::Put, None),
+            R::Get(_) | R::GetValue(_) => (O::Get, None),
+            R::Signal(signal) => (O::Signal, Some(signal)),
+            R::Atomic(atomic) | R::FetchingAtomic(atomic) => (O::Atomic, Some(atomic)),
+            R::Fence => (O::Fence, None),
+            R::Quiet => (O::Quiet, None),
+            R::Test(_) => (O::Wait, None),
+            R::Arrive { .. } | R::Pause => (O::Sync, None),
         };
-        let block = self.block(id);
-        block.call = block.call.at(operation, Spot::Line(line));
-        let (call, actor, stream) = (block.call, block.actor, block.stream);
-        let sides = transfer.iter().flat_map(|it| [it.dst, it.src].map(|at| at..at + it.bytes));
-        let word = atomic.map(|Atomic { offset, width, .. }| offset..offset + width);
-        sides.chain(word).try_for_each(|bytes| self.check_within_buffer(call, bytes))?;
-
-        let (epoch, mut result) = (self.order.tick(actor), 0);
-        let target = transfer.map(|it| it.pe).or(atomic.map(|it| it.pe)).unwrap_or(call.pe);
-        let message =
-            Message { target, put: transfer, source: Source::Heap, atomic, fetcher: None };
-        let mut send = |message| -> Checked {
-            let point = self.send(stream, Some(id), message, call, epoch)?;
-            self.streams[stream].unsettled.push((call, point));
-            Ok(())
-        };
+        let (call, epoch) = self.begin_call(id, thread, operation, line);
+        if let Some(Atomic { offset, width, .. }) = atomic {
+            self.check_within_buffer(call, offset..offset + width)?;
+        }
+        let target = atomic.map_or(call.pe, |atomic| atomic.pe);
+        let message = Message { target, put: None, source: Source::Heap, atomic, fetcher: None };
+        let send =
+            |world: &mut Self, message| world.send_from((id, thread), message, call, line.rules);
+        let mut result = 0;
         match request {
-            R::Put(..) | R::Signal(_) | R::Atomic(_) => send(message)?,
-            R::PutValue(_, value) => send(Message { source: Source::Value(value), ..message })?,
-            R::FetchingAtomic(_) => {
-                let message = Message { fetcher: Some(Fetcher::Block(id)), ..message };
-                return self.send(stream, Some(id), message, call, epoch).map(drop);
+            R::Put(moved @ Move { pe, offset, bytes, is_blocking, .. }, _) => {
+                let source = Source::Kernel {
+                    span: self.local_side(id, moved, call)?,
+                    is_watched,
+                    is_blocking,
+                };
+                let put = Some(Transfer::contiguous(pe, offset, 0, bytes));
+                send(self, Message { target: pe, put, source, ..message })?
             }
-            R::Get(get) => self.get(get, call, epoch)?,
-            R::GetNbi(get) => {
-                let point = self.until_quiet(id, epoch);
-                self.touch(Span::heap(get.pe, get.src, get.bytes), Mode::Read, call, point)?;
-                self.touch(Span::heap(call.pe, get.dst, get.bytes), Mode::Write, call, point)?;
-                self.block(id).gets.push((get, call));
+            R::PutValue(put, value) => {
+                self.check_within_buffer(call, put.dst..put.dst + put.bytes)?;
+                send(
+                    self,
+                    Message {
+                        target: put.pe,
+                        put: Some(put),
+                        source: Source::Value(value),
+                        ..message
+                    },
+                )?
+            }
+            R::Signal(_) | R::Atomic(_) => send(self, message)?,
+            R::FetchingAtomic(_) => {
+                return send(self, Message { fetcher: Some(Fetcher::Block(id)), ..message });
+            }
+            R::Get(moved) => {
+                let (dst, src) = (
+                    self.local_side(id, moved, call)?,
+                    Span::heap(moved.pe, moved.offset, moved.bytes),
+                );
+                let point = match moved.is_blocking {
+                    true => epoch.into(),
+                    false => self.until_quiet(id, call, epoch, line.rules),
+                };
+                // Only a racing access could tell that the bytes move at once.
+                self.touch(src, Mode::Read, call, point)?;
+                if is_watched && dst != src {
+                    self.touch(dst, Mode::Write, call, point)?;
+                }
+                self.overwrite(dst).copy(dst, src);
             }
             R::GetValue(get) => {
                 let src = Span::heap(get.pe, get.src, get.bytes);
+                self.check_within_buffer(call, src.range())?;
                 self.touch(src, Mode::Read, call, epoch)?;
                 result = self.memory.load(src);
             }
-            R::Fence => self.block(id).outbox.fences += 1,
-            R::Quiet => return self.quiet_block(id),
-            R::Sync => return self.enter_sync(id),
+            R::Fence => self.fence_thread(id, thread),
+            R::Quiet => return self.quiet_thread(id, thread),
+            R::Test(condition) => return self.test_word((id, thread), condition, call, epoch),
+            R::Arrive { slot, signature } => self.arrive(slot, signature, call, epoch.actor)?,
             R::Pause => {}
         }
         self.answer_block(id, Reply::Value(result), false);
         Ok(())
     }
 
-    /// The point of something that only the block's next quiet completes, and that no fence orders.
-    fn until_quiet(&mut self, id: usize, epoch: Epoch) -> Point {
-        let channel = self.network.add_channel(&mut self.order, id);
-        self.order.launch(epoch, (channel, 0), None)
+    /// Also checks that neither side leaves its buffer.
+    fn local_side(
+        &self,
+        id: usize,
+        Move { local, offset, bytes, .. }: Move,
+        call: Call,
+    ) -> Checked<Span> {
+        self.check_within_buffer(call, offset..offset + bytes)?;
+        let (Some(pe), offset) = self.memory.locate(local) else {
+            return Ok(self.blocks[&id].worker.span(local, bytes));
+        };
+        self.check_within_buffer(call, offset..offset + bytes)
+            .map(|()| Span::heap(pe, offset, bytes))
     }
 
-    fn quiet_block(&mut self, id: usize) -> Checked {
-        let block = self.block(id);
-        let (pe, actor) = (block.call.pe, block.actor);
-        if block.outbox.in_flight > 0 {
-            block.need = Need::Quiet;
-            self.blocked[pe].push(Task::Block(id));
+    fn send_from(
+        &mut self,
+        (id, thread): (usize, u16),
+        message: Message,
+        call: Call,
+        rules: Rules,
+    ) -> Checked {
+        let (block, order) = self.block_and_order(id);
+        let (actor, knows) = block.threads.get(thread, order);
+        let (fenced, epoch, stream) = (knows.fenced.clone(), order.now(actor), block.stream);
+        // A vendor's bare signal or atomic is not ordered after plain stores.
+        let released = match (message.atomic, message.put, rules) {
+            (None, ..) => Clock::default(),
+            (_, None, Rules::Nvshmem | Rules::Rocshmem) => {
+                block.threads.without_unfenced(actor, order)
+            }
+            _ => order.clock(actor).clone(),
+        };
+        let from = FromThread { outbox: block.outbox, fenced, released };
+        let point = self.send(stream, Some(from), message, call, epoch)?;
+        if message.fetcher.is_none() {
+            self.streams[stream].unsettled.push((call, point));
+        }
+        Ok(())
+    }
+
+    /// The point of a get that only a quiet completes. For a vendor's, that of the stream will do.
+    fn until_quiet(&mut self, id: usize, call: Call, epoch: Epoch, rules: Rules) -> Point {
+        let RunningBlock { stream, outbox, .. } = *self.block(id);
+        let mut channel = |sender| self.network.lone_channel(&mut self.order, sender);
+        let in_stream =
+            (rules != Rules::Ours).then(|| (channel(self.streams[stream].outbox.id), 0));
+        let in_block = InBlock { channel: channel(outbox), fenced: Clock::default() };
+        let point = self.order.launch(epoch, in_stream, Some(in_block));
+        match in_stream {
+            Some(_) => self.streams[stream].unsettled.push((call, point)),
+            None => self.block(id).gets.push((call, point)),
+        }
+        point
+    }
+
+    fn fence_thread(&mut self, id: usize, thread: u16) {
+        let (block, order) = self.block_and_order(id);
+        block.threads.fence(thread, SYSTEM as u8 | ACQUIRES | RELEASES, order);
+        let (outbox, (actor, knows)) = (block.outbox, block.threads.get(thread, order));
+        knows.fenced = order.clock(actor).clone();
+        // Packets wait for other threads' too, which the clocks do not count on.
+        self.network.outboxes.entry(outbox).and_modify(|outbox| outbox.fences += 1);
+    }
+
+    fn quiet_thread(&mut self, id: usize, thread: u16) -> Checked {
+        let RunningBlock { call, outbox, .. } = *self.block(id);
+        if self.network.outboxes[&outbox].in_flight > 0 {
+            self.block(id).need = Need::Quiet(thread);
+            self.blocked[call.pe].push(Task::Block(id));
             return Ok(());
         }
-        for (get, _) in mem::take(&mut block.gets) {
-            let dst = Span::heap(pe, get.dst, get.bytes);
-            self.overwrite(dst).copy(dst, Span::heap(get.pe, get.src, get.bytes));
-        }
-        let epoch = self.order.tick(actor);
-        self.order.quiet(id, epoch);
+        let (block, order) = self.block_and_order(id);
+        let (actor, _) = block.threads.get(thread, order);
+        let epoch = order.tick(actor);
+        order.quiet_thread(outbox, epoch);
+        block.threads.fence(thread, SYSTEM as u8 | ACQUIRES | RELEASES, order);
+        block.gets.retain(|&(_, point)| !order.clock(actor).knows(point.epoch));
         self.answer_block(id, Reply::Value(0), false);
-        Ok(())
-    }
-
-    fn serve_waits(&mut self, id: usize, mut waits: Vec<WordWait>, is_idle: bool) -> Checked {
-        let RunningBlock { call, actor, .. } = *self.block(id);
-        let (polls, mut found) = (self.callers.fruitless, Vec::<WordWait>::new());
-        for wait in &mut waits {
-            let WordWait { offset, width, cmp, line, .. } = *wait;
-            // Threads that wait alike learn no more than one of them would.
-            if let Some(alike) = found.iter().find(|it| (it.offset, it.cmp) == (offset, cmp)) {
-                wait.found = alike.found;
-            } else if cmp.holds(self.memory.load(Span::heap(call.pe, offset, width))) {
-                let block = self.block(id);
-                block.call = call.at(Operation::Wait, Spot::Line(line));
-                let asks_again = block.met.insert(offset, cmp) == Some(cmp);
-                wait.found = Some(self.observe((offset, width), cmp, asks_again, call, actor));
-                found.push(*wait);
-            }
-        }
-        if found.is_empty() && is_idle {
-            self.block(id).need = Need::Waits(waits);
-            self.blocked[call.pe].push(Task::Block(id));
-        } else {
-            self.answer_block(id, Reply::Waits(waits), self.has_polled_since(polls));
-        }
-        Ok(())
-    }
-
-    fn enter_sync(&mut self, id: usize) -> Checked {
-        let RunningBlock { call, actor, .. } = *self.block(id);
-        let KernelSync { block, last } = self.kernel_syncs[call.pe];
-        let unordered = last.filter(|(_, ended)| !self.order.clock(actor).knows(*ended));
-        if let Some(other) = block.map(|id| self.blocks[&id].call).or(unordered.map(|it| it.0)) {
-            return Err(self.unordered_syncs(other, call).into());
-        }
-        self.block(id).need = Need::Sync;
-        self.kernel_syncs[call.pe].block = Some(id);
-
-        let members: Option<Vec<_>> = self.kernel_syncs.iter().map(|sync| sync.block).collect();
-        let (members, mut entered) = (members.unwrap_or_default(), Clock::default());
-        members.iter().for_each(|id| entered.join(self.order.clock(self.blocks[id].actor)));
-        for id in members {
-            let RunningBlock { call, actor, .. } = *self.block(id);
-            self.order.join(actor, &entered);
-            let last = Some((call, self.order.tick(actor)));
-            self.kernel_syncs[call.pe] = KernelSync { block: None, last };
-            self.answer_block(id, Reply::Value(0), false);
-        }
         Ok(())
     }
 }

@@ -66,6 +66,10 @@ impl Clock {
         0
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.root.is_none()
+    }
+
     pub fn knows(&self, epoch: Epoch) -> bool {
         epoch.time <= self.time(epoch.actor)
     }
@@ -89,6 +93,9 @@ impl Clock {
     }
 
     pub fn join(&mut self, other: &Self) {
+        if other.is_empty() {
+            return;
+        }
         while self.height < other.height {
             self.raise();
         }

@@ -1,20 +1,22 @@
 //! A kernel on its stream: which of its blocks run, and what they know at their start and end.
 
+use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
 
 use shmem_api::Error;
 
 use super::blocks::RunningBlock;
-use super::network::Outbox;
+use super::network::{Network, Outbox};
 use super::schedule::Task;
+use super::streams::Stream;
+use super::threads::{Knowledge, Threads};
 use super::{Call, Checked, World};
 use crate::check::worker::{Vouched, Worker};
-use crate::runner::Origin;
-use crate::runner::RESIDENT_BLOCKS;
+use crate::runner::{Access, Origin, RESIDENT_BLOCKS};
 
-/// How many blocks of a launch get a clock component of their own. A later one carries on that of an
-/// earlier one, and so counts as ordered after it. It is prime, so that no usual stride meets it.
+/// How many blocks of a launch get clock components of their own. A later one carries on those of an
+/// earlier one, and so may count as ordered after it. It is prime, so that no usual stride meets it.
 const ACTORS: u64 = 251;
 const _: () = assert!(RESIDENT_BLOCKS as u64 <= ACTORS);
 
@@ -24,6 +26,8 @@ pub struct InKernel {
     /// An index into [`World::launches`].
     pub launch: u32,
     pub block: u64,
+    /// Or [`Access::SEVERAL`].
+    pub thread: u16,
     pub spot: Spot,
 }
 
@@ -43,6 +47,8 @@ pub struct Progress {
     started: u64,
     live: u64,
     is_reversed: bool,
+    /// What the blocks that have ended knew.
+    ended: Knowledge,
 }
 
 impl World {
@@ -51,7 +57,9 @@ impl World {
         let live = if launch.grid.is_cooperative() { launch.blocks() } else { 1 };
         let (index, is_reversed) = (self.launches.len() as u32, self.schedule.rng().bool());
         self.launches.push(launch.clone());
-        self.streams[id].progress = Some(Progress { launch: index, started: 0, live, is_reversed });
+        let (started, ended) = Default::default();
+        self.streams[id].progress =
+            Some(Progress { launch: index, started, live, is_reversed, ended });
 
         let private = launch.private.iter().filter_map(|&address| self.block_at(None, address));
         let mut watched: Vec<Range<usize>> = vec![self.memory.addresses()];
@@ -67,7 +75,7 @@ impl World {
     }
 
     /// Gives an idle worker the next block of its stream's launch, or ends the launch with the last.
-    pub(super) fn next_block(&mut self, id: usize, worker: Worker) {
+    fn next_block(&mut self, id: usize, worker: Worker) {
         let stream = &mut self.streams[id];
         let progress = stream.progress.as_mut().expect("a worker's launch is in progress");
         let (launch, started) = (progress.launch, progress.started);
@@ -75,7 +83,7 @@ impl World {
         if started == blocks {
             progress.live -= 1;
             if progress.live == 0 {
-                self.end_launch(id, blocks);
+                self.end_launch(id);
             }
             return;
         }
@@ -83,25 +91,50 @@ impl World {
         let block = if progress.is_reversed { blocks - 1 - started } else { started };
 
         let slot = (started % ACTORS) as usize;
-        if slot == stream.block_actors.len() {
-            stream.block_actors.push(self.order.add_actor());
-        }
-        let (actor, known) = (stream.block_actors[slot], self.order.clock(stream.actor).clone());
-        self.order.join(actor, &known);
-        let kernel = Some(InKernel { launch, block, spot: Spot::Unknown });
-        let (call, outbox) =
-            (Call { kernel, ..stream.queue[0].call }, Outbox::new(&mut self.order));
-        self.schedule.push(Task::Block(outbox.id), call.pe);
-        self.blocks.insert(outbox.id, RunningBlock::new(worker, id, call, actor, outbox, block));
+        stream.block_actors.resize_with(stream.block_actors.len().max(slot + 1), Vec::new);
+        let (clock, fenced) = (self.order.clock(stream.actor).clone(), stream.fenced.clone());
+        let knows = Knowledge { clock, fenced, ..Knowledge::default() };
+        let threads = Threads::new(knows, mem::take(&mut stream.block_actors[slot]));
+        let kernel = InKernel { launch, block, thread: Access::SEVERAL, spot: Spot::Unknown };
+        let call = Call { kernel: Some(kernel), ..stream.queue[0].call };
+
+        // The vendors' fences and quiets cover all of a PE's kernels.
+        let own = Outbox::new(&mut self.order);
+        let (number, Network { outboxes, vendors_outboxes, .. }) = (own.id, &mut self.network);
+        let outbox = match self.launches[launch as usize].kernel.has_vendor() {
+            true => *vendors_outboxes.entry(call.pe).or_insert(number),
+            false => number,
+        };
+        outboxes.entry(outbox).or_insert(own);
+        self.forget(None, worker.shared.clone());
+        self.schedule.push(Task::Block(number), call.pe);
+        self.blocks
+            .insert(number, RunningBlock::new(worker, (id, slot), call, threads, outbox, block));
     }
 
-    fn end_launch(&mut self, id: usize, blocks: u64) {
-        let stream = &mut self.streams[id];
-        stream.progress = None;
-        for &actor in &stream.block_actors[..blocks.min(ACTORS) as usize] {
-            let known = self.order.clock(actor).clone();
-            self.order.join(stream.actor, &known);
+    pub(super) fn end_block(&mut self, id: usize) -> Checked {
+        let block = self.blocks.remove(&id).expect("a block ends once");
+        let RunningBlock { worker, stream, slot, call, mut threads, outbox, gets, .. } = block;
+        threads.meet_all(&self.order);
+        if let Some(&(call, _)) = gets.first() {
+            return Err(self.unfinished_get(call).into());
         }
+        if self.network.vendors_outboxes.get(&call.pe) != Some(&outbox) {
+            self.network.outboxes.remove(&outbox);
+        }
+        let Stream { progress, block_actors, .. } = &mut self.streams[stream];
+        progress.iter_mut().for_each(|progress| progress.ended.join(&threads.common));
+        block_actors[slot] = threads.actors;
+        self.callers.fruitless = 0;
+        self.next_block(stream, worker);
+        Ok(())
+    }
+
+    fn end_launch(&mut self, id: usize) {
+        let stream = &mut self.streams[id];
+        let Progress { ended, .. } = stream.progress.take().expect("a launch ends once");
+        self.order.join(stream.actor, &ended.clock);
+        stream.fenced = ended.fenced;
         let ended = self.order.tick(stream.actor);
         self.complete(id, ended.into());
     }

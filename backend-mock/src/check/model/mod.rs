@@ -3,10 +3,12 @@
 //! An operation is *issued* when a host queues it, *locally complete* when its stream has run it, and
 //! *remotely complete* when its packet lands. These are separate steps, in an order that the seed picks.
 
+mod accesses;
 pub mod blocks;
 mod clock;
 pub mod footprint;
 pub mod hosts;
+mod kernel_waits;
 pub mod launches;
 pub mod messages;
 mod network;
@@ -15,6 +17,7 @@ mod schedule;
 pub mod shadow;
 pub mod streams;
 pub mod teams;
+mod threads;
 mod waits;
 mod word;
 
@@ -25,9 +28,11 @@ use std::sync::Arc;
 use shmem_api::backend::{Scope, Site};
 use shmem_api::{Collectives, Operation, Result, Settings};
 
-use self::blocks::{KernelSync, RunningBlock};
+use self::accesses::Flag;
+use self::blocks::RunningBlock;
 use self::footprint::{Footprint, PER_RECORD};
 use self::hosts::{Callers, Host};
+use self::kernel_waits::KernelSync;
 use self::launches::InKernel;
 use self::messages::Mail;
 use self::network::Network;
@@ -81,6 +86,7 @@ pub struct Block {
 struct Space {
     shadow: Shadow,
     words: BTreeMap<usize, Word>,
+    flags: BTreeMap<usize, Flag>,
     blocks: BTreeMap<usize, Block>,
 }
 
@@ -96,10 +102,10 @@ pub struct World {
     pub mail: Mail,
     /// Every launch that has begun.
     pub launches: Vec<Arc<Vouched>>,
-    /// The blocks of kernels that are running, by their outboxes' ids.
+    /// The blocks of kernels that are running.
     pub blocks: BTreeMap<usize, RunningBlock>,
-    /// By PE.
-    pub kernel_syncs: Vec<KernelSync>,
+    /// By a team's slot and a member.
+    kernel_syncs: BTreeMap<(usize, usize), KernelSync>,
     network: Network,
     schedule: Schedule,
     /// One per PE, and then private memory.
@@ -137,7 +143,7 @@ impl World {
             mail: Mail::default(),
             launches: Vec::new(),
             blocks: BTreeMap::new(),
-            kernel_syncs: vec![KernelSync::default(); n_pes],
+            kernel_syncs: BTreeMap::new(),
             network: Network::default(),
             schedule: Schedule::new(seed, n_pes),
             spaces: (0..=n_pes).map(|_| Space::default()).collect(),
@@ -211,7 +217,8 @@ impl World {
 
     fn note_overwrite(&mut self, pe: Option<usize>, bytes: Range<usize>) {
         let space = self.space_index(pe);
-        remove_range(&mut self.spaces[space].words, bytes);
+        remove_range(&mut self.spaces[space].words, bytes.clone());
+        remove_range(&mut self.spaces[space].flags, bytes);
         self.writes += 1;
     }
 
@@ -219,7 +226,8 @@ impl World {
     pub fn forget(&mut self, pe: Option<usize>, bytes: Range<usize>) {
         let space = self.space_index(pe);
         self.spaces[space].shadow.forget(bytes.clone());
-        remove_range(&mut self.spaces[space].words, bytes);
+        remove_range(&mut self.spaces[space].words, bytes.clone());
+        remove_range(&mut self.spaces[space].flags, bytes);
     }
 
     pub fn add_block(&mut self, pe: Option<usize>, start: usize, block: Block) {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use shmem_api::backend::{Atomic, Transfer};
 
-use super::order::{Clock, Epoch, Order, Point};
+use super::order::{Clock, Epoch, InBlock, Order, Point};
 use super::schedule::Task;
 use super::shadow::Mode;
 use super::streams::Awaited;
@@ -34,6 +34,20 @@ pub(super) enum Source {
     Heap,
     Elsewhere(Span),
     Value(u64),
+    /// Any memory that a kernel has.
+    Kernel {
+        span: Span,
+        is_watched: bool,
+        is_blocking: bool,
+    },
+}
+
+/// What a kernel's thread adds to a message.
+pub(super) struct FromThread {
+    pub outbox: usize,
+    pub fenced: Clock,
+    /// What its atomic passes on.
+    pub released: Clock,
 }
 
 /// Who waits for an atomic's old value.
@@ -65,7 +79,7 @@ struct Packet {
     call: Call,
     point: Point,
     stream: usize,
-    block: Option<usize>,
+    outbox: Option<usize>,
     /// Its stream's, and its block's.
     channels: [Option<usize>; 2],
     /// In how many of them a fence holds it back.
@@ -90,13 +104,22 @@ pub(super) struct Network {
     packets: Vec<Option<Packet>>,
     vacant: Vec<usize>,
     channels: Vec<Channel>,
+    /// Those of running blocks, and those that the vendors' calls share on each PE, by their ids.
+    pub outboxes: BTreeMap<usize, Outbox>,
+    /// By PE, the ids of the latter.
+    pub vendors_outboxes: BTreeMap<usize, usize>,
 }
 
 impl Network {
-    pub fn add_channel(&mut self, order: &mut Order, sender: usize) -> usize {
-        self.channels.push(Channel::default());
-        order.add_channel(sender)
+    /// A channel in which nothing else is, so that no fence orders what it has.
+    pub fn lone_channel(&mut self, order: &mut Order, sender: usize) -> usize {
+        add_channel(&mut self.channels, order, sender)
     }
+}
+
+fn add_channel(channels: &mut Vec<Channel>, order: &mut Order, sender: usize) -> usize {
+    channels.push(Channel::default());
+    order.add_channel(sender)
 }
 
 impl World {
@@ -104,22 +127,22 @@ impl World {
     pub(super) fn send(
         &mut self,
         stream: usize,
-        block: Option<usize>,
+        thread: Option<FromThread>,
         message: Message,
         call: Call,
         epoch: Epoch,
     ) -> Checked<Point> {
-        let Self { network, order, streams, blocks, .. } = self;
+        let Self { network, order, streams, .. } = self;
         let id = network.vacant.pop().unwrap_or_else(|| {
             network.packets.push(None);
             network.packets.len() - 1
         });
-        let (target, mut holds) = (message.target, 0);
+        let (Network { channels, outboxes, .. }, target, mut holds) = (network, message.target, 0);
         let mut enter = |outbox: &mut Outbox| {
             let (fences, entry) = (outbox.fences, outbox.channels.entry(target));
-            let index = *entry.or_insert_with(|| network.add_channel(order, outbox.id));
+            let index = *entry.or_insert_with(|| add_channel(channels, order, outbox.id));
             outbox.in_flight += 1;
-            let channel = &mut network.channels[index];
+            let channel = &mut channels[index];
             if channel.free > 0 && channel.fences < fences {
                 channel.held.push_back((fences, id));
                 holds += 1;
@@ -129,8 +152,13 @@ impl World {
             (index, fences)
         };
         let outer = enter(&mut streams[stream].outbox);
-        let inner = block.and_then(|id| blocks.get_mut(&id)).map(|block| enter(&mut block.outbox));
-        let point = order.launch(epoch, outer, inner);
+        let (outbox, fenced, released) = match thread {
+            Some(FromThread { outbox, fenced, released }) => (Some(outbox), fenced, Some(released)),
+            None => Default::default(),
+        };
+        let inner = outbox.and_then(|id| outboxes.get_mut(&id)).map(|outbox| enter(outbox).0);
+        let point =
+            order.launch(epoch, Some(outer), inner.map(|channel| InBlock { channel, fenced }));
 
         let mut payload = Vec::new();
         if let (Some(put), Source::Value(value)) = (message.put, message.source) {
@@ -144,11 +172,17 @@ impl World {
             }
             for (dst, src) in put.runs() {
                 let src = match message.source {
-                    Source::Elsewhere(span) => span,
+                    Source::Elsewhere(span) | Source::Kernel { span, .. } => span,
                     _ => Span::heap(call.pe, src, put.bytes),
                 };
                 let dst = Span::heap(target, dst, put.bytes);
-                self.touch(src, Mode::Read, call, epoch)?;
+                match message.source {
+                    Source::Kernel { is_watched: false, .. } => {}
+                    Source::Kernel { is_blocking: false, .. } if src != dst => {
+                        self.touch(src, Mode::Read, call, point)?
+                    }
+                    _ => self.touch(src, Mode::Read, call, epoch)?,
+                }
                 self.touch(dst, Mode::Write, call, point)?;
                 if goes_straight {
                     self.overwrite(dst).copy(dst, src);
@@ -162,12 +196,12 @@ impl World {
         let mut clock = Clock::default();
         if let Some(atomic) = &message.atomic {
             self.touch(span_of(atomic), mode_of(atomic), call, point)?;
-            clock.join(self.order.clock(epoch.actor));
+            clock = released.unwrap_or_else(|| self.order.clock(epoch.actor).clone());
         }
 
-        let channels = [Some(outer.0), inner.map(|(channel, _)| channel)];
+        let channels = [Some(outer.0), inner];
         self.network.packets[id] =
-            Some(Packet { message, call, point, stream, block, channels, holds, payload, clock });
+            Some(Packet { message, call, point, stream, outbox, channels, holds, payload, clock });
         if holds == 0 {
             self.schedule.push(Task::Packet(id), call.pe);
         }
@@ -192,12 +226,12 @@ impl World {
     }
 
     pub(super) fn land(&mut self, id: usize) -> Checked {
-        let Packet { message, call, point, stream, block, channels, payload, clock, .. } =
+        let Packet { message, call, point, stream, outbox, channels, payload, clock, .. } =
             self.network.packets[id].take().expect("a packet lands once");
         self.network.vacant.push(id);
         channels.into_iter().flatten().for_each(|channel| self.leave_channel(channel, call.pe));
 
-        let block = block.and_then(|id| self.blocks.get_mut(&id)).map(|block| &mut block.outbox);
+        let block = outbox.and_then(|id| self.network.outboxes.get_mut(&id));
         let mut has_drained = false;
         for outbox in [&mut self.streams[stream].outbox].into_iter().chain(block) {
             outbox.in_flight -= 1;

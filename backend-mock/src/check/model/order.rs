@@ -1,10 +1,12 @@
 //! Happens-before.
 //!
-//! Hosts, streams and blocks are *actors*, with a vector clock each. A put, signal or atomic also has a
+//! Hosts, streams and the threads of kernels are *actors*, with a vector clock each. A put, signal or atomic also has a
 //! *landing*, which program order does not reach. Landings get no clock components: there would be one
 //! per pair of PEs, and they still could not say that a signal vouches for its own payload alone.
 //! Instead a landing remembers its *witnesses*, the moments at which some actor learned of it. Whoever
 //! knows of one of those moments knows of the landing.
+
+use std::collections::BTreeMap;
 
 pub use super::clock::{Clock, Epoch};
 
@@ -24,7 +26,7 @@ impl From<Epoch> for Point {
     }
 }
 
-/// A landing's place in a channel.
+/// A landing's place in its stream's channel.
 #[derive(Clone, Copy)]
 struct Position {
     channel: u32,
@@ -33,15 +35,40 @@ struct Position {
     quiets: u32,
 }
 
+/// A landing's place in its block's channel. A block's threads have no one order, so a fence or a quiet
+/// covers what its thread knew to have been sent.
+#[derive(Clone)]
+pub struct InBlock {
+    pub channel: usize,
+    /// What the fences before it covered.
+    pub fenced: Clock,
+}
+
 struct Landing {
     /// What a block sends is in its stream's channel too, so the fences and quiets of both count.
-    positions: (Position, Option<Position>),
+    in_stream: Option<Position>,
+    in_block: Option<InBlock>,
     witnesses: Vec<Epoch>,
 }
 
-impl Landing {
-    fn positions(&self) -> impl Iterator<Item = Position> + use<> {
-        [self.positions.0].into_iter().chain(self.positions.1)
+/// For each actor, the moments at which it learned that all that a clock knew to have been sent had landed.
+#[derive(Default)]
+struct Coverage(BTreeMap<u32, Vec<(u32, Clock)>>);
+
+impl Coverage {
+    fn add(&mut self, moment: Epoch, mut sent: Clock) {
+        let log = self.0.entry(moment.actor).or_default();
+        log.last().into_iter().for_each(|(_, before)| sent.join(before));
+        log.push((moment.time, sent));
+    }
+
+    /// Whether whoever has `clock` knows that what was sent at `epoch` has landed.
+    fn covers(&self, epoch: Epoch, clock: &Clock) -> bool {
+        self.0.iter().any(|(&actor, log)| {
+            let known = clock.time(actor);
+            let earlier = &log[..log.partition_point(|&(time, _)| time <= known)];
+            earlier.last().is_some_and(|(_, sent)| sent.knows(epoch))
+        })
     }
 }
 
@@ -51,6 +78,8 @@ struct Channel {
     /// For each actor that has seen a landing here, the number of fences before that landing and the
     /// time, both rising. It then knew of every landing behind fewer fences.
     witnesses: Vec<(u32, Vec<(u32, u32)>)>,
+    /// The same for a block's.
+    coverage: Coverage,
 }
 
 #[derive(Default)]
@@ -60,6 +89,8 @@ pub struct Order {
     channels: Vec<Channel>,
     /// The moments at which each sender's quiets ended.
     quiets: Vec<Vec<Epoch>>,
+    /// The same for blocks, by sender.
+    blocks_quiets: BTreeMap<usize, Coverage>,
 }
 
 impl Order {
@@ -74,7 +105,11 @@ impl Order {
     }
 
     pub fn add_channel(&mut self, sender: usize) -> usize {
-        self.channels.push(Channel { sender, witnesses: Vec::new() });
+        self.channels.push(Channel {
+            sender,
+            witnesses: Vec::new(),
+            coverage: Coverage::default(),
+        });
         self.channels.len() - 1
     }
 
@@ -108,27 +143,30 @@ impl Order {
         self.clocks[actor as usize].join(known);
     }
 
-    /// The point of something sent at `epoch`, in one or two channels, each after so many fences.
+    /// The point of something sent at `epoch`. `in_stream` is a channel, and the number of fences before it.
     pub fn launch(
         &mut self,
         epoch: Epoch,
-        first: (usize, u32),
-        second: Option<(usize, u32)>,
+        in_stream: Option<(usize, u32)>,
+        in_block: Option<InBlock>,
     ) -> Point {
-        let position = |(channel, fences): (usize, u32)| {
+        let in_stream = in_stream.map(|(channel, fences)| {
             let quiets = self.quiets[self.channels[channel].sender].len() as u32;
             Position { channel: channel as u32, fences, quiets }
-        };
-        self.landings.push(Landing {
-            positions: (position(first), second.map(position)),
-            witnesses: Vec::new(),
         });
+        self.landings.push(Landing { in_stream, in_block, witnesses: Vec::new() });
         Point { epoch, landing: Some(LandingId(self.landings.len() as u32 - 1)) }
     }
 
     /// Makes `epoch` a witness of all that `sender` has sent.
     pub fn quiet(&mut self, sender: usize, epoch: Epoch) {
         self.quiets[sender].push(epoch);
+    }
+
+    /// Makes `epoch`, which is now, a witness of all that its actor knows a block's `sender` to have sent.
+    pub fn quiet_thread(&mut self, sender: usize, epoch: Epoch) {
+        let sent = self.clock(epoch.actor).clone();
+        self.blocks_quiets.entry(sender).or_default().add(epoch, sent);
     }
 
     /// Makes `epoch`, which is now, a witness of a landing and of those that a fence put before it.
@@ -139,7 +177,12 @@ impl Order {
         }
         let landing = &mut self.landings[id as usize];
         landing.witnesses.push(epoch);
-        for position in landing.positions().filter(|position| position.fences > 0) {
+        if let Some(InBlock { channel, fenced }) = &landing.in_block
+            && !fenced.is_empty()
+        {
+            self.channels[*channel].coverage.add(epoch, fenced.clone());
+        }
+        if let Some(position) = landing.in_stream.filter(|position| position.fences > 0) {
             let witnesses = &mut self.channels[position.channel as usize].witnesses;
             let seen = (position.fences, epoch.time);
             match witnesses.iter_mut().find(|(actor, _)| *actor == epoch.actor) {
@@ -154,8 +197,13 @@ impl Order {
     pub fn is_known(&self, point: Point, clock: &Clock) -> bool {
         let Some(LandingId(id)) = point.landing else { return clock.knows(point.epoch) };
         let landing = &self.landings[id as usize];
-        landing.positions().any(|position| self.is_passed(position, clock))
+        landing.in_stream.is_some_and(|position| self.is_passed(position, clock))
             || landing.witnesses.iter().any(|&witness| clock.knows(witness))
+            || landing.in_block.as_ref().is_some_and(|InBlock { channel, .. }| {
+                let Channel { sender, coverage, .. } = &self.channels[*channel];
+                let mut all = self.blocks_quiets.get(sender).into_iter().chain([coverage]);
+                all.any(|coverage| coverage.covers(point.epoch, clock))
+            })
     }
 
     /// Whether whoever has `clock` knows of a later quiet, or of a landing behind a later fence.
@@ -171,11 +219,13 @@ impl Order {
 
     /// Whether `earlier` is over before `now` can begin. The actor of `now` has not moved on from it.
     pub fn precedes(&self, earlier: Point, now: Point) -> bool {
-        let is_fenced = earlier.landing.zip(now.landing).is_some_and(|(earlier, now)| {
-            let [earlier, now] = [earlier, now].map(|id| &self.landings[id.0 as usize]);
-            let mut pairs = earlier.positions().zip(now.positions());
-            pairs
-                .any(|(earlier, now)| earlier.channel == now.channel && earlier.fences < now.fences)
+        let is_fenced = earlier.landing.zip(now.landing).is_some_and(|(first, second)| {
+            let [first, second] = [first, second].map(|id| &self.landings[id.0 as usize]);
+            let in_blocks = first.in_block.as_ref().zip(second.in_block.as_ref());
+            (first.in_stream.zip(second.in_stream))
+                .is_some_and(|(a, b)| a.channel == b.channel && a.fences < b.fences)
+                || in_blocks
+                    .is_some_and(|(a, b)| a.channel == b.channel && b.fenced.knows(earlier.epoch))
         });
         is_fenced || self.is_known(earlier, self.clock(now.epoch.actor))
     }

@@ -15,25 +15,43 @@ pub enum Mode {
     AtomicWrite(u8),
     /// CUDA's `atomicAdd` and its kin, which are atomic only with each other.
     DeviceAtomic(u8),
+    /// Volatile and relaxed accesses, which are atomic with both kinds.
+    FlagRead(u8),
+    FlagWrite(u8),
 }
 
 impl Mode {
     pub fn writes(self) -> bool {
-        matches!(self, Self::Write | Self::AtomicWrite(_) | Self::DeviceAtomic(_))
+        !matches!(self, Self::Read | Self::AtomicRead(_) | Self::FlagRead(_))
     }
 
-    /// One bit, which is equal for accesses that are atomic together.
-    pub fn atomic_width(self) -> Option<u8> {
+    /// One bit, for its kind of atomic and its width. A plain access has every bit.
+    fn bit(self) -> u16 {
         match self {
-            Self::Read | Self::Write => None,
-            Self::AtomicRead(width) | Self::AtomicWrite(width) => Some(width),
-            Self::DeviceAtomic(width) => Some(width << 4),
+            Self::Read | Self::Write => u16::MAX,
+            Self::AtomicRead(width) | Self::AtomicWrite(width) => u16::from(width),
+            Self::DeviceAtomic(width) => u16::from(width) << 4,
+            Self::FlagRead(width) | Self::FlagWrite(width) => u16::from(width) << 8,
         }
     }
 
+    pub fn is_atomic(self) -> bool {
+        self.bit() != u16::MAX
+    }
+
+    /// Whether it is atomic together with each of the modes that have these bits.
+    fn is_atomic_with(self, bits: u16) -> bool {
+        let partners = match self {
+            Self::Read | Self::Write => 0,
+            Self::AtomicRead(width) | Self::AtomicWrite(width) => u16::from(width) * 0x101,
+            Self::DeviceAtomic(width) => u16::from(width) * 0x110,
+            Self::FlagRead(width) | Self::FlagWrite(width) => u16::from(width) * 0x111,
+        };
+        bits & !partners == 0
+    }
+
     fn conflicts_with(self, other: Self) -> bool {
-        let atomic = self.atomic_width().is_some() && self.atomic_width() == other.atomic_width();
-        (self.writes() || other.writes()) && !atomic
+        (self.writes() || other.writes()) && !self.is_atomic_with(other.bit())
     }
 }
 
@@ -47,8 +65,9 @@ pub struct Access {
 }
 
 impl Access {
-    fn reader(&self) -> (u32, Mode) {
-        (self.point.epoch.actor, self.mode)
+    /// A read that lasts until a landing outlives the actor's later ones.
+    fn reader(&self) -> (u32, Mode, bool) {
+        (self.point.epoch.actor, self.mode, self.point.landing.is_some())
     }
 }
 
@@ -70,13 +89,13 @@ struct Cell {
     /// Each actor's last read in each mode.
     reads: Vec<Access>,
     /// Where each of those after the first few is.
-    later_reads: BTreeMap<(u32, Mode), usize>,
-    /// The widths among `reads`, or-ed together. A plain one sets every bit.
-    read_widths: u8,
+    later_reads: BTreeMap<(u32, Mode, bool), usize>,
+    /// The bits of the modes of `reads`.
+    read_bits: u16,
     /// Atomic writes, oldest first. Those of one actor need not be ordered, so there can be many.
     updates: Vec<Access>,
-    /// The widths among `updates`, or-ed together.
-    widths: u8,
+    /// The bits of the modes of `updates`.
+    update_bits: u16,
     prune_at: usize,
 }
 
@@ -88,10 +107,9 @@ impl Cell {
     }
 
     fn conflict(&self, access: &Access, order: &Order) -> Option<Access> {
-        let may_race = access.mode.writes() && access.mode.atomic_width() != Some(self.read_widths);
+        let may_race = access.mode.writes() && !access.mode.is_atomic_with(self.read_bits);
         let reads = if may_race { &self.reads[..] } else { &[] };
-        let updates = if self.updates.is_empty() || access.mode.atomic_width() == Some(self.widths)
-        {
+        let updates = if access.mode.is_atomic_with(self.update_bits) {
             &[]
         } else {
             // What this actor's last read was checked against needs no second look.
@@ -109,7 +127,7 @@ impl Cell {
     }
 
     fn add_read(&mut self, access: &Access) {
-        self.read_widths |= access.mode.atomic_width().unwrap_or(u8::MAX);
+        self.read_bits |= access.mode.bit();
         match self.own_read(access) {
             Some(index) => self.reads[index] = *access,
             // Most cells have one reader, and a first push would make room for four.
@@ -126,8 +144,8 @@ impl Cell {
     fn add(&mut self, access: &Access, order: &Order) {
         match access.mode {
             Mode::Write => *self = Self { end: self.end, write: Some(*access), ..Self::default() },
-            Mode::Read | Mode::AtomicRead(_) => self.add_read(access),
-            Mode::AtomicWrite(_) | Mode::DeviceAtomic(_) => {
+            Mode::Read | Mode::AtomicRead(_) | Mode::FlagRead(_) => self.add_read(access),
+            Mode::AtomicWrite(_) | Mode::DeviceAtomic(_) | Mode::FlagWrite(_) => {
                 if self.updates.len() >= self.prune_at {
                     // Whatever races with an update that precedes this one races with this one too.
                     self.updates.retain(|earlier| {
@@ -136,7 +154,7 @@ impl Cell {
                     self.prune_at = 2 * self.updates.len() + 4;
                 }
                 self.updates.push(*access);
-                self.widths |= access.mode.atomic_width().unwrap_or(0);
+                self.update_bits |= access.mode.bit();
             }
         }
     }

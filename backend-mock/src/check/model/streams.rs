@@ -82,7 +82,9 @@ pub struct Stream {
     /// The same, if it is a launch.
     pub progress: Option<Progress>,
     /// Those of its blocks. Each launch starts after the last has ended, and so can use them again.
-    pub(super) block_actors: Vec<u32>,
+    pub(super) block_actors: Vec<Vec<u32>>,
+    /// What the fences of its kernels have covered.
+    pub(super) fenced: Clock,
     pub issued: u64,
     pub(super) outbox: Outbox,
     /// The work that has run since the host last synchronized this stream.
@@ -124,6 +126,7 @@ impl World {
             waiting: None,
             progress: None,
             block_actors,
+            fenced: Clock::default(),
             issued: 0,
             outbox: Outbox::new(&mut self.order),
             unsettled: Vec::new(),

@@ -1,7 +1,7 @@
 //! Reading and updating signals and atomic words.
 
+use shmem_api::AtomicOp;
 use shmem_api::backend::{Atomic, Wait};
-use shmem_api::{AtomicOp, Cmp};
 
 use super::order::{Clock, Order, Point};
 use super::shadow::Mode;
@@ -67,14 +67,21 @@ impl World {
         self.footprint.updates += usize::from(word.newest() != newest);
         if new != old {
             self.memory.store(span_of(atomic), new);
-            self.callers.fruitless = 0;
-            self.wake(atomic.pe);
-            self.wake_waiters(atomic.pe, atomic.offset / 8 * 8);
-            self.wake_pollers(atomic.pe);
+            self.wake_readers(atomic.pe, atomic.offset);
         } else if let Some(call) = fetcher.filter(|_| !is_news) {
             self.note_fruitless(call, atomic.pe);
         }
+        if let Some(call) = fetcher {
+            self.acquire_flag((atomic.pe, atomic.offset), call.pe, actor);
+        }
         old
+    }
+
+    pub(super) fn wake_readers(&mut self, pe: usize, offset: usize) {
+        self.callers.fruitless = 0;
+        self.wake(pe);
+        self.wake_waiters(pe, offset / 8 * 8);
+        self.wake_pollers(pe);
     }
 
     /// A wait reads its signals from now until it ends.
@@ -121,27 +128,27 @@ impl World {
         let (word, _) = self.word(call.pe, offset, 8);
         let last = word.value(word.last_read(actor).unwrap_or(0));
         let asks_again = call.stream.is_none() && wait.cmp.holds(last);
-        self.observe((offset, 8), wait.cmp, asks_again, call, actor)
+        self.observe((offset, 8), |value| wait.cmp.holds(value), asks_again, call, actor)
     }
 
-    /// Ends a wait for a word that meets `cmp`. A host or a block gets the value, so one that
+    /// Ends a wait for a word for which a condition `holds`. A host or a thread gets the value, so one that
     /// `asks_again` must see it move on.
     pub(super) fn observe(
         &mut self,
         (offset, width): (usize, usize),
-        cmp: Cmp,
+        holds: impl Fn(u64) -> bool,
         asks_again: bool,
         call: Call,
         actor: u32,
     ) -> u64 {
         let (word, order) = self.word(call.pe, offset, width);
-        let holds = |value| cmp.holds(value);
         let update =
             if asks_again { word.newest() } else { word.earliest_to_satisfy(holds, actor, order) };
         let (value, is_news) = (word.value(update), word.read(update, actor, order));
         if asks_again && !is_news {
             self.note_fruitless(call, call.pe);
         }
+        self.acquire_flag((call.pe, offset), call.pe, actor);
         value
     }
 }

@@ -40,6 +40,8 @@ pub struct Word {
     /// By actor.
     readers: BTreeMap<u32, Reader>,
     tally: Option<Tally>,
+    /// An actor that reads for the volatile loads of kernels, which learn nothing until a fence.
+    proxy: Option<u32>,
     /// How many updates altered the value.
     changes: u64,
 }
@@ -47,7 +49,8 @@ pub struct Word {
 impl Word {
     pub fn new(width: usize, value: u64) -> Self {
         let first = Update { value, point: None, basis: 0, clock: Clock::default() };
-        Self { width, updates: vec![first], readers: BTreeMap::new(), tally: None, changes: 0 }
+        let (readers, tally, proxy, changes) = Default::default();
+        Self { width, updates: vec![first], readers, tally, proxy, changes }
     }
 
     pub fn newest(&self) -> usize {
@@ -107,6 +110,13 @@ impl Word {
             update.point.into_iter().for_each(|point| order.witness(point, now));
         }
         Epoch { actor, time: (index - basis + 1) as u32 }
+    }
+
+    /// What a reader of the newest update would learn.
+    pub fn knowledge(&mut self, order: &mut Order) -> Clock {
+        let proxy = *self.proxy.get_or_insert_with(|| order.add_actor());
+        self.read(self.newest(), proxy, order);
+        order.clock(proxy).clone()
     }
 
     /// `actor` reads update `index`, and learns of every update that the value is built on. Gives

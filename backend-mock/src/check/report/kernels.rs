@@ -8,10 +8,10 @@ use super::{Finding, Position, ReportKind, name_of, name_pes};
 use crate::check::memory::Span;
 use crate::check::model::blocks::Need;
 use crate::check::model::launches::{InKernel, Spot};
-use crate::check::model::shadow::Access;
+use crate::check::model::shadow::{Access, Mode};
 use crate::check::model::{Call, World};
 use crate::check::worker::Vouched;
-use crate::runner::{Line, Origin, WordWait};
+use crate::runner::{self, Awaited, Line, Origin, Wait};
 
 /// The most blocks of one launch that a report shows.
 const BLOCKS_SHOWN: usize = 2;
@@ -52,22 +52,7 @@ impl World {
         for block in blocks.iter().take(BLOCKS_SHOWN) {
             let call = block.call;
             match &block.need {
-                Need::Waits(waits) => {
-                    let WordWait { offset, width, cmp, line, .. } = waits[0];
-                    let word = Span::heap(call.pe, offset, width);
-                    let (element, buffer) = self.name_bytes(Some(call.pe), word.range());
-                    let value = self.memory.load(word);
-                    let text = format!("waits for {element} to become {cmp}; it is {value}");
-                    self.label_call(finding, call.at(O::Wait, Spot::Line(line)), text);
-                    finding
-                        .note("buffer", format!("the wait at line {} is on {buffer}", line.number));
-                }
-                Need::Sync => {
-                    let is_missing = |&pe: &usize| self.kernel_syncs[pe].block.is_none();
-                    let missing = Vec::from_iter((0..self.hosts.len()).filter(is_missing));
-                    let text = format!("waits in a sync or barrier for {}", name_pes(&missing));
-                    self.label_call(finding, call, text);
-                }
+                Need::Waits(waits) => self.label_waiting_thread(finding, call, waits[0]),
                 _ if finding.kind == ReportKind::Endless => self.label_call(finding, call, "polls"),
                 _ => self.label_call(finding, call, "could go on"),
             }
@@ -84,6 +69,29 @@ impl World {
             );
             finding.note("help", help);
         }
+    }
+
+    fn label_waiting_thread(
+        &self,
+        finding: &mut Finding,
+        call: Call,
+        Wait { thread, awaited, line, .. }: Wait,
+    ) {
+        let call = call.at(O::Wait, Spot::Line(line), thread);
+        let text = match awaited {
+            Awaited::Word(is) => {
+                let word = Span::heap(call.pe, is.offset, is.width);
+                let (element, buffer) = self.name_bytes(Some(call.pe), word.range());
+                finding.note("buffer", format!("the wait at line {} is on {buffer}", line.number));
+                let value = is.number(self.memory.load(word));
+                format!("waits for {element} to become {is}; it is {value}")
+            }
+            Awaited::Members { slot, .. } => {
+                let missing = name_pes(&self.missing_members(call, slot));
+                format!("waits in a sync or barrier for {missing}")
+            }
+        };
+        self.label_call(finding, call, text);
     }
 
     pub(in crate::check) fn mistake(&self, call: Call, mistake: &str) -> Finding {
@@ -108,7 +116,7 @@ impl World {
     }
 
     pub(in crate::check) fn unfinished_get(&self, call: Call) -> Finding {
-        let text = "nothing waits for this `get_nbi_block`";
+        let text = "nothing waits for this get";
         self.finding_at(call, ReportKind::InFlight, "a block ends with a get in flight", text)
             .with_note("help", "call `quiet_block` before the block ends")
     }
@@ -119,6 +127,26 @@ impl World {
             self.finding_at(earlier, ReportKind::UnorderedCollectives, &title, "enters one");
         self.label_call(&mut finding, now, "enters one, with no order between the two");
         finding.with_note("help", "let one block of each PE make these calls")
+    }
+
+    pub(in crate::check) fn different_collectives(&self, one: Call, other: Call) -> Finding {
+        let title = "the members of a team are in different collectives of their kernels";
+        let mut finding = self.finding_at(one, ReportKind::Mismatch, title, "enters one");
+        self.label_call(&mut finding, other, "enters another");
+        finding.with_note(
+            "help",
+            "make the same call on all, with the same buffers, count, root and operator",
+        )
+    }
+
+    /// Whether an address lies in the shared memory of a running block.
+    pub(super) fn is_shared(&self, address: usize) -> bool {
+        self.blocks.values().any(|block| block.worker.shared.contains(&address))
+    }
+
+    /// Whether `call` is one of a block with several threads.
+    pub(super) fn has_siblings(&self, call: Call) -> bool {
+        call.kernel.is_some_and(|kernel| self.launch_of(kernel).grid.threads() != [1; 3])
     }
 
     pub(in crate::check) fn endless_block(&self, call: Call) -> Finding {
@@ -135,11 +163,21 @@ pub(super) fn share_block(one: &Access, other: &Access) -> Option<bool> {
     (one.launch == other.launch).then_some(one.block == other.block)
 }
 
+/// Such as "thread 3 ".
+pub(super) fn name_thread(call: Call) -> String {
+    let thread = call.kernel.map(|it| it.thread).filter(|&it| it != runner::Access::SEVERAL);
+    thread.map_or("a thread ".into(), |thread| format!("thread {thread} "))
+}
+
 /// A block made the call `sent` before `now`, and only its landing is in doubt.
 pub(super) fn explain_incomplete(finding: &mut Finding, sent: &Access, now: &Access) {
     let name = name_of(sent.call);
     if sent.call.operation == O::Get {
-        return finding.note("help", "add a `quiet_block` after the `get_nbi_block`");
+        return finding.note("help", "add a `quiet` or `quiet_block` after the non-blocking get");
+    }
+    if sent.mode == Mode::Read {
+        return finding
+            .note("help", "add a `quiet` before reusing the source of a non-blocking put");
     }
     let both_land = now.point.landing.is_some() && now.call.operation != O::Get;
     if both_land && share_block(sent, now) == Some(true) {

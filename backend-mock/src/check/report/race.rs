@@ -19,47 +19,69 @@ impl World {
         let owner = pe.map_or(format!("PE {}'s local memory", now.call.pe), |pe| {
             format!("PE {pe}'s copy of a buffer")
         });
-        let mut finding =
-            Finding::new(ReportKind::Race, format!("data race on {elements} of {owner}"));
+        let is_shared = pe.is_none() && self.is_shared(conflict.bytes.start);
+        let place = match is_shared {
+            true => format!("{} bytes of a block's shared memory", conflict.bytes.len()),
+            false => format!("{elements} of {owner}"),
+        };
+        let mut finding = Finding::new(ReportKind::Race, format!("data race on {place}"));
+        let same_block = kernels::share_block(earlier, now);
         for (access, suffix) in [(earlier, ""), (now, ", with no order between the two")] {
             let verb = match access.mode {
                 Mode::Read => "reads",
                 Mode::Write => "writes",
-                Mode::AtomicRead(_) => "reads atomically",
+                Mode::AtomicRead(_) | Mode::FlagRead(_) => "reads atomically",
+                Mode::FlagWrite(_) => "writes atomically",
                 Mode::AtomicWrite(_) | Mode::DeviceAtomic(_) => "updates atomically",
             };
             let text = match access.call.operation {
                 O::Kernel => format!("{verb}{suffix}"),
                 _ => format!("{} {verb}{suffix}", name_of(access.call)),
             };
-            self.label_call(&mut finding, access.call, text);
+            let thread = (same_block == Some(true) && self.has_siblings(access.call))
+                .then(|| kernels::name_thread(access.call));
+            self.label_call(&mut finding, access.call, thread.unwrap_or_default() + &text);
         }
-        finding.note("buffer", buffer);
+        if !is_shared {
+            finding.note("buffer", buffer);
+        }
         let are_in_kernels = earlier.call.kernel.and(now.call.kernel).is_some();
-        if are_in_kernels
-            && earlier.call.pe == now.call.pe
-            && kernels::share_block(earlier, now).is_none()
-        {
+        if are_in_kernels && earlier.call.pe == now.call.pe && same_block.is_none() {
             finding.note("note", "the two are in different launches");
         }
 
         let is_cudas = [earlier, now].iter().any(|it| matches!(it.mode, Mode::DeviceAtomic(_)));
-        match [earlier, now].map(|access| access.mode.atomic_width()) {
-            _ if is_cudas => finding.note("note", "`atomicAdd` and its kin are atomic only with each other, at one width, and order nothing"),
-            [Some(_), Some(_)] => finding.note("note", "atomics of different widths are not atomic with each other"),
-            [None, None] => {}
+        match [earlier, now].map(|access| access.mode.is_atomic()) {
+            _ if is_cudas => finding.note("note", "`atomicAdd` and its kin are atomic only with each other, at one width, and order nothing without fences"),
+            [true, true] => finding.note("note", "atomics of different widths are not atomic with each other"),
+            [false, false] => {}
             _ => finding.note("note", "a signal or atomic is atomic only with other signals and atomics, not with plain accesses"),
         }
         let was_issued = self.order.clock(now.point.epoch.actor).knows(earlier.point.epoch);
         if earlier.point.landing.is_some() && was_issued {
             self.explain_incomplete(&mut finding, earlier, now);
-        } else if kernels::share_block(earlier, now).is_some() {
+        } else if same_block == Some(true) {
+            finding.note(
+                "note",
+                "the threads of a block are not ordered with each other, even within a warp",
+            );
+            finding
+                .note("help", "put `__syncthreads` between the two, or within a warp `__syncwarp`");
+        } else if same_block.is_some() {
             finding.note("note", "the blocks of a launch are not ordered with each other");
             finding.note("help", "use two launches, or a signal and `Grid::cooperative`");
         } else if earlier.call.pe == now.call.pe {
             explain_one_pe(&mut finding, earlier, now);
         } else {
             explain_two_pes(&mut finding, earlier, now);
+        }
+        if same_block != Some(true) && are_in_kernels {
+            if !was_issued && [earlier, now].iter().any(|access| self.has_siblings(access.call)) {
+                finding.note("note", "a signal, fence, quiet or wait counts for another thread of its block only across a `__syncthreads`");
+            }
+            if earlier.point.landing.is_none() {
+                finding.note("note", "a volatile flag needs a fence before its store and one after its load, each of which reaches the other thread; a vendor's signal needs the first");
+            }
         }
         finding
     }
@@ -161,7 +183,7 @@ fn explain_two_pes(finding: &mut Finding, one: &Access, other: &Access) {
     }
     let is_signalled = |access: &Access| matches!(access.call.operation, O::PutSignal | O::Signal);
     let resets_signal = |plain: &Access, signal: &Access| {
-        plain.mode == Mode::Write && signal.mode.atomic_width().is_some() && is_signalled(signal)
+        plain.mode == Mode::Write && signal.mode.is_atomic() && is_signalled(signal)
     };
     let help = if resets_signal(one, other) || resets_signal(other, one) {
         "put a barrier between resetting a signal and its next use; a new signal is already zero"

@@ -22,6 +22,7 @@ typedef __PTRDIFF_TYPE__ ptrdiff_t;
 #define __forceinline__ inline __attribute__((always_inline))
 #define __noinline__ __attribute__((noinline))
 #define __launch_bounds__(...)
+#define __grid_constant__
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define NULL __null
 #define assert(condition) ((condition) ? (void)0 : __trap())
@@ -74,9 +75,9 @@ ANYSHMEM_CALL void __syncthreads() { anyshmem::cpu::barrier(false); }
 ANYSHMEM_CALL int __syncthreads_count(int vote) { return anyshmem::cpu::barrier(vote); }
 ANYSHMEM_CALL int __syncthreads_or(int vote) { return __syncthreads_count(vote) != 0; }
 ANYSHMEM_CALL int __syncthreads_and(int vote) { return __syncthreads_count(!vote) == 0; }
-ANYSHMEM_CALL void __threadfence_block() { anyshmem::cpu::poll(); }
-ANYSHMEM_CALL void __threadfence() { anyshmem::cpu::fence_memory(); }
-ANYSHMEM_CALL void __threadfence_system() { anyshmem::cpu::fence_memory(); }
+#define ANYSHMEM_FENCE(name, reach) \
+  ANYSHMEM_CALL void name() { using namespace anyshmem::cpu; fence_memory(reach | ACQUIRES | RELEASES); }
+ANYSHMEM_FENCE(__threadfence_block, FOR_BLOCK) ANYSHMEM_FENCE(__threadfence, FOR_DEVICE) ANYSHMEM_FENCE(__threadfence_system, FOR_SYSTEM)
 ANYSHMEM_CALL void __nanosleep(unsigned) { anyshmem::cpu::poll(); }
 ANYSHMEM_CALL void __trap(ANYSHMEM_HERE) { anyshmem::cpu::perform({anyshmem::cpu::TRAP, at}); }
 template <class T> ANYSHMEM_CALL T __ldg(const T* at) { return *at; }
@@ -122,25 +123,25 @@ template <class... Parameter> constexpr auto plain(void (*kernel)(Parameter...))
 
 }  // namespace anyshmem::cpu
 
-#define ANYSHMEM_ENTRY(name)                                                                           \
+#define ANYSHMEM_ENTRY(name, ...)                                                                      \
   extern "C" __attribute__((visibility("default"))) const ::anyshmem::cpu::Entry anyshmem_entry_##name = \
-      ::anyshmem::cpu::Invoker<::anyshmem::cpu::plain(::name)>::entry;
+      ::anyshmem::cpu::Invoker<::anyshmem::cpu::plain(__VA_ARGS__)>::entry;
 
-#define ANYSHMEM_UPDATE(name, parameters, result)                                            \
+#define ANYSHMEM_UPDATE(name, mode, parameters, result)                                      \
   template <class T> ANYSHMEM_CALL T name(T* at, parameters) {                               \
     static_assert(sizeof(T) == 4 || sizeof(T) == 8, "the mock's atomics have 32 or 64 bits"); \
     using namespace anyshmem::cpu;                                                           \
-    for (u64 seen = begin_update(at, sizeof(T));;) {                                         \
+    for (u64 seen = begin_update(at, sizeof(T), mode);;) {                                   \
       T old = bits_as<T>(seen);                                                              \
       if (try_update(at, sizeof(T), seen, bits_as<u64, T>(result))) return old;              \
     }                                                                                        \
   }
 #define ANYSHMEM_ONE typename anyshmem::cpu::Same<T>::Type value
 #define ANYSHMEM_TWO typename anyshmem::cpu::Same<T>::Type expected, ANYSHMEM_ONE
-#define ANYSHMEM_UPDATES(name, count, result)                 \
-  ANYSHMEM_UPDATE(name, ANYSHMEM_##count, result)             \
-  ANYSHMEM_UPDATE(name##_block, ANYSHMEM_##count, result)     \
-  ANYSHMEM_UPDATE(name##_system, ANYSHMEM_##count, result)
+#define ANYSHMEM_UPDATES(name, count, result)                              \
+  ANYSHMEM_UPDATE(name, DEVICE_ATOMIC, ANYSHMEM_##count, result)           \
+  ANYSHMEM_UPDATE(name##_block, DEVICE_ATOMIC, ANYSHMEM_##count, result)   \
+  ANYSHMEM_UPDATE(name##_system, SYSTEM_ATOMIC, ANYSHMEM_##count, result)
 ANYSHMEM_UPDATES(atomicAdd, ONE, old + value)
 ANYSHMEM_UPDATES(atomicSub, ONE, old - value)
 ANYSHMEM_UPDATES(atomicExch, ONE, value)

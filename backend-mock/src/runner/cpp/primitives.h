@@ -6,11 +6,11 @@
 namespace anyshmem::primitives {
 
 using cpu::f16_to_float, cpu::float_to_f16;
-using detail::AtomicOp;
-using detail::Line;
+using detail::AtomicOp, detail::Condition, detail::Line, detail::Transfer;
 
 ANYSHMEM_CALL int my_pe() { return cpu::launch->rank; }
 ANYSHMEM_CALL int n_pes() { return cpu::launch->n_pes; }
+ANYSHMEM_CALL const void* heap() { return (const void*)cpu::launch->bases[my_pe()]; }
 ANYSHMEM_CALL void* dynamic_shared() { return cpu::dynamic_shared_memory(); }
 
 ANYSHMEM_CALL void* peer_ptr(const void* mine, int pe) {
@@ -18,28 +18,53 @@ ANYSHMEM_CALL void* peer_ptr(const void* mine, int pe) {
   return pe >= 0 && pe < n_pes() && bases[pe] ? (void*)((size_t)mine - bases[my_pe()] + bases[pe]) : nullptr;
 }
 
-ANYSHMEM_CALL void put(void* dst, const void* src, size_t bytes, int pe, Line at) {
-  cpu::perform_together({cpu::PUT, at, pe, 0, dst, src, bytes});
+ANYSHMEM_CALL unsigned thread_in(Scope scope) {
+  return scope == Scope::Thread ? 0 : scope == Scope::Warp ? cpu::lane() : cpu::thread_in_block();
 }
 
-ANYSHMEM_CALL void get(void* dst, const void* src, size_t bytes, int pe, bool is_blocking, Line at) {
-  cpu::perform_together({is_blocking ? cpu::GET : cpu::GET_NBI, at, pe, 0, dst, src, bytes});
+ANYSHMEM_CALL unsigned threads_in(Scope scope) {
+  const unsigned in_block = blockDim.x * blockDim.y * blockDim.z, first = cpu::thread_in_block() - cpu::lane();
+  return scope == Scope::Thread ? 1 : scope == Scope::Warp ? min(in_block - first, warpSize) : in_block;
 }
 
-ANYSHMEM_CALL void put_signal(void* dst, const void* src, size_t bytes, uint64_t* word, SignalOp op, uint64_t value, int pe, Line at) {
-  cpu::perform_together({cpu::PUT_SIGNAL, at, pe, (unsigned)op, dst, src, bytes, word, 8, value});
+ANYSHMEM_CALL const cpu::Team& team_at(unsigned handle) {
+  const cpu::Team* team = cpu::launch->teams;
+  while (team->handle != handle) {
+    if (++team == cpu::launch->teams + cpu::launch->n_teams) cpu::perform({.kind = cpu::ARRIVE, .pe = (int)handle});
+  }
+  return *team;
 }
 
-ANYSHMEM_CALL uint64_t wait_block(const void* word, size_t width, Cmp cmp, uint64_t value, Line at) {
-  cpu::perform_together({cpu::WAIT, at, 0, (unsigned)cmp, nullptr, nullptr, 0, word, width, value});
-  __syncthreads();
-  return cpu::shared_result();
+ANYSHMEM_CALL unsigned world() { return 0; }
+ANYSHMEM_CALL int team_rank(unsigned team) { return team_at(team).rank; }
+ANYSHMEM_CALL int team_size(unsigned team) { return team_at(team).size; }
+ANYSHMEM_CALL int team_member(unsigned team, int rank) { return team_at(team).members[rank]; }
+
+ANYSHMEM_CALL uint64_t perform(Scope scope, const cpu::Call& call) {
+  return scope == Scope::Thread ? cpu::perform(call) : cpu::perform_together(call, scope == Scope::Warp ? warpSize : 0);
 }
 
-ANYSHMEM_CALL void sync(Line at) { cpu::perform_together({cpu::SYNC, at}); }
+ANYSHMEM_CALL cpu::Call moving(cpu::Kind kind, Transfer transfer, int pe, Line at) {
+  const Strides in = transfer.strides;
+  return {kind, at, pe, 0, false, transfer.dst, transfer.src, in.count ? in.len : 0, in.count, in.dst, in.src};
+}
 
-ANYSHMEM_CALL uint64_t on_word(cpu::Kind kind, const void* word, size_t width, unsigned op, uint64_t value, uint64_t expected, int pe, Line at) {
-  return cpu::perform({kind, at, pe, op, nullptr, nullptr, 0, word, width, value, expected});
+ANYSHMEM_CALL void put(Scope scope, Transfer transfer, int pe, Line at) {
+  perform(scope, moving(transfer.is_blocking ? cpu::PUT : cpu::PUT_NBI, transfer, pe, at));
+}
+
+ANYSHMEM_CALL void get(Scope scope, Transfer transfer, int pe, Line at) {
+  perform(scope, moving(transfer.is_blocking ? cpu::GET : cpu::GET_NBI, transfer, pe, at));
+}
+
+ANYSHMEM_CALL void put_signal(Scope scope, Transfer transfer, uint64_t* word, SignalOp op, uint64_t value, int pe, Line at) {
+  cpu::Call call = moving(transfer.is_blocking ? cpu::PUT : cpu::PUT_NBI, transfer, pe, at);
+  call.op = (unsigned)op, call.word = word, call.width = 8, call.value = value;
+  perform(scope, call);
+}
+
+ANYSHMEM_CALL uint64_t on_word(cpu::Kind kind, const void* word, size_t width, unsigned short op, uint64_t value, uint64_t expected, int pe, Line at) {
+  return cpu::perform({.kind = kind, .at = at, .pe = pe, .op = op, .word = word, .width = width, .value = value, .expected = expected});
 }
 
 ANYSHMEM_CALL void put_value(void* dst, int width, uint64_t bits, int pe, Line at) {
@@ -58,11 +83,34 @@ ANYSHMEM_CALL uint64_t atomic(void* word, int width, AtomicOp op, uint64_t opera
   return on_word(fetches ? cpu::FETCHING_ATOMIC : cpu::ATOMIC, word, width, (unsigned)op, operand, expected, pe, at);
 }
 
-ANYSHMEM_CALL uint64_t wait(const void* word, int width, Cmp cmp, uint64_t value, Line at) {
-  return on_word(cpu::WAIT, word, width, (unsigned)cmp, value, 0, 0, at);
+ANYSHMEM_CALL cpu::Call asking(cpu::Kind kind, Condition is, size_t index, Line at) {
+  return {.kind = kind, .at = at, .op = (unsigned short)is.cmp, .is_signed = is.is_signed, .word = is.word, .width = (size_t)is.width, .value = is.value, .expected = index};
 }
 
-ANYSHMEM_CALL void fence(Line at) { cpu::perform({cpu::FENCE, at}); }
-ANYSHMEM_CALL void quiet(Line at) { cpu::perform({cpu::QUIET, at}); }
+ANYSHMEM_CALL bool test(Condition condition, Line at) { return cpu::perform(asking(cpu::TEST, condition, 0, at)); }
+ANYSHMEM_CALL uint64_t wait(Scope scope, Condition condition, Line at) { return perform(scope, asking(cpu::WAIT, condition, 0, at)); }
+
+template <class Conditions> ANYSHMEM_CALL size_t wait_any(size_t count, Conditions conditions, Line at) {
+  for (size_t i = 0; i < count; i++) {
+    if (const Condition condition = conditions(i); condition.word) cpu::add_wait(asking(cpu::WAIT, condition, i, at));
+  }
+  return cpu::await_any();
+}
+
+template <class Word> ANYSHMEM_CALL Word load_acquire(const Word* flag) {
+  const Word found = cpu::load_flag(flag, sizeof found);
+  return cpu::fence_memory(cpu::FOR_SYSTEM | cpu::ACQUIRES), found;
+}
+
+template <class Word> ANYSHMEM_CALL void store_release(Word* flag, Word value) {
+  cpu::fence_memory(cpu::FOR_SYSTEM | cpu::RELEASES), cpu::store_flag(flag, sizeof value, value);
+}
+
+ANYSHMEM_CALL void fence(Scope scope, Line at) { perform(scope, {cpu::FENCE, at}); }
+ANYSHMEM_CALL void quiet(Scope scope, Line at) { perform(scope, {cpu::QUIET, at}); }
+
+ANYSHMEM_CALL void sync(Scope scope, unsigned team, uint64_t signature, Line at) {
+  perform(scope, {.kind = cpu::ARRIVE, .at = at, .pe = (int)team, .value = signature});
+}
 
 }  // namespace anyshmem::primitives

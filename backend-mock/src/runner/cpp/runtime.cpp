@@ -3,6 +3,7 @@
 // A block's threads are fibers that take turns on one stretch of the stack: one that must wait has its
 // frames copied aside. Those are a few hundred bytes, whereas a guarded stack for each of 100,000 threads
 // would exhaust the process's mappings. As on a GPU, no thread can use a pointer to another's locals.
+#include <link.h>
 #include <setjmp.h>
 #include <stdlib.h>
 #include <string.h>
@@ -34,19 +35,28 @@ struct Fiber {
   WarpCall in_warp;
   // How long it has waited in that call for lanes that need not come.
   unsigned rounds;
-  u64 found;
+  u64 found, wait_met;
   jmp_buf resume;
 };
+
+// The call of a block or a warp that `joined` of its threads have made so far.
+struct Together {
+  Call call;
+  unsigned joined;
+  u64 result;
+};
+
+constexpr unsigned MOST_WARPS = 32;
 
 struct Block {
   Fiber* fibers;
   Waiter* waiters;
-  unsigned threads, current, live, at_barrier, in_warps, warp_size, waiting, yes, votes, polls;
-  bool has_yielded, is_stopped;
-  // The `_block` call that `joined` threads have made so far.
-  Call together;
-  unsigned joined;
-  u64 result;
+  unsigned threads, current, live, at_barrier, in_warps, warp_size, yes, votes, polls;
+  size_t waiting, room_for_waiters;
+  // The last says whether the barrier that is filling orders its threads' accesses.
+  bool has_yielded, is_stopped, is_barrier_ordering;
+  // Each warp's, and then the block's.
+  Together together[MOST_WARPS + 1];
   // Where the fibers' frames end.
   char* top;
   jmp_buf scheduler;
@@ -55,7 +65,13 @@ struct Block {
 __thread Block* block;
 
 void tell(Block& b, const Call& call, u64& result) {
-  b.is_stopped = b.is_stopped || !launch->call(launch->host, &call, &result);
+  b.is_stopped = b.is_stopped || !launch->call(launch->host, b.current, &call, &result);
+}
+
+void announce([[maybe_unused]] Event event, [[maybe_unused]] u64 subject = 0, [[maybe_unused]] u64 detail = 0) {
+#ifdef ANYSHMEM_CHECKED
+  launch->event(launch->host, event, subject, detail);
+#endif
 }
 
 void tell(Block& b, Kind kind, Line at = {}) {
@@ -76,7 +92,8 @@ NOINLINE void save_and_leave(Block& b, Fiber& fiber) {
   _longjmp(b.scheduler, 1);
 }
 
-NOINLINE void park(Block& b, State state) {
+NOINLINE void park(Block& b, State state, Event event) {
+  announce(event, b.current);
   Fiber& fiber = b.fibers[b.current];
   fiber.state = state;
   if (!_setjmp(fiber.resume)) save_and_leave(b, fiber);
@@ -110,7 +127,7 @@ NOINLINE void run_round(Block& b) {
 
 // As on a GPU, a barrier does not wait for threads that have ended.
 void open_barrier(Block& b) {
-  if (b.joined) return tell(b, DIVERGED, b.together.at);
+  if (b.is_barrier_ordering) announce(BLOCK_MEETS);
   b.votes = b.yes;
   b.at_barrier = b.yes = 0;
   for (unsigned i = 0; i < b.threads; i++) {
@@ -159,7 +176,7 @@ struct Warp {
       Fiber& me = lanes[__builtin_ctzll(left)];
       const unsigned source = me.in_warp.source;
       me.state = READY;
-      if (op == BALLOT) me.found = votes;
+      if (op == BALLOT || op == MEET) me.found = votes;
       else if (op == MATCH) me.found = members & those([&](const Fiber& lane) { return lane.in_warp.value == me.in_warp.value; });
       else me.found = source < size && members >> source & 1 ? lanes[source].in_warp.value : UNDEFINED;
     }
@@ -174,7 +191,9 @@ bool serve_warps(Block& b) {
     for (unsigned i = 0; i < warp.size; i++) {
       Fiber& lane = warp.lanes[i];
       const u64 members = lane.state == IN_WARP ? warp.members_of(lane) : 0;
-      if (members) warp.complete(members, lane.in_warp.op), b.in_warps -= __builtin_popcountll(members);
+      if (!members) continue;
+      if (lane.in_warp.op == MEET) announce(WARP_MEETS, first, members);
+      warp.complete(members, lane.in_warp.op), b.in_warps -= __builtin_popcountll(members);
     }
   }
   return b.in_warps < before;
@@ -187,12 +206,18 @@ void refuse_stuck_warp(Block& b) {
 }
 
 void serve_waiters(Block& b, bool is_idle) {
+  // A thread has paused while it lists its waits.
+  for (size_t i = 0; i < b.waiting; i++) {
+    if (b.fibers[b.waiters[i].thread].state != WAITING) return;
+  }
   b.is_stopped = !launch->wait(launch->host, b.waiters, b.waiting, is_idle);
-  unsigned kept = 0;
-  for (unsigned i = 0; i < b.waiting; i++) {
-    Fiber& fiber = b.fibers[b.waiters[i].thread];
-    if (b.waiters[i].is_met) fiber.state = READY, fiber.found = b.waiters[i].found;
-    else b.waiters[kept++] = b.waiters[i];
+  for (const Waiter* waiter = b.waiters; waiter < b.waiters + b.waiting; waiter++) {
+    Fiber& fiber = b.fibers[waiter->thread];
+    if (waiter->is_met && fiber.state == WAITING) fiber.state = READY, fiber.found = waiter->found, fiber.wait_met = waiter->call.expected;
+  }
+  size_t kept = 0;
+  for (size_t i = 0; i < b.waiting; i++) {
+    if (b.fibers[b.waiters[i].thread].state == WAITING) b.waiters[kept++] = b.waiters[i];
   }
   b.waiting = kept;
 }
@@ -217,7 +242,20 @@ Index unflatten(u64 at, Index size) {
 
 void yield(Block& b) {
   b.has_yielded = true;
-  park(b, READY);
+  park(b, READY, STEPS_OUT);
+}
+
+// Ends the block if the engine has stopped it.
+u64 ask(Block& b, const Call& call) {
+  u64 result = 0;
+  tell(b, call, result);
+  if (b.is_stopped) _longjmp(b.scheduler, 1);
+  return result;
+}
+
+void meet_block(Block& b, bool vote, bool orders) {
+  b.at_barrier++, b.yes += vote, b.is_barrier_ordering = orders;
+  park(b, AT_BARRIER, orders ? SETTLES : HOLDS);
 }
 
 }  // namespace
@@ -225,9 +263,21 @@ void yield(Block& b) {
 // The linker's name for the start of this module.
 extern "C" __attribute__((visibility("hidden"))) const char __ehdr_start[];
 
+// A block's shared memory is this module's thread-local storage.
+inline int announce_shared_memory(dl_phdr_info* module, size_t, void*) {
+  if (module->dlpi_addr != (size_t)__ehdr_start) return 0;
+  for (const ElfW(Phdr)* segment = module->dlpi_phdr; segment < module->dlpi_phdr + module->dlpi_phnum; segment++) {
+    if (segment->p_type == PT_TLS) announce(SHARED_MEMORY, (size_t)module->dlpi_tls_data, segment->p_memsz);
+  }
+  return 1;
+}
+
 // `from` is the address to which the hook returns.
 inline void note(const void* at, size_t bytes, Mode mode, void* from) {
 #ifdef ANYSHMEM_CHECKED
+  // These lie among the shared memory, but are no part of it.
+  auto is_in = [&](const auto& own) { return (size_t)at - (size_t)&own < sizeof own; };
+  if (is_in(threadIdx) || is_in(blockIdx) || is_in(blockDim) || is_in(gridDim) || is_in(launch)) at = nullptr;
   // A module's constructors run outside any block.
   while (block && !launch->access(launch->host, at, bytes, mode, (char*)from - 1 - __ehdr_start)) yield(*block);
 #endif
@@ -237,51 +287,70 @@ namespace anyshmem::cpu {
 
 __thread const Launch* launch;
 
+void add_wait(const Call& call) {
+  Block& b = *block;
+  if (b.waiting == b.room_for_waiters) {
+    void* larger = realloc(b.waiters, (b.room_for_waiters = 2 * b.waiting + 8) * sizeof(Waiter));
+    if (!larger) ask(b, {NO_MEMORY});
+    b.waiters = (Waiter*)larger;
+  }
+  b.waiters[b.waiting++] = {call, 0, b.current, false};
+}
+
+u64 await_any() { return park(*block, WAITING, STEPS_OUT), block->fibers[block->current].wait_met; }
+
 u64 perform(const Call& call) {
   Block& b = *block;
-  if (call.kind == WAIT) {
-    b.waiters[b.waiting++] = {call, 0, b.current, false};
-    park(b, WAITING);
-    return b.fibers[b.current].found;
+  Call part = call;
+  if (call.kind == ARRIVE) part.kind = SYNC, part.value = ask(b, call);
+  if (part.kind == WAIT || part.kind == SYNC) return add_wait(part), await_any(), b.fibers[b.current].found;
+  for (; part.rows > 1; part.rows--) {
+    ask(b, part);
+    part.dst = (const char*)part.dst + part.dst_stride, part.src = (const char*)part.src + part.src_stride;
   }
-  u64 result = 0;
-  tell(b, call, result);
-  if (b.is_stopped) _longjmp(b.scheduler, 1);
-  if (call.kind == FETCHING_ATOMIC || call.kind == GET_VALUE) poll();
+  const u64 result = ask(b, part);
+  if (call.kind == FETCHING_ATOMIC || call.kind == GET_VALUE || call.kind == TEST) poll();
   return result;
 }
 
-void perform_together(const Call& call) {
+u64 perform_together(const Call& call, unsigned warp_size) {
   Block& b = *block;
-  if (b.joined++ == 0) b.together = call;
-  else if (memcmp(&b.together, &call, sizeof call)) perform({DIVERGED, call.at});
-  if (b.joined < b.threads) return;
-  b.joined = 0;
-  b.result = perform(call);
+  Together& together = b.together[warp_size ? b.current / warp_size : MOST_WARPS];
+  const unsigned from_first = b.threads - (warp_size ? b.current / warp_size * warp_size : 0);
+  const unsigned threads = warp_size && warp_size < from_first ? warp_size : from_first;
+  auto meet = [&](bool orders) {
+    if (warp_size) perform_in_warp({MEET, NAMED, call.at, warp_size, 0, ~0ull});
+    else meet_block(b, false, orders);
+  };
+  if (together.joined++ == 0) together.call = call;
+  else if (memcmp(&together.call, &call, sizeof call)) ask(b, {DIVERGED, call.at});
+  // A workgroup of rocSHMEM's does not wait for its threads before it moves data.
+  meet(call.at.rules != ROCSHMEM_RULES || call.kind > GET_NBI);
+  // The first to go on makes the call for all.
+  if (together.joined) {
+    if (together.joined != threads) ask(b, {DIVERGED, call.at});
+    together.joined = 0;
+    together.result = perform(call);
+  }
+  return meet(true), together.result;
 }
-
-u64 shared_result() { return block->result; }
 
 u64 perform_in_warp(const WarpCall& call) {
   Block& b = *block;
   b.fibers[b.current].in_warp = call, b.fibers[b.current].rounds = 0;
   b.in_warps++, b.warp_size = call.warp_size;
-  park(b, IN_WARP);
+  park(b, IN_WARP, HOLDS);
   return b.fibers[b.current].found;
 }
 
-unsigned barrier(bool vote) {
-  Block& b = *block;
-  b.at_barrier++, b.yes += vote;
-  park(b, AT_BARRIER);
-  return b.votes;
-}
+unsigned barrier(bool vote) { return meet_block(*block, vote, true), block->votes; }
 
 void poll() {
   if (++block->polls % POLLS_PER_TURN == 0) yield(*block);
 }
 
 void end_thread() {
+  announce(SETTLES, block->current);
   block->fibers[block->current].state = ENDED;
   block->live--;
   _longjmp(block->scheduler, 1);
@@ -289,10 +358,19 @@ void end_thread() {
 
 void* dynamic_shared_memory() { return anyshmem_dynamic_shared; }
 
-u64 begin_update(void* at, size_t width) {
+static u64 begin(const void* at, size_t width, Mode mode, void* from) {
   poll();
-  note(at, width, DEVICE_ATOMIC, __builtin_return_address(0));
-  return width == 4 ? __atomic_load_n((unsigned*)at, __ATOMIC_RELAXED) : __atomic_load_n((u64*)at, __ATOMIC_RELAXED);
+  note(at, width, mode, from);
+  return width == 4 ? __atomic_load_n((const unsigned*)at, __ATOMIC_RELAXED) : __atomic_load_n((const u64*)at, __ATOMIC_RELAXED);
+}
+
+u64 begin_update(void* at, size_t width, Mode mode) { return begin(at, width, mode, __builtin_return_address(0)); }
+u64 load_flag(const void* at, size_t width) { return begin(at, width, FLAG_LOAD, __builtin_return_address(0)); }
+
+void store_flag(void* at, size_t width, u64 value) {
+  note(at, width, FLAG_STORE, __builtin_return_address(0));
+  if (width == 4) __atomic_store_n((unsigned*)at, value, __ATOMIC_RELAXED);
+  else __atomic_store_n((u64*)at, value, __ATOMIC_RELAXED);
 }
 
 bool try_update(void* at, size_t width, u64& old, u64 value) {
@@ -301,8 +379,9 @@ bool try_update(void* at, size_t width, u64& old, u64 value) {
   return old == seen;
 }
 
-void fence_memory() {
-  __atomic_thread_fence(__ATOMIC_SEQ_CST);
+void fence_memory(unsigned bits) {
+  if (bits & 3) __atomic_thread_fence(__ATOMIC_SEQ_CST);
+  announce(FENCES, block->current, bits);
   poll();
 }
 
@@ -313,8 +392,10 @@ void anyshmem::cpu::anyshmem_run(const Launch* given) {
   launch = given, block = &b, gridDim = given->blocks, blockDim = given->threads;
   b.threads = blockDim.x * blockDim.y * blockDim.z;
   b.fibers = (Fiber*)calloc(b.threads, sizeof(Fiber));
-  b.waiters = (Waiter*)malloc(b.threads * sizeof(Waiter));
-  if (b.fibers && b.waiters) {
+  if (b.fibers) {
+#ifdef ANYSHMEM_CHECKED
+    dl_iterate_phdr(announce_shared_memory, nullptr);
+#endif
     for (unsigned i = 0; i < b.threads; i++) b.fibers[i].index = unflatten(i, blockDim);
     for (u64 number; !b.is_stopped && given->next_block(given->host, &number);) {
       blockIdx = unflatten(number, gridDim);

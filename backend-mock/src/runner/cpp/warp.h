@@ -78,7 +78,7 @@ ANYSHMEM_VOTE(__ballot, anyshmem::cpu::Lanes, holds != 0, )
 ANYSHMEM_VOTE(__any, int, holds != 0, != 0)
 ANYSHMEM_VOTE(__all, int, holds == 0, == 0)
 
-ANYSHMEM_CALL void __syncwarp(ANYSHMEM_MASK = -1, ANYSHMEM_HERE) { __ballot_sync(mask, 0, at); }
+ANYSHMEM_CALL void __syncwarp(ANYSHMEM_MASK = -1, ANYSHMEM_HERE) { anyshmem::cpu::among(mask, anyshmem::cpu::MEET, 0, 0, at); }
 ANYSHMEM_CALL unsigned __lane_id() { return anyshmem::cpu::lane(); }
 
 ANYSHMEM_CALL anyshmem::cpu::Lanes __activemask(ANYSHMEM_HERE) {

@@ -7,6 +7,7 @@ use bytemuck::Pod;
 use crate::backend::Argument;
 use crate::typed::memory::operand::{Addressable, Region};
 use crate::typed::memory::{Buffer, Signal, Signals, Tensor, TensorView, View};
+use crate::typed::team::PeTeam;
 use crate::typed::world::lease::Lease;
 
 /// An argument of [`PeStream::launch`](crate::PeStream::launch). This trait is sealed.
@@ -15,7 +16,8 @@ use crate::typed::world::lease::Lease;
 /// |---|---|
 /// | [`Buffer<T>`], [`Tensor`] | `T*`, symmetric |
 /// | [`Signal`], [`Signals`] | `uint64_t*`, symmetric |
-/// | [`View<T>`], [`TensorView`] | `T*`, for plain loads and stores only |
+/// | [`View<T>`], [`TensorView`] | `T*`, ordinary |
+/// | [`PeTeam`] | `anyshmem::Team`, or the vendor's handle in a module that does not include our header |
 /// | a number, or any other [`Pod`] | the type of the same layout, by value |
 pub trait KernelArg {
     #[doc(hidden)]
@@ -32,6 +34,13 @@ pub struct Passed<'a> {
 impl<T: Pod> KernelArg for T {
     fn passed(&self) -> Passed<'_> {
         Passed { argument: Argument::Value(bytemuck::bytes_of(self)), lease: None }
+    }
+}
+
+impl KernelArg for PeTeam {
+    fn passed(&self) -> Passed<'_> {
+        let argument = Argument::Team { slot: self.slot, members: self.members() };
+        Passed { argument, lease: Some(&self.lease) }
     }
 }
 

@@ -49,6 +49,33 @@ impl<B: Shmem> Pe<B> {
     /// [`Error::Capturing`].
     #[track_caller]
     pub unsafe fn compile(&self, name: &str, source: &str, options: &[&str]) -> Result<Module> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.compile_named(name, source, options, &[]) }
+    }
+
+    /// A [`compile`](Self::compile) for kernels that are not `extern "C"`. Each of `kernels` is a C++
+    /// name, such as `shift` or `halo::exchange<float, 4>`, which [`Module::kernel`] then takes as it is
+    /// spelt here. A template is instantiated for it.
+    ///
+    /// # Safety
+    /// As for `compile`. The names count as source.
+    ///
+    /// # Errors
+    /// As for `compile`.
+    #[doc(alias = "nvrtcAddNameExpression")]
+    #[track_caller]
+    pub unsafe fn compile_named(
+        &self,
+        name: &str,
+        source: &str,
+        options: &[&str],
+        kernels: &[&str],
+    ) -> Result<Module> {
+        if let Some(bad) =
+            kernels.iter().find(|it| it.trim().is_empty() || it.contains(char::is_control))
+        {
+            return Err(invalid(format!("{bad:?} cannot name a kernel; use a name on one line")));
+        }
         if name.is_empty() || name.contains(|c: char| c.is_control() || c == '"' || c == '\\') {
             return Err(invalid(format!(
                 "{name:?} cannot name a source; use a name like \"ring.cu\""
@@ -56,10 +83,9 @@ impl<B: Shmem> Pe<B> {
         }
         check_no_nul("the source", source)?;
         options.iter().try_for_each(|option| check_no_nul("an option", option))?;
+        let code = Code::Source { name, text: source, options, kernels };
         // SAFETY: the caller's promise is the same.
-        unsafe {
-            self.load_code(name, &Code::Source { name, text: source, options }, Location::caller())
-        }
+        unsafe { self.load_code(name, &code, Location::caller()) }
     }
 
     /// Loads what nvcc, hipcc or Triton has built: a cubin, a fatbin, PTX or a code object. If it
@@ -132,7 +158,8 @@ impl Module {
         check_no_nul("the kernel's name", name)?;
         let kernel = self.world.escalate(self.module.kernel(name))?.ok_or_else(|| {
             invalid(format!(
-                "{} has no kernel called {name:?}; declare it `extern \"C\" __global__`",
+                "{} has no kernel called {name:?}; declare it `extern \"C\" __global__`, or list it \
+                 in `Pe::compile_named`",
                 self.name
             ))
         })?;
@@ -204,7 +231,12 @@ impl Kernel {
                 "{name} takes {expected} arguments, but was given {found}"
             )));
         }
-        match sizes().zip(expected).enumerate().find(|(_, (found, expected))| found != *expected) {
+        let fits = |index: usize| match arguments[index] {
+            // NVSHMEM's own handle.
+            Argument::Team { .. } if expected[index] == size_of::<i32>() => true,
+            argument => argument.size() == expected[index],
+        };
+        match sizes().zip(expected).enumerate().find(|&(index, _)| !fits(index)) {
             Some((index, (found, expected))) => Err(invalid(format!(
                 "argument {index} of {name}, counting from 0, has {found} bytes, but its parameter \
                  has {expected}; give a number its type, as in `&(count as u32)`"
@@ -271,7 +303,7 @@ impl PeStream {
         self.world.check_owns(&kernel.world, "kernel")?;
         kernel.check_grid(&grid)?;
         let leases = || args.iter().filter_map(|arg| arg.passed().lease);
-        leases().try_for_each(|lease| self.world.check_owns(&lease.world, "buffer"))?;
+        leases().try_for_each(|lease| self.world.check_owns(&lease.world, "buffer or team"))?;
         let arguments: Vec<_> = args.iter().map(|arg| arg.passed().argument).collect();
         kernel.check_arguments(&arguments)?;
         // SAFETY: the caller vouches for the kernel, and noting the use keeps the arguments' memory.

@@ -2,6 +2,7 @@
 
 mod alloc;
 mod host_calls;
+pub(crate) mod lock;
 pub(crate) mod run;
 mod slots;
 mod split;

@@ -4,7 +4,6 @@ use std::panic::Location;
 
 use super::PeStream;
 use crate::backend::{Atomic, Op};
-use crate::element::to_bits;
 use crate::typed::memory::operand::{check_disjoint, check_len};
 use crate::typed::memory::{Buffer, Symmetric};
 use crate::typed::world::World;
@@ -20,7 +19,7 @@ pub(crate) fn atomic_on<T: AtomicElement>(
 ) -> Result<Atomic> {
     world.check_owns(&target.lease.world, "buffer")?;
     world.check_pe(pe)?;
-    Ok(Atomic { pe, offset: target.offset_of(index)?, width: size_of::<T>(), op: op.map(to_bits) })
+    Ok(Atomic { pe, offset: target.offset_of(index)?, width: size_of::<T>(), op: op.on_bits()? })
 }
 
 /// Atomics.
@@ -42,8 +41,10 @@ impl PeStream {
     /// ```
     ///
     /// # Errors
-    /// [`Error::OutOfBounds`], [`Error::NoSuchPe`], [`Error::OtherWorld`] or [`Error::Unsupported`].
+    /// [`Error::OutOfBounds`], [`Error::NoSuchPe`], [`Error::OtherWorld`], [`Error::Unsupported`], or
+    /// [`Error::Invalid`] for an operation that a float lacks.
     ///
+    /// [`Error::Invalid`]: crate::Error::Invalid
     /// [`Error::OutOfBounds`]: crate::Error::OutOfBounds
     /// [`Error::NoSuchPe`]: crate::Error::NoSuchPe
     /// [`Error::OtherWorld`]: crate::Error::OtherWorld
