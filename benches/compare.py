@@ -28,7 +28,7 @@ def main() -> None:
     )
     commands = parser.add_subparsers(dest="command", required=True)
     for name, add_options, purpose in (
-        ("engine", engine.add_engine, "all-reduces as an inference engine calls them, on Hopper"),
+        ("engine", engine.add_engine, "the calls of an inference engine, on Hopper"),
         ("gpu", operations.add_options, "each operation, against NVSHMEM and PyTorch"),
         ("cpu", operations.add_options, "each operation, against OpenSHMEM, Open MPI and MPICH"),
         ("gloo", backends.add_gloo, "torch.distributed on the CPU, against its Gloo backend"),

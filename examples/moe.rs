@@ -5,7 +5,8 @@
 //! cargo run --release --example moe -- --tokens 128 --hidden 7168
 //! ```
 
-use anyshmem::{Cmp, Error, Grid, Pe, Pod, ReduceOp, Result, Shmem, Zeroable, bf16};
+use anyshmem::moe::{Config, Exchange, Groups, Payload};
+use anyshmem::{Error, Grid, Pe, ReduceOp, Result, Shmem, bf16};
 use clap::{Parser, value_parser};
 
 #[derive(Parser)]
@@ -30,63 +31,58 @@ struct Args {
     repeats: u32,
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[bytemuck(crate = "anyshmem::bytemuck")]
-#[repr(C)]
-struct Shape {
-    tokens: usize,
-    hidden: usize,
-    experts: usize,
-    top_k: usize,
-}
-
 fn main() -> Result<()> {
     let args = Args::parse();
     anyshmem::run(|pe| moe(pe, &args))
 }
 
 fn moe(pe: &Pe<impl Shmem>, args: &Args) -> Result<()> {
-    let (defaults, threads) = match pe.backend_name() {
-        "check" => ((4, 8, 8, 2), 4),
-        _ => ((128, 7168, 64, 8), 256),
-    };
-    let shape @ Shape { tokens, hidden, experts, top_k } = Shape {
-        tokens: args.tokens.unwrap_or(defaults.0).into(),
-        hidden: args.hidden.unwrap_or(defaults.1) as usize,
-        experts: args.experts.unwrap_or(defaults.2).into(),
-        top_k: args.top_k.unwrap_or(defaults.3).into(),
-    };
+    let defaults = if pe.backend_name() == "check" { (4, 8, 8, 2) } else { (128, 7168, 64, 8) };
+    let tokens = usize::from(args.tokens.unwrap_or(defaults.0));
+    let hidden = args.hidden.unwrap_or(defaults.1) as usize;
+    let experts = usize::from(args.experts.unwrap_or(defaults.2));
+    let top_k = usize::from(args.top_k.unwrap_or(defaults.3));
     if top_k > experts {
         return Err(Error::other(format!("--top-k {top_k} is more than --experts {experts}")));
     }
 
+    let config = Config { experts, top_k, max_tokens: tokens, token_bytes: 2 * hidden + 4 * top_k };
+    let mut exchange = Exchange::new(pe, pe.world(), config)?;
+    let (groups, mine) = (Groups::new(pe, &exchange)?, exchange.local_experts());
     // SAFETY: the source is ours.
-    let module = unsafe { pe.compile("moe.cu", include_str!("moe.cu"), &[]) }?;
-    let (dispatch, combine) = (module.kernel("dispatch")?, module.kernel("combine")?);
-    let n_inboxes = experts.next_multiple_of(pe.n_pes());
-    let inboxes = pe.alloc::<bf16>(n_inboxes * tokens * hidden)?;
-    let (choices, filled) = (pe.alloc::<u32>(n_inboxes * tokens)?, pe.signals(n_inboxes)?);
-    let (answers, answered) = (pe.alloc::<bf16>(tokens * top_k * hidden)?, pe.signal()?);
-    let (input, output) = (pe.alloc::<bf16>(tokens * hidden)?, pe.alloc::<bf16>(tokens * hidden)?);
+    let run_experts =
+        unsafe { pe.compile("moe.cu", include_str!("moe.cu"), &[]) }?.kernel("run_experts")?;
+    let (input, output) = (pe.alloc_local(tokens * hidden)?, pe.alloc_local(tokens * hidden)?);
     let (routes, weights) = (pe.alloc_local(tokens * top_k)?, pe.alloc_local(tokens * top_k)?);
+    let rows = pe.alloc_local::<bf16>(exchange.slots() * top_k.min(mine.len()) * hidden)?;
 
-    let all_at_once =
-        Grid::new(dispatch.resident_blocks(threads, 0)?.min(n_inboxes), threads).cooperative();
     let stream = pe.stream()?;
-    // SAFETY: these are the kernels' parameters, and the buffers have the sizes that they assume.
-    let layer = stream.capture(|stream| unsafe {
-        stream.launch(
-            &dispatch,
-            all_at_once,
-            &[&shape, &input, &routes, &inboxes, &choices, &filled, &answers, &answered],
+    let layer = stream.capture(|stream| {
+        exchange.dispatch(
+            stream,
+            &routes,
+            &[Payload::new(&input, hidden), Payload::new(&weights, top_k)],
         )?;
-        stream.wait_until(&answered, Cmp::Eq(experts as u64))?;
-        stream.fill(answered.as_buffer(), 0)?;
-        stream.launch(&combine, Grid::new(tokens, threads), &[&shape, &output, &answers, &weights])
+        groups.sort(stream)?;
+        groups.gather(stream, &rows, &exchange.received(0)?)?;
+        if !mine.is_empty() {
+            let grid = Grid::new_3d([tokens.min(32), mine.len(), 1], [hidden.min(256), 1, 1]);
+            // SAFETY: these are its parameters, and `rows` has all that the counts add up to.
+            unsafe {
+                stream.launch(
+                    &run_experts,
+                    grid,
+                    &[&rows, &hidden, groups.counts(), &(mine.start as i32)],
+                )
+            }?;
+        }
+        let answers = exchange.answers::<bf16>(hidden)?;
+        groups.scatter(stream, &answers, &rows, &exchange.received(1)?)?;
+        exchange.combine(stream, &output, &answers)
     })?;
 
     for number in 0..2 {
-        let batch = Batch::new(shape, (2 * pe.rank() + number) as u64);
+        let batch = Batch::new(config, hidden, (2 * pe.rank() + number) as u64);
         pe.write(&input, &batch.input)?;
         pe.write(&routes, &batch.routes)?;
         pe.write(&weights, &batch.weights)?;
@@ -95,7 +91,7 @@ fn moe(pe: &Pe<impl Shmem>, args: &Args) -> Result<()> {
         (0..args.repeats).try_for_each(|_| stream.replay(&layer))?;
         let time = stream.record()?.since(&start)? / args.repeats;
         stream.synchronize()?;
-        batch.check(shape, &pe.to_vec(&output)?)?;
+        batch.check(config, pe.n_pes(), &pe.to_vec(&output)?)?;
 
         let mut loads = vec![0_u64; experts];
         batch.routes.iter().for_each(|&expert| loads[expert as usize] += 1);
@@ -117,38 +113,49 @@ fn moe(pe: &Pe<impl Shmem>, args: &Args) -> Result<()> {
 /// One PE's tokens, and the `top_k` experts and weights of each.
 struct Batch {
     input: Vec<bf16>,
-    routes: Vec<u32>,
+    routes: Vec<i32>,
     weights: Vec<f32>,
 }
 
 impl Batch {
-    fn new(Shape { tokens, hidden, experts, top_k }: Shape, seed: u64) -> Self {
+    fn new(
+        Config { max_tokens: tokens, experts, top_k, .. }: Config,
+        hidden: usize,
+        seed: u64,
+    ) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut routes = Vec::new();
         for _ in 0..tokens {
             // The first experts are the most popular, and nobody picks the last eighth.
-            let mut open = Vec::from_iter(0..(experts - experts / 8).max(top_k) as u32);
+            let mut open = Vec::from_iter(0..(experts - experts / 8).max(top_k) as i32);
             routes.extend(
                 (0..top_k).map(|_| {
                     open.remove(random.usize(..open.len()).min(random.usize(..open.len())))
                 }),
             );
         }
-        // Sixteenths multiply exactly, so it does not matter whether a compiler fuses the sum.
-        let weights = routes.iter().map(|_| f32::from(random.u8(1..16)) / 16.0).collect();
+        let weights = routes.iter().map(|_| random.f32()).collect();
         let input = (0..tokens * hidden).map(|_| bf16::from_f32(random.f32() - 0.5)).collect();
         Self { input, routes, weights }
     }
 
-    /// Compares with the same layer, run by one thread.
-    fn check(&self, Shape { hidden, top_k, .. }: Shape, output: &[bf16]) -> Result<()> {
+    /// Compares with the same layer, run by one thread. Each PE rounds its own answer.
+    fn check(&self, config: Config, n_pes: usize, output: &[bf16]) -> Result<()> {
+        let (top_k, hidden) = (config.top_k, self.input.len() / config.max_tokens);
+        let owned = Vec::from_iter((0..n_pes).map(|pe| config.experts_of(pe, n_pes)));
         for (index, (&found, value)) in output.iter().zip(&self.input).enumerate() {
             let (token, element) = (index / hidden, index % hidden);
-            let weighted = (token * top_k..(token + 1) * top_k).map(|choice| {
-                let answer = bf16::from_f32(value.to_f32() * (self.routes[choice] + 1) as f32);
-                self.weights[choice] * answer.to_f32()
+            let answers = owned.iter().map(|experts| {
+                let choices = token * top_k..(token + 1) * top_k;
+                let own =
+                    choices.filter(|&choice| experts.contains(&(self.routes[choice] as usize)));
+                let weighted = own.map(|choice| {
+                    let result = bf16::from_f32(value.to_f32() * (self.routes[choice] + 1) as f32);
+                    self.weights[choice] * result.to_f32()
+                });
+                bf16::from_f32(weighted.sum()).to_f32()
             });
-            let expected = bf16::from_f32(weighted.sum());
+            let expected = bf16::from_f32(answers.sum());
             if found != expected {
                 return Err(Error::other(format!(
                     "element {element} of token {token} is {found}, but should be {expected}"

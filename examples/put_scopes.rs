@@ -16,13 +16,17 @@ const SCOPES: [(&str, usize); 3] = [("Thread", 1), ("Warp", 64), ("Block", 256)]
 #[command(about = "Times a put at each scope, by our header and by the vendor's")]
 struct Args {
     /// Bytes in a put
-    #[arg(long, value_delimiter = ',', default_value = "16,1024,16384")]
+    #[arg(
+        long,
+        value_delimiter = ',',
+        default_value = "4,16,40,100,101,1000,1024,4100,16384,65536"
+    )]
     sizes: Vec<usize>,
     /// Puts in a launch [default: 1000, or 2 under the checker]
     #[arg(long, value_parser = value_parser!(u16).range(1..))]
     puts: Option<u16>,
     /// Launches of each kernel, of which the fastest counts
-    #[arg(long, default_value_t = 7, value_parser = value_parser!(u8).range(1..))]
+    #[arg(long, default_value_t = 3, value_parser = value_parser!(u8).range(1..))]
     rounds: u8,
 }
 

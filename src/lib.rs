@@ -23,6 +23,7 @@
 //! | start PEs | [`run`]; [`join`] if your program starts its own processes |
 //! | allocate, split teams, and make calls that block | [`Pe`](shmem_api::Pe) |
 //! | queue transfers, signals, collectives and kernels | [`PeStream`] |
+//! | send tokens to a mixture of experts | [`moe`], and [its guide](manual::experts) |
 //! | find races and deadlocks in a test | `mock::run`, and [its guide](manual::testing) |
 //! | choose a backend, a heap size or a timeout | [`Settings`] |
 //! | redirect or silence warnings | [`warnings`] |
@@ -60,6 +61,8 @@ pub use shmem_api::{
     Support, Symmetric, SymmetricAlloc, Team, TeamRank, Tensor, TensorView, UniqueId, View,
     Zeroable, bf16, bytemuck, f16, warnings,
 };
+#[doc(inline)]
+pub use shmem_moe as moe;
 pub use start::{join, run, run_with, unique_id};
 pub use survey::{BackendInfo, backends};
 

@@ -7,6 +7,7 @@ macro_rules! pages {
         $(
             #[doc = "[checker]: crate::manual::testing"]
             #[doc = "[checker-kernels]: crate::manual::testing#kernels"]
+            #[doc = "[experts]: crate::manual::experts"]
             #[doc = "[glossary]: crate::manual::glossary"]
             #[doc = "[kernels]: crate::manual::kernels"]
             #[doc = "[kernel-model]: crate::manual::kernels#memory-model"]
@@ -32,4 +33,4 @@ macro_rules! pages {
     };
 }
 
-pages!(glossary: "glossary.md", kernels: "kernels.md", memory_model: "memory-model.md", testing: "testing.md");
+pages!(experts: "experts.md", glossary: "glossary.md", kernels: "kernels.md", memory_model: "memory-model.md", testing: "testing.md");

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 OURS = "anyshmem"
 PES = (2, 4, 8)
 ROW_LENGTH = 7168
+EXPERTS, TOP_K = 256, 8
 # For each number of rows, the calls in a batch.
 CALLS = {1: 200, 16: 200, 128: 100, 2048: 20}
 BATCHES = 7
@@ -25,6 +26,7 @@ DEVICE_CASES = {
     "symmetric": Case("Symmetric tensors, graph", ("symmetric", "ordinary")),
     "norm": Case("With residual and norm, graph", ("norm",)),
     "norm_fp8": Case("With residual and norm, to FP8, graph", ("norm_fp8",)),
+    "moe": Case("Dispatch and combine, graph", ("moe",)),
     "ordinary_eager": Case("Ordinary tensors, eager", ("ordinary_eager",)),
     "symmetric_eager": Case("Symmetric tensors, eager", ("symmetric_eager", "ordinary_eager")),
 }

@@ -12,9 +12,9 @@ from .cases import CASES, OURS
 # In the order in which they run, with the cases that each can do.
 SIDES = {
     OURS: tuple(CASES),
-    "FlashInfer": ("ordinary", "norm", "norm_fp8"),
+    "FlashInfer": ("ordinary", "norm", "norm_fp8", "moe"),
     "vLLM": ("ordinary", "symmetric"),
-    "PyTorch": tuple(case for case in CASES if not case.startswith("norm")),
+    "PyTorch": tuple(case for case in CASES if case.startswith(("ordinary", "symmetric"))),
     "NCCL": ("ordinary", "symmetric"),
 }
 
@@ -66,10 +66,10 @@ def plan(
                 yield in_python(job, "pytorch", PYTORCH_VARIABLES)
             elif side == "NCCL":
                 yield from nccl_jobs(built(job, folder, "nccl"), scratch)
+            elif side == "FlashInfer":
+                yield from flashinfer_jobs(job, folder)
             else:
                 yield built(job, folder, side.lower())
-                if (side, n_pes) == ("FlashInfer", 8):
-                    yield built(replace(job, setting="72 registers"), folder, "flashinfer_72")
 
 
 def our_variables(scratch: Path) -> dict[str, str]:
@@ -89,6 +89,15 @@ def in_python(job: Job, module: str, variables: dict[str, str]) -> Job:
 
 def built(job: Job, folder: Path, name: str) -> Job:
     return replace(job, command=[str(rivals.program(folder.resolve(), name))])
+
+
+def flashinfer_jobs(job: Job, folder: Path) -> Iterator[Job]:
+    if "moe" in job.cases:
+        yield built(replace(job, cases=["moe"], setting="experts"), folder, "flashinfer_moe")
+    if sums := [case for case in job.cases if case != "moe"]:
+        yield built(replace(job, cases=sums), folder, "flashinfer")
+        if job.n_pes == 8:
+            yield built(replace(job, cases=sums, setting="72 registers"), folder, "flashinfer_72")
 
 
 def nccl_jobs(job: Job, scratch: Path) -> Iterator[Job]:

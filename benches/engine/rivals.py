@@ -12,9 +12,9 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from .cases import BATCHES, ROW_LENGTH
+from .cases import BATCHES, EXPERTS, ROW_LENGTH, TOP_K
 
-SIDES = Path(__file__).parent / "sides"
+SIDES = Path(__file__).resolve().parent / "sides"
 FLASHINFER_WHEEL = "flashinfer-python==0.7.8"
 NCCL_WHEEL = "nvidia-nccl-cu13==2.32.7"
 HEADERS = "headers.tar.xz"
@@ -26,11 +26,24 @@ NVCC_FLAGS = [
     *(f"-DFLASHINFER_ENABLE_{kind}" for kind in ("BF16", "FP8_E4M3", "FP8_E8M0", "FP4_E2M1")),
     *("-DENABLE_BF16", "-gencode=arch=compute_90a,code=sm_90a", "-Xfatbin=-compress-all"),
     *(f"-DROW_LENGTH={ROW_LENGTH}", f"-DBATCHES={BATCHES}", "-Xlinker=--strip-all"),
+    *(f"-DALL_EXPERTS={EXPERTS}", f"-DEXPERTS_OF_A_TOKEN={TOP_K}"),
 ]
+# The folders of FlashInfer's wheel that the archive merges.
+SOURCE_FOLDERS = ("include/", "spdlog/include/", "csrc/nv_internal/include/", "csrc/nv_internal/")
+# The exchange wants two helpers of this header, whose real text would bring in CUTLASS.
+STAND_INS = {
+    "tensorrt_llm/kernels/quantization.cuh": b'#include "tensorrt_llm/common/cudaUtils.h"\n'
+    b"using tensorrt_llm::common::ceilDiv;\n"
+}
 PROGRAMS = {
     "flashinfer": ["flashinfer.cu"],
     # At 8 PEs the two-shot norm takes 74 registers, so a row needs two SMs. With 72 it fits in one.
     "flashinfer_72": ["flashinfer.cu", "-maxrregcount=72", "-DONLY_8_PES"],
+    "flashinfer_moe": [
+        "flashinfer_moe.cu",
+        "tensorrt_llm/kernels/moe/communication/moeAlltoAllKernels.cu",
+        *(f"cpp/common/{name}.cpp" for name in ("logger", "stringUtils", "tllmException")),
+    ],
     "vllm": ["vllm.cu"],
     "nccl": ["nccl.cu", f"-l:{NCCL}"],
 }
@@ -57,12 +70,12 @@ def unpack_nccl(folder: Path, into: Path) -> None:
 def fetch(folder: Path, with_nccl: bool) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with download(FLASHINFER_WHEEL) as wheel:
-        wanted = ("flashinfer/data/include/", "flashinfer/data/spdlog/include/")
         headers = {
-            name.split("include/", 1)[1]: wheel.read(name)
+            name.removeprefix(prefix): wheel.read(name)
+            for prefix in (f"flashinfer/data/{folder}" for folder in SOURCE_FOLDERS)
             for name in wheel.namelist()
-            if name.startswith(wanted) and not name.endswith("/")
-        }
+            if name.startswith(prefix) and not name.endswith("/")
+        } | STAND_INS
     if with_nccl:
         with download(NCCL_WHEEL) as wheel:
             headers["nccl.h"] = wheel.read("nvidia/nccl/include/nccl.h")
@@ -124,12 +137,12 @@ def build(folder: Path) -> None:
             print(f"building {name}", file=sys.stderr)
             if name == "nccl":
                 unpack_nccl(folder, Path(scratch))
-            run([nvcc, *NVCC_FLAGS, *paths, str(SIDES / source), *flags, "-o", linked])
+            run([nvcc, *NVCC_FLAGS, *paths, str(SIDES / source), *flags, "-o", linked], scratch)
             for stale in folder.glob(f"{name}-{'[0-9a-f]' * 8}"):
                 stale.unlink()
             shutil.move(linked, built)
 
 
-def run(command: list[str]) -> None:
-    if status := subprocess.run(command).returncode:
+def run(command: list[str], folder: str | None = None) -> None:
+    if status := subprocess.run(command, cwd=folder).returncode:
         sys.exit(f"this failed with status {status}: {' '.join(command)}")

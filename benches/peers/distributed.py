@@ -22,6 +22,8 @@ import torch.distributed as dist
 BATCHES = 7
 BATCH_NANOSECONDS = 20e6
 MOST_CALLS = 200
+# A virtual CPU can be half as fast for a while, so the time to queue a call gets several chances.
+HOST_ROUNDS = 7
 
 Work = Callable[[], object]
 
@@ -137,7 +139,8 @@ def measure(op: str, size: int, device: torch.device) -> float:
     batch_of(call, 1)()
     if not all(map(torch.equal, found, expected)):
         sys.exit(f"{op} of {size} bytes is wrong")
-    return median(min(max(int(BATCH_NANOSECONDS / median(1, 3)), 1), MOST_CALLS), BATCHES)
+    calls = min(max(int(BATCH_NANOSECONDS / median(1, 3)), 1), MOST_CALLS)
+    return min(median(calls, BATCHES) for _ in range(HOST_ROUNDS if op.endswith("_host") else 1))
 
 
 def main() -> None:

@@ -21,7 +21,8 @@ def script(path, body):
 def compare(folder, *options):
     script(folder / "nvidia-smi", "echo 'card, 1.0'")
     script(folder / "nvidia-cuda-mps-control", f'echo "${{1:-$(cat)}}" >>"{folder}/daemon"')
-    options = ["-n", "2", "--sides", "FlashInfer,vLLM", "--csv", folder / "rows.csv", *options]
+    options = ["-n", "2", "--sides", "FlashInfer,vLLM", "--cases", "ordinary,norm", *options]
+    options += ["--csv", folder / "rows.csv"]
     return subprocess.run(
         [sys.executable, COMPARE, "engine", folder, *options],
         env=os.environ | {"PATH": f"{folder}:{os.environ['PATH']}", "SHMEM_BACKEND": "nvshmem"},

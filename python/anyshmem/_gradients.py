@@ -1,59 +1,20 @@
-"""The operator behind `anyshmem.functional`, and its gradient. Its schema is private."""
+"""The operator behind `anyshmem.functional`, and its gradient."""
 
 from __future__ import annotations
 
-import itertools
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from . import _eager, _native, _world
-from ._operators import _library, _order
-
-_SCHEMA = (
-    "int team, str name, Tensor x, SymInt[] shape, str op, float? factor, int root, "
-    "SymInt[]? dst_sizes, SymInt[]? src_sizes) -> Tensor"
-)
-for _schema in (
-    f"differentiable(Tensor? order, {_SCHEMA}",
-    f"in_order(Tensor(a!) order, {_SCHEMA}",
-    "follow(Tensor(a!) order, Tensor result) -> ()",
-):
-    _library.define(_schema, tags=(torch.Tag.pt2_compliant_tag,))
-_ops = torch.ops.anyshmem
-_differentiable = _ops.differentiable.default
+from ._ordered import define
 
 
-def collective(*arguments: Any) -> Tensor:
-    operator = _ops.in_order if torch.compiler.is_compiling() else _differentiable
-    result: Tensor = operator(_order, *arguments)
-    return result
-
-
-def _in_order(order: Tensor, *arguments: Any) -> Tensor:
-    """An operator with a gradient may write nothing. So it reads `order`, and another writes that."""
-    result: Tensor = _differentiable(order, *arguments)
-    if mode := get_proxy_mode():
-        # A checkpoint has asked for the call to be made again, which fails for one with an effect.
-        calls = (node for node in reversed(mode.tracer.graph.nodes) if _differentiable in node.args)
-        for call in itertools.islice(calls, 1):
-            call.meta.pop("recompute", None)
-    _ops.follow(order, result.detach())
-    return result
-
-
-def _new(
-    order: Tensor | None, team: int, name: str, x: Tensor, shape: list[int], *options: Any
-) -> Tensor:
+def _new(team: int, name: str, x: Tensor, shape: list[int], *options: Any) -> Tensor:
     return x.new_empty(shape)
 
 
-def _run(
-    order: Tensor | None, team: int, name: str, x: Tensor, shape: list[int], *options: Any
-) -> Tensor:
+def _run(team: int, name: str, x: Tensor, shape: list[int], *options: Any) -> Tensor:
     result = x.new_zeros(shape) if name == "reduce" else x.new_empty(shape)
     _eager.collective(name, (result, x.contiguous()), options, team)
     return result
@@ -77,8 +38,7 @@ def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         factor: float | None = None,
         sizes: Any = (None, None),
     ) -> Tensor:
-        result: Tensor = _differentiable(None, team, name, grad, shape, op, factor, root, *sizes)
-        return result
+        return _in_backward(team, name, grad, shape, op, factor, root, *sizes)
 
     if name == "all_reduce":
         result = run(name, shape, op, factor)
@@ -101,11 +61,12 @@ def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return None, None, None, result, *[None] * 6
 
 
-_library.impl("differentiable", _run, "CompositeExplicitAutograd")
-_library.impl("in_order", _in_order, "CompositeImplicitAutograd")
-_library.impl("follow", lambda order, result: None, "CompositeExplicitAutograd")
-torch.library.register_fake(_differentiable, _new, lib=_library)
-torch.library.register_fake("anyshmem::follow", lambda order, result: None, lib=_library)
-torch.library.register_autograd(_differentiable, _gradient, setup_context=_keep, lib=_library)
-# A backward pass has no `order`. This keeps its calls in order, and none is computed a second time.
-_register_effectful_op(_differentiable, _EffectType.ORDERED)
+collective, _in_backward = define(
+    "differentiable",
+    "int team, str name, Tensor x, SymInt[] shape, str op, float? factor, int root, "
+    "SymInt[]? dst_sizes, SymInt[]? src_sizes",
+    _run,
+    _new,
+    _keep,
+    _gradient,
+)

@@ -1,5 +1,6 @@
 //! Which Python exception each error becomes.
 
+use anyshmem::moe::Refusal;
 use anyshmem::{Error, Operation, PeTeam, TeamRank};
 use pyo3::PyErr;
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
@@ -31,6 +32,7 @@ pub fn exception(error: Error) -> PyErr {
         | Invalid { .. }
         | Disagreement { .. }
         | Setting { .. } => PyValueError::new_err(message),
+        _ if Refusal::of(&error).is_some() => PyValueError::new_err(message),
         OutOfMemory { .. } => PyMemoryError::new_err(message),
         _ => ShmemError::new_err(message),
     }

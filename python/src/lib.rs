@@ -10,6 +10,7 @@ mod direct;
 mod dtype;
 mod errors;
 mod exit;
+mod experts;
 mod hooks;
 mod interrupts;
 mod machine;
@@ -39,6 +40,7 @@ mod _native {
         capsule::describe,
         collectives::collective,
         errors::ShmemError,
+        experts::Exchange,
         hooks::set_hooks,
         machine::{default_timeout, device_bitcode, platform, vendor_variables},
         memory::{

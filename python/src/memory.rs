@@ -15,12 +15,20 @@ use crate::capsule;
 use crate::dtype::{self, KNOWN, Known};
 use crate::errors::{exception, invalid, natural};
 use crate::operand::{Description, Operand, not_symmetric};
-use crate::world::{Local, World};
+use crate::world::{Local, Shared, World};
 
 /// One PE's copy of an allocation.
 struct Allocation {
     buffer: Buffer<u8>,
     export: Export,
+}
+
+impl Allocation {
+    fn new(Shared { heaps, .. }: &Shared, pe: &Pe, buffer: Buffer<u8>) -> Result<Arc<Self>> {
+        let export = Export::new(&buffer)?;
+        heaps.extent.fetch_max(export.address() + buffer.len() - heaps.bases[pe.rank()], Relaxed);
+        Ok(Arc::new(Self { buffer, export }))
+    }
 }
 
 /// Finds this PE's own allocations by address, and keeps none alive.
@@ -95,6 +103,11 @@ impl Array {
     fn of_bytes(allocation: Arc<Allocation>) -> Self {
         let shape = vec![allocation.buffer.len()];
         Self { allocation: Mutex::new(Some(allocation)), shape, dtype: dtype::BYTE }
+    }
+
+    /// The bytes of `buffer`, which compiled code will know to be symmetric.
+    pub fn lend(shared: &Shared, pe: &Pe, buffer: Buffer<u8>) -> Result<Self> {
+        Ok(Self::of_bytes(Allocation::new(shared, pe, buffer)?))
     }
 
     fn allocation(&self) -> PyResult<Arc<Allocation>> {
@@ -185,10 +198,8 @@ pub fn allocate(
         if buffer.is_empty() {
             buffer = pe.alloc(1)?;
         }
-        let allocation = Arc::new(Allocation { export: Export::new(&buffer)?, buffer });
+        let allocation = Allocation::new(shared, pe, buffer)?;
         shared.local()?.allocations.add(&allocation);
-        let end = allocation.export.address() + allocation.buffer.len();
-        shared.heaps.extent.fetch_max(end - shared.heaps.bases[pe.rank()], Relaxed);
         let bytes = Array::of_bytes(allocation);
         Ok(match (width, known) {
             (None, Some(dtype)) => Array { shape, dtype, ..bytes },

@@ -108,6 +108,10 @@ impl Operand {
         self.shape().iter().skip(1).product()
     }
 
+    pub fn row_bytes(&self) -> usize {
+        self.row_len() * self.contents.width
+    }
+
     pub fn dtype(&self) -> &str {
         &self.contents.dtype
     }

@@ -18,7 +18,7 @@ namespace detail {
 enum class AtomicOp { Fetch, Set, CompareSwap, Add, And, Or, Xor, Min, Max, SignedMin, SignedMax, FloatAdd };
 // Its strides are in bytes.
 struct Transfer { void* dst; const void* src; Strides strides; bool is_blocking; };
-struct Condition { const void* word; int width; bool is_signed; Cmp cmp; unsigned long long value; };
+struct Condition { const void* word; int width; bool is_signed; Cmp cmp; unsigned long long value; int from = -1; };
 // The line of the program that made a call, for reports.
 #ifdef ANYSHMEM_ON_CPU
 using cpu::Line;
@@ -41,6 +41,7 @@ template <class T> constexpr bool IS_SIGNED = T(-1) < T(1);
 //   int my_pe(), n_pes()
 //   const void* heap();  void* peer_ptr(const void* at, int pe)
 //   void* dynamic_shared()
+//   void await_previous_kernel(), admit_next_kernel(Line)
 //   float f16_to_float(uint16_t);  uint16_t float_to_f16(float)
 //   unsigned thread_in(Scope), threads_in(Scope)
 //   unsigned world();  int team_rank(unsigned team), team_size(unsigned team), team_member(unsigned team, int rank)
@@ -56,9 +57,12 @@ template <class T> constexpr bool IS_SIGNED = T(-1) < T(1);
 //   void put_value(void* dst, int width, uint64_t bits, int pe, Line)
 //   uint64_t get_value(const void* src, int width, int pe, Line)
 //   void signal(uint64_t* signal, SignalOp, uint64_t value, int pe, Line)
+//   void signal_ready(uint64_t* signal, uint64_t value, int pe, Line)
 //   uint64_t atomic(void* word, int width, AtomicOp, uint64_t operand, uint64_t expected, bool fetches, int pe, Line)
+//   void fail_world(const char* text, size_t bytes, uint64_t first, uint64_t second, uint64_t third, Line)
 //   bool test(Condition, Line)
 //   size_t wait_any(size_t count, Conditions, Line)    `conditions(i)` has no word if `i` is left out; not all are
+//   bool is_last_to_count(uint32_t* counter, uint32_t all)    it releases and acquires on this device, and ends at zero
 //   Word load_acquire(const Word*);  void store_release(Word*, Word)    for uint32_t and uint64_t
 //
 // A wait that cannot succeed, because the world has failed, never returns: it ends its callers.
@@ -129,6 +133,12 @@ template <class T> ANYSHMEM_CALL T* peer_ptr(T* mine, int pe) { return (T*)primi
 // The block's dynamic shared memory, aligned to 16 bytes.
 template <class T> ANYSHMEM_CALL T* dynamic_shared() { return (T*)primitives::dynamic_shared(); }
 
+// In a launch that `Grid::early` starts, every thread calls this before any other call, and before it touches global memory.
+ANYSHMEM_CALL void await_previous_kernel() { primitives::await_previous_kernel(); }
+
+// Once every block has called this or ended, an early launch behind this one may take its place on the GPU.
+ANYSHMEM_CALL void admit_next_kernel(ANYSHMEM_AT) { primitives::admit_next_kernel(at); }
+
 // Each copies `count` elements, or those that `strides` picks. A put's source and a get's destination may be any memory.
 #define ANYSHMEM_TRANSFER(name, primitive, is_blocking)                                                          \
   template <class T> ANYSHMEM_CALL void name(Scope scope, T* dst, const T* src, Strides strides, int pe, ANYSHMEM_AT) { \
@@ -167,6 +177,11 @@ ANYSHMEM_CALL void signal_set(uint64_t* signal, uint64_t value, int pe, ANYSHMEM
   primitives::signal(signal, SignalOp::Set, value, pe, at);
 }
 
+// A `signal_set` that vouches only for what earlier work on the stream did in this PE's own memory. That saves a fence.
+ANYSHMEM_CALL void signal_ready(uint64_t* signal, uint64_t value, int pe, ANYSHMEM_AT) {
+  primitives::signal_ready(signal, value, pe, at);
+}
+
 ANYSHMEM_CALL void signal_add(uint64_t* signal, uint64_t value, int pe, ANYSHMEM_AT) {
   primitives::signal(signal, SignalOp::Add, value, pe, at);
 }
@@ -178,6 +193,13 @@ template <class T> ANYSHMEM_CALL T wait_until(Scope scope, const T* word, Cmp cm
 
 template <class T> ANYSHMEM_CALL T wait_until(const T* word, Cmp cmp, ANYSHMEM_VALUE value, ANYSHMEM_AT) {
   return wait_until(Scope::Thread, word, cmp, value, at);
+}
+
+// The same, for an update that `pe` is to make. A timeout names that PE.
+template <class T> ANYSHMEM_CALL T wait_for_pe(int pe, const T* word, Cmp cmp, ANYSHMEM_VALUE value, ANYSHMEM_AT) {
+  detail::Condition condition = detail::condition(word, cmp, value);
+  condition.from = pe;
+  return (T)primitives::wait(Scope::Thread, condition, at);
 }
 
 // Whether it meets the condition now. If so, this has the effect of a wait.
@@ -206,6 +228,14 @@ template <class T> ANYSHMEM_CALL void store_release(T* flag, ANYSHMEM_VALUE valu
   primitives::store_release((Word*)flag, detail::low_bytes<Word>(value));
 }
 
+// By all threads of every block. It is true in the block that comes last, which then sees all that was complete for the
+// others. `counter` is in this PE's global memory, and is zero before and after.
+ANYSHMEM_CALL bool is_last_block(uint32_t* counter) {
+  const uint32_t blocks = gridDim.x * gridDim.y * gridDim.z;
+  __syncthreads();
+  return blocks == 1 || __syncthreads_or(primitives::thread_in(Scope::Block) == 0 && primitives::is_last_to_count(counter, blocks));
+}
+
 // Atomics on 32 and 64 bits. Those that return give the old value, and have landed by then.
 #define ANYSHMEM_ATOMIC(plain, fetching, op)                                                     \
   template <class T> ANYSHMEM_CALL void plain(T* word, ANYSHMEM_VALUE value, int pe, ANYSHMEM_AT) { \
@@ -230,6 +260,13 @@ template <class T> ANYSHMEM_CALL T atomic_fetch(const T* word, int pe, ANYSHMEM_
 template <class T>
 ANYSHMEM_CALL T atomic_compare_swap(T* word, ANYSHMEM_VALUE expected, ANYSHMEM_VALUE value, int pe, ANYSHMEM_AT) {
   return detail::atomic<detail::AtomicOp::CompareSwap, T>(word, value, expected, true, pe, at);
+}
+
+// Fails the world with a message, in which each `{}` stands for the next value, and ends the calling thread.
+template <size_t BYTES>
+ANYSHMEM_CALL void fail_world(const char (&text)[BYTES], int64_t first = 0, int64_t second = 0, int64_t third = 0, ANYSHMEM_AT) {
+  static_assert(BYTES <= 256, "a kernel's message has at most 255 bytes");
+  primitives::fail_world(text, BYTES, first, second, third, at);
 }
 
 // The block's earlier puts, signals and atomics to each PE land before its later ones to that PE.

@@ -96,12 +96,23 @@ impl<'a> Memory<'a> {
     /// A framework's own memory, with no handle to make or keep.
     ///
     /// # Safety
-    /// For each call that is given it, the bytes are as [`Pe::adopt_memory`] asks, and stay so until that call
+    /// For each call that is given it or its view, the bytes are as [`Pe::adopt_memory`] asks, and stay so until that call
     /// and every replay of it have run, or the stream has stopped after a failure. Memory that the call only
     /// reads need not be writable.
     #[inline]
     pub unsafe fn foreign(address: usize, bytes: usize) -> Self {
         Self::Foreign(Foreign { address, bytes })
+    }
+
+    /// A handle for kernels, and for other calls that take no `Memory`. A view of foreign memory keeps only
+    /// `team` alive.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] for a null pointer.
+    #[track_caller]
+    pub fn to_view(self, team: &'a PeTeam) -> Result<View<u8>> {
+        self.region((&team.lease, Operation::Kernel, Location::caller()), "memory", 1)
+            .map(View::new)
     }
 
     /// Its elements of `width` bytes. Foreign memory has no lease, so `lease` stands in.

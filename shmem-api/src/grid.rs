@@ -21,6 +21,7 @@ pub struct Grid {
     threads: [usize; 3],
     shared_bytes: usize,
     is_cooperative: bool,
+    is_early: bool,
 }
 
 impl Grid {
@@ -31,7 +32,7 @@ impl Grid {
 
     /// `gridDim` and `blockDim` as x, y and z.
     pub const fn new_3d(blocks: [usize; 3], threads: [usize; 3]) -> Self {
-        Self { blocks, threads, shared_bytes: 0, is_cooperative: false }
+        Self { blocks, threads, shared_bytes: 0, is_cooperative: false, is_early: false }
     }
 
     /// Gives each block dynamic shared memory, which it finds by `anyshmem::dynamic_shared`.
@@ -43,6 +44,24 @@ impl Grid {
     /// something that another block of the same launch does.
     pub const fn cooperative(self) -> Self {
         Self { is_cooperative: true, ..self }
+    }
+
+    /// Lets the GPU start the blocks while the stream's previous kernel still runs, which from Hopper on saves
+    /// about a microsecond. Each thread must begin with `anyshmem::await_previous_kernel`. A cooperative launch
+    /// never starts early.
+    #[doc(alias("pdl", "programmatic_dependent_launch"))]
+    pub const fn early(self) -> Self {
+        Self { is_early: true, ..self }
+    }
+
+    /// Undoes [`early`](Self::early).
+    pub const fn in_turn(self) -> Self {
+        Self { is_early: false, ..self }
+    }
+
+    /// Whether it may start during the kernel before it.
+    pub const fn is_early(&self) -> bool {
+        self.is_early && !self.is_cooperative
     }
 
     /// `gridDim`.

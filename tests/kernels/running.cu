@@ -107,3 +107,14 @@ KERNEL(wait_beside_a_spin, uint64_t* signals) {
   if (threadIdx.x == 0) wait_until(signals, Cmp::Eq, 1);  // here
   while (atomic_fetch(signals, my_pe()) == 0) {}
 }
+
+extern "C" __global__ void start_early(uint32_t* cell, int mistake) {
+  __shared__ uint32_t own[2];
+  own[threadIdx.x] = 1;
+  if (mistake == 1) fence();
+  if (mistake == 2) admit_next_kernel();
+  if (mistake == 3 && threadIdx.x) return;
+  if (mistake == 4) own[threadIdx.x] = *cell;
+  await_previous_kernel();
+  atomicAdd(cell, own[threadIdx.x]);
+}

@@ -165,6 +165,27 @@ fn a_mistake_fails_the_world_and_names_its_line() {
 }
 
 #[test]
+fn an_early_launch_may_do_nothing_before_it_awaits_the_previous_kernel() {
+    if compiler::is_missing() {
+        return;
+    }
+    for engine in ENGINES {
+        let early = |mistake: i32| {
+            run_with(&settings(engine, 1), |pe| {
+                let cell = pe.alloc_local::<u32>(1)?;
+                run(pe, "start_early", Grid::new(1, 2).early(), &[&cell, &mistake])?;
+                pe.to_vec(&cell)
+            })
+        };
+        assert_eq!(early(0).unwrap(), [[2]]);
+        // Only the checker sees a plain load.
+        for mistake in 1..=if engine == "check" { 4 } else { 3 } {
+            assert_has(early(mistake).unwrap_err(), ["before `await_previous_kernel`"]);
+        }
+    }
+}
+
+#[test]
 fn a_failed_world_ends_waits_barriers_and_spins() {
     if compiler::is_missing() {
         return;

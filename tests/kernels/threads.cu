@@ -260,3 +260,15 @@ KERNEL(float_sum_beside_a_load) {
   if (fixed) barrier_block();
   *b = *a;  // here
 }
+
+KERNEL(ready_after_a_store) {
+  a[0] = 1;  // here
+  fixed ? signal_set(signals, 1, right()) : signal_ready(signals, 1, right());
+  wait_until(signals, Cmp::Eq, 1);
+  b[0] = get_value(a, (my_pe() + n_pes() - 1) % n_pes());  // here
+}
+
+KERNEL(read_another_block) {
+  a[blockIdx.x] = 1;  // here
+  if (is_last_block(b) == (bool)fixed) b[1] = a[1 - blockIdx.x];  // here
+}

@@ -3,7 +3,7 @@
 use anyshmem::Grid;
 use anyshmem::mock::ReportKind::*;
 
-use crate::twins::{BLOCK, THREAD, twins};
+use crate::twins::{BLOCK, PAIR, THREAD, twins};
 
 const SOURCE: (&str, &str) = ("threads.cu", include_str!("threads.cu"));
 const WARPS: Grid = Grid::new(1, 64).with_shared_bytes(256);
@@ -37,6 +37,8 @@ twins! {
     a_wait_for_any_vouches_for_one: "any_is_not_all" on THREAD => Race;
     a_wait_for_all_vouches_only_for_its_words: "all_but_one" on THREAD => Race "element 1 of";
     a_deadlock_shows_signed_numbers: "wait_for_a_negative" on THREAD => Deadlock "to become <= -2; it is 0";
+    a_ready_signal_covers_earlier_kernels_only: "ready_after_a_store" on THREAD => Race;
+    only_the_last_block_sees_the_others: "read_another_block" on PAIR => Race;
     a_release_covers_earlier_stores_only: "store_after_release" on THREAD => Race;
     a_release_covers_a_put_only_after_a_quiet: "release_covers_no_put" on THREAD => Race "has not completed";
     polling_a_signal_needs_a_fence: "poll_a_signal" on THREAD => Race;

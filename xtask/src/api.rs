@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use crate::output::{root, update};
 
-const LIBRARIES: [&str; 9] = [
+const LIBRARIES: [&str; 10] = [
     "anyshmem",
     "shmem-api",
     "shmem-backend-mock",
@@ -21,6 +21,7 @@ const LIBRARIES: [&str; 9] = [
     "shmem-backend-rocshmem",
     "shmem-conformance",
     "shmem-gpu",
+    "shmem-moe",
     "shmem-platform",
 ];
 

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use shmem_api::internal::Cache;
 use shmem_api::{Error, Settings};
 use shmem_gpu::internal::{Builder, Compiler, Program, source};
+use shmem_moe::Source;
 
 use crate::output::root;
 
@@ -51,10 +52,19 @@ pub fn check(
     if is_linked {
         inspect("linked.cu", &builder.linked(&source::linked())?, "anyshmem_fetch_parts")?;
     }
+    let mut sources = Vec::new();
     for (file, defines) in SOURCES {
         let (source, name) =
             (fs::read_to_string(root().join(file))?, file.rsplit('/').next().context("no name")?);
         let list = fs::read_to_string(root().join(file).with_extension("txt")).unwrap_or_default();
+        sources.push((name, source, defines, list));
+    }
+    for it in
+        [Source::exchange(2, 8, is_linked), Source::exchange(16, 10, is_linked), Source::groups(8)]
+    {
+        sources.push((it.name, it.text, &[], it.typed_kernels.join("\n")));
+    }
+    for (name, source, defines, list) in sources {
         let (options, kernels) =
             (&[defines, fatal_warnings].concat(), &Vec::from_iter(list.lines()));
         let program = Program { options, kernels, ..Program::plain(name, &source) };

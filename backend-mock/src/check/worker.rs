@@ -212,6 +212,10 @@ impl Host for Asker {
         true
     }
 
+    fn is_global(&self, address: usize) -> bool {
+        self.trace.is_watched(address) && !self.trace.shared.contains(&address)
+    }
+
     fn event(&mut self, event: Event, subject: u64, detail: u64) {
         self.trace.event(event, subject, detail);
     }

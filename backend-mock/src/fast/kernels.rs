@@ -119,9 +119,10 @@ impl Worker<'_> {
     #[cold]
     fn timed_out(&self, Wait { awaited, line, .. }: Wait) -> Error {
         let (what, missing) = match awaited {
-            Awaited::Word(is) => {
-                (format!("the word at heap offset {:#x} becoming {is}", is.offset), Vec::new())
-            }
+            Awaited::Word(is) => (
+                format!("the word at heap offset {:#x} becoming {is}", is.offset),
+                Vec::from_iter(is.from),
+            ),
             Awaited::Members { slot, count } => {
                 ("a sync or barrier".into(), self.missing(slot, count).collect())
             }
@@ -199,7 +200,10 @@ impl Host for Worker<'_> {
                 }
                 return Some(u64::from_le_bytes(value));
             }
-            Request::Signal(atomic) | Request::Atomic(atomic) | Request::FetchingAtomic(atomic) => {
+            Request::Signal(atomic)
+            | Request::ReadySignal(atomic)
+            | Request::Atomic(atomic)
+            | Request::FetchingAtomic(atomic) => {
                 return Some(self.atomic(atomic));
             }
             Request::Fence => fence(Release),

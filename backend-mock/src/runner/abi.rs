@@ -29,6 +29,9 @@ pub enum Kind {
     WarpDiverged,
     Trap,
     NoMemory,
+    Fail,
+    ReadySignal,
+    TooEarly,
 }
 
 /// What a checked module says of its threads. Each has a subject, which is a thread unless it says otherwise,
@@ -130,4 +133,5 @@ pub struct Launch {
     pub rank: i32,
     pub n_pes: i32,
     pub n_teams: i32,
+    pub is_early: bool,
 }

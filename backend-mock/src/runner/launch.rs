@@ -57,6 +57,12 @@ pub(crate) trait Host {
         true
     }
 
+    /// Whether an address is of memory that another kernel could touch.
+    fn is_global(&self, address: usize) -> bool {
+        let _ = address;
+        false
+    }
+
     /// Sees what a checked module says of its threads.
     fn event(&mut self, event: Event, subject: u64, detail: u64) {
         let _ = (event, subject, detail);
@@ -151,6 +157,7 @@ impl Launch {
             bases: self.heaps.bases.as_ptr(),
             teams: teams.as_ptr(),
             n_teams: teams.len() as i32,
+            is_early: self.grid.is_early(),
             blocks: self.grid.blocks().map(|size| size as u32),
             threads: self.grid.threads().map(|size| size as u32),
             rank: self.heaps.rank as i32,
@@ -184,6 +191,9 @@ impl<H: Host> Bridge<'_, H> {
     ) -> bool {
         // SAFETY: see above.
         let Self { host, heaps, .. } = unsafe { &mut *this.cast::<Self>() };
+        if call.kind == abi::Kind::TooEarly && call.src != 0 && !host.is_global(call.src) {
+            return true;
+        }
         let answer = match heaps.request(call) {
             Ok(Some(request)) => host.perform(thread as u16, request, call.line),
             Ok(None) => Some(0),

@@ -1,10 +1,10 @@
 //! What a block asks of its engine, and the checks that a call must pass first.
 
-use std::fmt;
 use std::ops::Range;
+use std::{fmt, ptr, slice};
 
 use shmem_api::backend::{Atomic, Transfer};
-use shmem_api::internal::{atomic_on, combining, comparison};
+use shmem_api::internal::{atomic_on, combining, comparison, kernel_message};
 use shmem_api::{AtomicOp, DType, ReduceOp};
 
 use super::Heaps;
@@ -32,6 +32,8 @@ pub(crate) enum Request {
     /// The destination is the result.
     GetValue(Transfer),
     Signal(Atomic),
+    /// It vouches only for what came before the block.
+    ReadySignal(Atomic),
     Atomic(Atomic),
     FetchingAtomic(Atomic),
     Fence,
@@ -51,6 +53,8 @@ pub(crate) enum Request {
 pub(crate) struct Condition {
     pub offset: usize,
     pub width: usize,
+    /// The PE that is to update it, if the kernel says.
+    pub from: Option<usize>,
     /// The sign bit of a signed word. With that flipped, unsigned order holds.
     sign: u64,
     /// The number of a `Cmp`, and its operand.
@@ -192,6 +196,7 @@ impl Heaps {
         Ok(Condition {
             offset: self.word(call)?,
             width,
+            from: call.pe.try_into().ok(),
             sign,
             relation: call.op,
             bound: call.value,
@@ -245,6 +250,7 @@ impl Heaps {
             Kind::Get | Kind::GetNbi => Request::Get(self.moving(call, true)?),
             Kind::GetValue => Request::GetValue(single()?),
             Kind::Signal => Request::Signal(signal()?),
+            Kind::ReadySignal => Request::ReadySignal(signal()?),
             Kind::Atomic => Request::Atomic(atomic()?),
             Kind::FetchingAtomic => Request::FetchingAtomic(atomic()?),
             Kind::Fence => Request::Fence,
@@ -266,7 +272,21 @@ impl Heaps {
                         .into(),
                 );
             }
+            Kind::TooEarly => {
+                return Err(
+                    "a thread of an early launch touches global memory, makes a call or ends before \
+                     `await_previous_kernel`; call that first in every thread"
+                        .into(),
+                );
+            }
             Kind::Trap => return Err("an assertion failed, or the kernel trapped".into()),
+            Kind::Fail => {
+                // SAFETY: the header passes an array of the kernel's, with its size.
+                let text = unsafe {
+                    slice::from_raw_parts(ptr::with_exposed_provenance(call.src), call.bytes)
+                };
+                return Err(kernel_message(text, [width as u64, value, expected]));
+            }
             Kind::NoMemory => return Err("the host has no memory for a block's threads".into()),
         }))
     }

@@ -4,10 +4,11 @@ use std::ffi::{CStr, c_void};
 use std::ptr::{NonNull, null_mut};
 use std::time::Duration;
 
-use shmem_api::{Device, Error, Result};
+use shmem_api::{Device, Error, Grid, Result};
 use shmem_gpu::internal::{DeviceFacts, Driver, Loader, RawEvent, RawGraph, RawKernel, RawStream};
 
 use super::driver::{CudaDriver, call};
+use super::modules::{early_start, launch_config};
 use super::nvml;
 use crate::sys::cuda::*;
 
@@ -312,27 +313,12 @@ impl Driver for Gpu {
         argument: &[u8],
         stream: RawStream,
     ) -> Result<()> {
-        // Hopper brought such launches, and CUDA 12.3 lets a graph capture them.
-        if self.arch < 90 || self.cuda.version < 12_030 {
+        if !self.can_start_early() {
             // SAFETY: the caller's promise is the same.
             return unsafe { self.launch(kernel, blocks, threads, argument, stream) };
         }
-        // SAFETY: it is plain data, for which zeros are valid.
-        let mut overlap: CUlaunchAttribute = unsafe { std::mem::zeroed() };
-        overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-        overlap.value.programmaticStreamSerializationAllowed = 1;
-        let config = CUlaunchConfig {
-            gridDimX: blocks,
-            gridDimY: 1,
-            gridDimZ: 1,
-            blockDimX: threads,
-            blockDimY: 1,
-            blockDimZ: 1,
-            sharedMemBytes: 0,
-            hStream: stream.0 as _,
-            attrs: &mut overlap,
-            numAttrs: 1,
-        };
+        let (grid, mut early) = (Grid::new(blocks as usize, threads as usize), early_start());
+        let config = launch_config(&grid, &mut early, stream);
         let mut arguments = [argument.as_ptr() as *mut c_void];
         within!(self, cuLaunchKernelEx(&config, kernel.0 as _, arguments.as_mut_ptr(), null_mut()))
     }

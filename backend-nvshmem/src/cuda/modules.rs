@@ -9,7 +9,45 @@ use shmem_gpu::internal::{KernelFacts, Loader, RawKernel, RawModule, RawStream};
 use super::gpu::{Gpu, within};
 use crate::sys::cuda::*;
 
+#[inline]
+pub(super) fn early_start() -> CUlaunchAttribute {
+    // SAFETY: it is plain data, for which zeros are valid.
+    let mut attribute: CUlaunchAttribute = unsafe { std::mem::zeroed() };
+    attribute.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attribute.value.programmaticStreamSerializationAllowed = 1;
+    attribute
+}
+
+/// It points to `attribute`.
+#[inline]
+pub(super) fn launch_config(
+    grid: &Grid,
+    attribute: &mut CUlaunchAttribute,
+    stream: RawStream,
+) -> CUlaunchConfig {
+    let [blocks, threads] =
+        [grid.blocks(), grid.threads()].map(|sizes| sizes.map(|size| size as u32));
+    CUlaunchConfig {
+        gridDimX: blocks[0],
+        gridDimY: blocks[1],
+        gridDimZ: blocks[2],
+        blockDimX: threads[0],
+        blockDimY: threads[1],
+        blockDimZ: threads[2],
+        sharedMemBytes: grid.shared_bytes() as u32,
+        hStream: stream.0 as _,
+        attrs: attribute,
+        numAttrs: 1,
+    }
+}
+
 impl Gpu {
+    /// Hopper brought such launches, and CUDA 12.3 lets a graph capture them.
+    #[inline]
+    pub(super) fn can_start_early(&self) -> bool {
+        self.arch >= 90 && self.cuda.version >= 12_030
+    }
+
     /// `None` before CUDA 12.4.
     ///
     /// # Safety
@@ -96,14 +134,23 @@ impl Loader for Gpu {
         let list = if arguments.is_empty() { null_mut() } else { arguments.as_mut_ptr() };
         let (launch, cooperative) = (api.cuLaunchKernel, api.cuLaunchCooperativeKernel);
         // SAFETY: the caller vouches for the handles and the arguments.
-        let status = unsafe {
-            match grid.is_cooperative() {
-                true => cooperative(kernel, bx, by, bz, tx, ty, tz, shared, on, list),
-                false => launch(kernel, bx, by, bz, tx, ty, tz, shared, on, list, null_mut()),
+        let (call, status) = unsafe {
+            if grid.is_cooperative() {
+                (
+                    "cuLaunchCooperativeKernel",
+                    cooperative(kernel, bx, by, bz, tx, ty, tz, shared, on, list),
+                )
+            } else if grid.is_early() && self.can_start_early() {
+                let mut early = early_start();
+                let config = launch_config(grid, &mut early, stream);
+                ("cuLaunchKernelEx", (api.cuLaunchKernelEx)(&config, kernel, list, null_mut()))
+            } else {
+                (
+                    "cuLaunchKernel",
+                    launch(kernel, bx, by, bz, tx, ty, tz, shared, on, list, null_mut()),
+                )
             }
         };
-        let call =
-            if grid.is_cooperative() { "cuLaunchCooperativeKernel" } else { "cuLaunchKernel" };
         self.cuda.check(call, status).map_err(|error| match status {
             // These refuse one launch, and leave the context as it was.
             CUDA_ERROR_INVALID_VALUE

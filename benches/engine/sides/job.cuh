@@ -2,7 +2,7 @@
 //
 //   anyshmem run -n N -- PROGRAM BARRIER_FILE CASE,... ROWS:CALLS,...
 //
-// The build defines ROW_LENGTH and BATCHES. job.py is the same for the sides in Python.
+// The build defines the constants of cases.py. job.py is the same for the sides in Python.
 #pragma once
 
 #include <cuda_bf16.h>

@@ -10,7 +10,7 @@ import torch
 
 from ..cases import BATCHES, CALLS, HOST_CASES, HOST_ROUNDS
 from .job import Job, Shape
-from .values import Inputs, Sum
+from .values import Inputs, Tensors
 
 Work = Callable[[], object]
 
@@ -21,7 +21,7 @@ _rounds = itertools.count()
 @dataclass
 class Subject:
     setting: str
-    tensors: Sum
+    tensors: Tensors
     call: Work
     # Then only its first call has a result to check.
     overwrites_input: bool = False
@@ -58,7 +58,7 @@ def measure(job: Job, subject: Subject, calls: int, how: str) -> list[float] | N
     return [time / calls for time in times] if is_right else None
 
 
-def passes(job: Job, tensors: Sum, run: Work, calls: int) -> bool:
+def passes(job: Job, tensors: Tensors, run: Work, calls: int) -> bool:
     inputs = Inputs(next(_rounds), job.rank, job.n_pes)
     tensors.prepare(inputs)
     was_right_before = tensors.is_right(inputs, calls)

@@ -8,6 +8,7 @@ import anyshmem
 import torch
 
 from ..cases import ROW_LENGTH
+from .experts import Round
 from .job import Job
 from .measure import Subject, Work, measure_all
 from .values import EPS, FP8_SCALE, Inputs, Norm, Sum, ordinary
@@ -19,6 +20,9 @@ SECONDS_EACH = 30
 @functools.cache
 def subject(kind: str, rows: int) -> Subject:
     device = torch.device(anyshmem.device())
+    if kind == "moe":
+        exchange = Round(rows, device)
+        return Subject("", exchange, exchange.call)
     if kind == "symmetric":
         x, out = (anyshmem.zeros((rows, ROW_LENGTH), torch.bfloat16) for _ in range(2))
     else:

@@ -120,6 +120,14 @@ class Values {
     return verdict();
   }
 
+  // `check` is a kernel that also takes the inputs, and where to say that something is wrong.
+  template <class Check, class Argument>
+  bool passes(Check check, int blocks, Argument argument) {
+    job_.barrier();
+    check<<<blocks, kernels::THREADS, 0, job_.stream>>>(argument, inputs_, is_wrong_);
+    return verdict();
+  }
+
  private:
   bool verdict() {
     int is_wrong = 1;

@@ -1,6 +1,7 @@
 """Tensors whose inputs every PE can compute for every other, and the checks of their results."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 
@@ -27,8 +28,15 @@ class Inputs:
     def __init__(self, seed: int, rank: int, n_pes: int) -> None:
         generator = torch.Generator().manual_seed(seed)
         drawn = torch.randint(-16, 17, (n_pes + 2, PERIOD), generator=generator).bfloat16() / 16
-        self.source, self.sum = drawn[rank], drawn[:n_pes].sum(0)
+        self.sources, self.source, self.sum = drawn[:n_pes], drawn[rank], drawn[:n_pes].sum(0)
         self.residual, self.weight = drawn[n_pes:]
+
+
+class Tensors(Protocol):
+    def prepare(self, inputs: Inputs) -> None:
+        """Fills the inputs, and poisons the outputs."""
+
+    def is_right(self, inputs: Inputs, calls: int) -> bool: ...
 
 
 @dataclass

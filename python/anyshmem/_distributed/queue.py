@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._tensors import is_capturing
 from .call import Call
-from .gpu_queue import GpuQueue, await_event, idle_stream
+from .gpu_queue import GpuQueue, idle_stream
 from .host_queue import HostQueue, HostWork
 from .teams import LazyTeam
 from .untraced import untraced_methods
@@ -62,8 +62,7 @@ class Queue:
         if any(tensor.is_cpu for tensor in tensors):
             return self._launch_on_copies(gpu, call)
         if call.is_barrier and not is_capturing():
-            end = gpu.submit(call.run, [], []).end
-            return self._endings.submit(functools.partial(await_event, end), [])
+            return self._endings.submit(gpu.submit(call.run, [], []).await_on_host, [])
         if is_async:
             return gpu.submit(call.run, call.outputs, tensors)
         call.run()
@@ -93,7 +92,7 @@ class Queue:
             work = gpu.submit(moved.run, outputs, outputs + moved.inputs)
 
         def end() -> None:
-            await_event(work.end)
+            work.await_on_host()
             with torch.cuda.stream(copier), torch.inference_mode():
                 call.write_back(outputs)
 

@@ -1,4 +1,4 @@
-//! How a transport brings a way to run kernels.
+//! How a transport brings a way to run kernels, and how any backend reads their messages.
 
 use std::sync::Arc;
 
@@ -40,4 +40,11 @@ pub trait Prepared: Send + Sync {
     /// # Errors
     /// A fatal error.
     unsafe fn run(&self, world: &(dyn Wire + Sync)) -> Result<()>;
+}
+
+/// What a kernel has passed to `fail_world`.
+pub fn kernel_message(text: &[u8], values: [u64; 3]) -> String {
+    let text = String::from_utf8_lossy(text.split(|&byte| byte == 0).next().unwrap_or_default());
+    let fill = |text: String, value| text.replacen("{}", &(value as i64).to_string(), 1);
+    values.into_iter().fold(text.into(), fill)
 }

@@ -131,6 +131,26 @@ KERNEL store_when_told(uint32_t* cell, const uint64_t* go, uint32_t value) {
   *cell = value;
 }
 
+// The last block adds up what all have stored, on top of what the kernel before left.
+KERNEL sum_in_last_block(uint32_t* terms, uint32_t* counter, uint32_t* total) {
+  await_previous_kernel();
+  admit_next_kernel();
+  terms[blockIdx.x * blockDim.x + threadIdx.x] = *total % 7 + blockIdx.x;
+  if (!is_last_block(counter) || threadIdx.x) return;
+  for (unsigned i = 0; i < gridDim.x * blockDim.x; i++) *total += terms[i];
+}
+
+KERNEL fetch_when_ready(const uint32_t* total, uint32_t* fetched, uint64_t* ready) {
+  await_previous_kernel();
+  signal_ready(ready, 1, (my_pe() + n_pes() - 1) % n_pes());
+  wait_for_pe((my_pe() + 1) % n_pes(), ready, Cmp::Eq, 1);
+  *fetched = get_value(total, (my_pe() + 1) % n_pes());
+}
+
+KERNEL await_last_pe(const uint64_t* word) { wait_for_pe(n_pes() - 1, word, Cmp::Ne, 0); }
+
+KERNEL complain(int value) { fail_world("{} is not {}, by {} ms", value, 1ll << 40, 7); }
+
 KERNEL signal_pe(uint64_t* signal, int pe) { signal_set(signal, 1, pe); }
 
 KERNEL sync_all_blocks(uint64_t* arrived, uint64_t total) {

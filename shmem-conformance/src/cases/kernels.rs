@@ -4,8 +4,8 @@ use std::ops::{BitAnd, BitOr, BitXor, Sub};
 
 use shmem_api::Operation::{Graph, Kernel};
 use shmem_api::{
-    AtomicElement, Cmp, DType, Error, Grid, KernelArg, PeStream, Result, Shmem, SignalOp, Signals,
-    bf16, f16,
+    AtomicElement, Cmp, DType, Error, Grid, KernelArg, PeStream, Result, Shmem, Signal, SignalOp,
+    Signals, bf16, f16,
 };
 
 use super::Token;
@@ -27,12 +27,15 @@ cases! {
     half_types_round_as_rusts_do: needs([Kernel]),
     cooperative_blocks_can_wait_for_each_other: needs([Kernel]),
     the_largest_cooperative_grids_of_all_pes_run_at_once: full() needs([Kernel]),
+    early_launches_see_what_their_last_blocks_left: needs([Kernel]),
     a_launch_keeps_its_buffers: needs([Kernel]),
     a_module_built_elsewhere_runs_or_is_refused: needs([Kernel]),
     a_compile_error_has_the_line: needs([Kernel]),
     bad_launches_leave_the_world_usable: needs([Kernel]),
     arguments_that_do_not_fit_are_refused: needs([Kernel]),
     a_wait_that_times_out_has_the_line: setup(ShortTimeout) ends_world() needs([Kernel]),
+    a_pe_that_a_kernel_waits_for_is_named: full() setup(ShortTimeout) ends_world() pes(2) needs([Kernel]),
+    a_kernel_fails_the_world_in_its_own_words: full() ends_world() needs([Kernel]),
     a_rank_that_names_no_pe_is_named: full() ends_world() needs([Kernel]),
     a_barrier_that_a_pe_misses_times_out: full() setup(ShortTimeout) ends_world() pes(2) needs([Kernel]),
 }
@@ -104,13 +107,21 @@ fn a_kernel_gets_its_grid_and_its_arguments(pe: &Tester<impl Shmem>) -> Result<(
 }
 
 fn blocks_put_and_get_at_any_alignment(pe: &Tester<impl Shmem>) -> Result<()> {
-    const LEN: usize = 5000;
+    const LEN: usize = 11_000;
     let byte = |rank: usize, at: usize| (1 + (at * 7 + rank * 31) % 255) as u8;
     let runner = Runner::new(pe)?;
     let src = pe.alloc_from(&Vec::from_iter((0..LEN).map(|at| byte(pe.rank(), at))))?;
-    for (to, from, count) in
-        [(0, 0, 4096), (3, 3, 4099), (1, 6, 333), (8, 4, 20), (5, 9, 1), (2, 2, 0)]
-    {
+    for (to, from, count) in [
+        (0, 0, 4096),
+        (16, 0, 4109),
+        (8, 24, 1000),
+        (3, 3, 10_099),
+        (2, 6, 4098),
+        (1, 6, 333),
+        (8, 4, 20),
+        (5, 9, 1),
+        (2, 2, 0),
+    ] {
         let all = [pe.alloc::<u8>(LEN)?, pe.alloc(LEN)?, pe.alloc(LEN)?];
         let [put, got, later] = [all[0].slice(to..)?, all[1].slice(to..)?, all[2].slice(to..)?];
         runner.run(pe, "transfer", BYTES, &[&put, &got, &later, &src.slice(from..)?, &count])?;
@@ -379,18 +390,66 @@ fn a_wait_that_times_out_has_the_line(pe: &Tester<impl Shmem>) -> Result<()> {
     check_fatal(pe, &runner.stream, result, is_it)
 }
 
-fn a_rank_that_names_no_pe_is_named(pe: &Tester<impl Shmem>) -> Result<()> {
+fn early_launches_see_what_their_last_blocks_left(pe: &Tester<impl Shmem>) -> Result<()> {
+    const BLOCKS: u32 = 5;
+    const THREADS: u32 = 37;
+    let (runner, ready, fetched) = (Runner::new(pe)?, pe.signal()?, pe.alloc::<u32>(1)?);
+    let (terms, counter) = (pe.alloc::<u32>((BLOCKS * THREADS) as usize)?, pe.alloc::<u32>(1)?);
+    let (total, mut expected) = (pe.alloc_from(&[pe.rank() as u32])?, pe.right() as u32);
+    for _ in 0..4 {
+        let grid = Grid::new(BLOCKS as usize, THREADS as usize).early();
+        runner.launch("sum_in_last_block", grid, &[&terms, &counter, &total])?;
+        expected += (0..BLOCKS).map(|block| THREADS * (expected % 7 + block)).sum::<u32>();
+    }
+    runner.run(pe, "fetch_when_ready", THREAD.early(), &[&total, &fetched, &ready])?;
+    pe.check_eq("the neighbour's total", pe.to_vec(&fetched)?[0], expected);
+    pe.check_eq("the counter", pe.to_vec(&counter)?[0], 0);
+    Ok(())
+}
+
+fn a_pe_that_a_kernel_waits_for_is_named(pe: &Tester<impl Shmem>) -> Result<()> {
+    let (runner, never, last) = (Runner::new(pe)?, pe.signal()?, pe.n_pes() - 1);
+    let result = match pe.rank() {
+        0 => (runner.launch("await_last_pe", THREAD, &[&never]))
+            .and_then(|()| runner.stream.synchronize()),
+        _ => await_failure(pe, &never),
+    };
+    let is_it = stuck(
+        pe,
+        format!("PE {last} is to set it"),
+        move |error| matches!(error, Error::Timeout { missing, .. } if *missing == [last]),
+    );
+    check_fatal(pe, &runner.stream, result, is_it)
+}
+
+/// PE 0 calls `launch` with a signal, and the error must have both of the `words`.
+fn fails_on_pe_0(
+    pe: &Tester<impl Shmem>,
+    words: [String; 2],
+    launch: impl FnOnce(&Runner, &Signal) -> Result<()>,
+) -> Result<()> {
     let (runner, never, ready) = (Runner::new(pe)?, pe.signal()?, pe.signal()?);
     // The world must not fail while a peer is still allocating.
     let result = match pe.rank() {
         0 => (runner.stream.wait_until(&ready, Cmp::Eq(pe.n_pes() as u64 - 1)))
-            .and_then(|()| runner.launch("signal_pe", THREAD, &[&never, &-54_321_i32]))
+            .and_then(|()| launch(&runner, &never))
             .and_then(|()| runner.stream.synchronize()),
         _ => pe.send_signal(&ready, SignalOp::Add(1), 0).and_then(|()| await_failure(pe, &never)),
     };
-    let words = ["-54321".into(), line_of("KERNEL signal_pe")];
     check_fatal(pe, &runner.stream, result, move |error| {
         words.iter().all(|word| error.to_string().contains(word))
+    })
+}
+
+fn a_kernel_fails_the_world_in_its_own_words(pe: &Tester<impl Shmem>) -> Result<()> {
+    let words = ["-5 is not 1099511627776, by 7 ms".into(), line_of("KERNEL complain")];
+    fails_on_pe_0(pe, words, |runner, _| runner.launch("complain", Grid::new(3, 70), &[&-5_i32]))
+}
+
+fn a_rank_that_names_no_pe_is_named(pe: &Tester<impl Shmem>) -> Result<()> {
+    let words = ["-54321".into(), line_of("KERNEL signal_pe")];
+    fails_on_pe_0(pe, words, |runner, word| {
+        runner.launch("signal_pe", THREAD, &[word, &-54_321_i32])
     })
 }
 

@@ -16,7 +16,7 @@ mod toolchain;
 mod vendor_teams;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 pub use shmem::GpuShmem;
 pub use start::start;
@@ -44,6 +44,8 @@ struct Gpu {
     vendor_teams: vendor_teams::VendorTeams,
     /// Whether the finish must leave the library running, because its heap is exported.
     keeps_heap: AtomicBool,
+    /// The complement of the last launch's stream, or zero if a collective has been queued since.
+    may_start_early_on: AtomicUsize,
 }
 
 impl Gpu {

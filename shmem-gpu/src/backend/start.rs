@@ -77,6 +77,7 @@ pub unsafe fn start(
         registered: Default::default(),
         vendor_teams: Default::default(),
         keeps_heap: false.into(),
+        may_start_early_on: 0.into(),
     });
     let teams = GpuTeam::builtin(&gpu, sync_area).inspect_err(|error| gpu.health.fail(error))?;
     // Nobody may use a team before all its members have cleared its slot.

@@ -39,6 +39,13 @@ impl GpuStream {
         Self { gpu: gpu.clone(), raw, is_adopted: true, is_shared: true.into() }
     }
 
+    /// Keeps the heap in place while a collective is queued.
+    #[inline]
+    fn open_for_collective(&self) -> Result<impl Sized> {
+        self.gpu.may_start_early_on.store(0, Relaxed);
+        self.gpu.context.open()
+    }
+
     /// These would ruin a capture of the program's.
     fn check_not_captured(&self, operation: Operation) -> Result<()> {
         if self.is_captured_by_owner() { Err(Error::Capturing { operation }) } else { Ok(()) }
@@ -88,7 +95,7 @@ unsafe impl Stream for GpuStream {
         turn: Turn,
         _: Site,
     ) -> Result<Option<Arc<dyn Event>>> {
-        let _open = self.gpu.context.open()?;
+        let _open = self.open_for_collective()?;
         // SAFETY: the caller's promise is the same.
         unsafe { self.gpu.collectives.submit_in_turn(op, turn, self.raw) }.map(|()| None)
     }
@@ -99,7 +106,7 @@ unsafe impl Stream for GpuStream {
         turn: Turn,
         _: Site,
     ) -> Result<Option<Arc<dyn Event>>> {
-        let _open = self.gpu.context.open()?;
+        let _open = self.open_for_collective()?;
         // SAFETY: the caller's promise is the same.
         unsafe { self.gpu.collectives.submit_any(call, turn, self.raw) }.map(|()| None)
     }
@@ -112,7 +119,7 @@ unsafe impl Stream for GpuStream {
         turn: Turn,
         _: Site,
     ) -> Result<Option<Arc<dyn Event>>> {
-        let _open = self.gpu.context.open()?;
+        let _open = self.open_for_collective()?;
         // SAFETY: the caller's promise is the same.
         unsafe { self.gpu.collectives.submit_norm(norm, dst, sums, turn, self.raw) }.map(|()| None)
     }
@@ -145,6 +152,10 @@ unsafe impl Stream for GpuStream {
         _: Site,
     ) -> Result<()> {
         let _open = self.gpu.context.open()?;
+        // A collective admits the next kernel while it still needs its members' blocks, which that could crowd out.
+        let stream = !self.raw.0;
+        let is_clear = self.gpu.may_start_early_on.swap(stream, Relaxed) == stream;
+        let grid = &if is_clear { *grid } else { grid.in_turn() };
         // SAFETY: the caller's promise is the same.
         unsafe { kernel::launch(&self.gpu, &**kernel, grid, arguments, self.raw) }
     }

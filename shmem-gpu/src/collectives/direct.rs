@@ -1,7 +1,5 @@
 //! Launching a collective that is one kernel over peer pointers.
 
-use std::time::Duration;
-
 use bytemuck::Zeroable;
 use shmem_api::Result;
 use shmem_api::backend::{Collective, CollectiveKind, Sizes};
@@ -26,11 +24,13 @@ const BLOCKS_PER_KEEPER: usize = 32;
 
 /// How long a whole grid waits for a late member: eight times what its keepers would need to do all the
 /// work, so that dismissing the others adds at most an eighth to the wait.
-fn linger(bytes: usize, blocks: usize, keepers: usize) -> Duration {
+#[inline]
+fn linger_nanos(bytes: usize, blocks: usize, keepers: usize) -> u64 {
     const NANOS_PER_BLOCK: usize = 2000;
     const BYTES_PER_NANO: usize = 32;
+    const LONGEST: u64 = 10_000_000;
     let alone = (blocks * NANOS_PER_BLOCK + bytes / BYTES_PER_NANO) / keepers;
-    Duration::from_nanos(8 * alone as u64).min(Duration::from_millis(10))
+    (8 * alone as u64).min(LONGEST)
 }
 
 /// A collective whose memory has addresses.
@@ -86,7 +86,10 @@ impl Direct {
         &self,
         context: &Context,
         team: &TeamState,
-        (&Resolved { call, ref request, dst, src, norm, counts, sizes }, row): (&Resolved, usize),
+        (&Resolved { call, ref request, dst, src, ref norm, counts, sizes }, row): (
+            &Resolved,
+            usize,
+        ),
         counted_in: usize,
         on: RawStream,
     ) -> Result<()> {
@@ -113,11 +116,14 @@ impl Direct {
             mixes: request.mixes.into(),
             slot: team.slot as u32,
             signature: call.signature,
-            bases: team.bases.expect("the plan has seen that the members are mapped"),
-            norm,
             keepers: (request.team.max_blocks / BLOCKS_PER_KEEPER).max(1) as u32,
             ..CallArgs::zeroed()
         };
+        if request.kind == Kind::Norm {
+            args.norm = *norm;
+        }
+        let bases = team.bases.as_ref().expect("the plan has seen that the members are mapped");
+        args.bases[..size].copy_from_slice(&bases[..size]);
         let (bytes, mut reduction) = (if has_pieces { piece * size } else { piece }, None);
         if let CollectiveKind::AllToAllV { capacity, .. } = call.kind {
             ((args.send_counts, args.recv_counts), args.width) = (counts, call.width);
@@ -172,6 +178,7 @@ impl Direct {
 
 /// # Safety
 /// `args` describes a checked collective, for this kernel. `sizes` follow them if it is an all-to-all-v.
+#[inline(always)]
 unsafe fn start(
     context: &Context,
     kernel: RawKernel,
@@ -181,7 +188,8 @@ unsafe fn start(
     sizes: Option<&SizesArgs>,
     on: RawStream,
 ) -> Result<()> {
-    args.linger = context.ticks(linger(bytes, blocks, args.keepers as usize));
+    let nanos = linger_nanos(bytes, blocks, args.keepers as usize);
+    args.linger = nanos * context.driver.facts().clock_hz / 1_000_000_000;
     let blocks = blocks as u32;
     let threads = threads.next_multiple_of(64) as u32;
     let args = bytemuck::bytes_of(args);

@@ -9,17 +9,10 @@
 //
 // A grid that waited for a late member could starve the very kernel that the member waits for. So after a
 // while the first few blocks, the *keepers*, dismiss the others, and later do their shares for them.
-
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-// From Hopper on, a collective may be started while the kernel before it still runs. Until
-// `await_previous_kernel` it touches only the team's channel: a collective admits the next kernel only after
-// its own handshake, and a wait admits none before it has ended.
-INLINE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-INLINE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
-#else
-INLINE void await_previous_kernel() {}
-INLINE void admit_next_kernel() {}
-#endif
+//
+// A collective may be started while the kernel before it still runs. Until `await_previous_kernel` it touches only
+// the team's channel: a collective admits the next kernel only after its own handshake, and a wait admits none
+// before it has ended.
 
 // One per team, in symmetric memory. Epochs live here, not in arguments, so that a graph can replay.
 struct Channel {
@@ -73,9 +66,14 @@ INLINE void give_up_on(const Call& call, const Deadline& deadline, u64 epoch, u3
 }
 
 // Ends a block's share. One thread calls this, after a barrier that follows the work.
-INLINE void retire(const Call& call, u32 block) {
+//
+// A collective that `has_successor` on its stream is not the last that another stream waits for. The successor's
+// count follows this kernel's end, so this one's needs no fence, which takes long while stores are in flight.
+INLINE void retire(const Call& call, u32 block, bool has_successor = false) {
   device_add(&call.own_channel()->retired, share_of(block));
-  if (call.counted_in) device_add_release(&call.counted_in->counted, share_of(block));
+  if (!call.counted_in) return;
+  if (has_successor) device_add(&call.counted_in->counted, share_of(block));
+  else device_add_release(&call.counted_in->counted, share_of(block));
 }
 
 // For a block that will not do its share. Whoever waits for the count must not wait for ever.

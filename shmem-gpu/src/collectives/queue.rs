@@ -86,7 +86,7 @@ impl Collectives {
                 Op::Collective(ref call) => {
                     let resolved =
                         self.resolve(team, call, context.base + call.dst, context.base + call.src);
-                    self.collective(team, resolved, turn, on)
+                    self.collective(team, &resolved, turn, on)
                 }
                 Op::Copy { dst, src, bytes, .. } => context
                     .copy_ends(dst, src)
@@ -123,7 +123,7 @@ impl Collectives {
         };
         // SAFETY: the caller's promise is the same.
         unsafe {
-            self.in_turn(turn, on, |team, turn| self.collective(team, resolve(team), turn, on))
+            self.in_turn(turn, on, |team, turn| self.collective(team, &resolve(team), turn, on))
         }
     }
 
@@ -159,7 +159,7 @@ impl Collectives {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn resolve<'a>(
         &self,
         team: &TeamState,
@@ -182,7 +182,7 @@ impl Collectives {
     }
 
     /// If `queue` fails, it must have opened the turn if it was to, and not have closed it.
-    #[inline]
+    #[inline(always)]
     unsafe fn in_turn(
         &self,
         turn: backend::Turn,
@@ -202,42 +202,44 @@ impl Collectives {
             if turn.is_captured && turn.opens {
                 self.turns.follow_in_capture((turn.team, None), on)?;
             }
-            let queued = queue(&team, args);
-            // A turn that stayed open would make the next one look like an overlap.
-            if queued.is_err() {
+            let close = || {
+                if turn.is_captured {
+                    return self.turns.note_captured((turn.team, None), on);
+                }
+                team.turns.store(team.turns.load(Relaxed) + 1, Relaxed);
+                Ok(())
+            };
+            if let Err(error) = queue(&team, args) {
+                // A turn that stayed open would make the next one look like an overlap.
                 self.turns.mark(Turn { closes: 1, ..args.end() }, on)?;
+                return close().and(Err(error));
             }
-            match (turn.closes || queued.is_err(), turn.is_captured) {
-                (true, true) => self.turns.note_captured((turn.team, None), on)?,
-                (true, false) => team.turns.store(team.turns.load(Relaxed) + 1, Relaxed),
-                (false, _) => {}
-            }
-            queued
+            if turn.closes { close() } else { Ok(()) }
         }
     }
 
+    #[inline(always)]
     unsafe fn collective(
         &self,
         team: &TeamState,
-        resolved: Result<Resolved>,
+        resolved: &Result<Resolved>,
         turn: Turn,
         on: RawStream,
     ) -> Result<()> {
         let context = &*self.context;
-        let planned = resolved.and_then(|resolved| {
-            let Collective { kind, signature, .. } = resolved.call;
-            let operation = signature.operation().unwrap_or(kind.operation());
-            let Some(row) = plan(&resolved.request, self.forced) else {
-                self.one_sided.linked(operation)?;
-                return Err(context.unsupported(operation, "it has no algorithm for it"));
-            };
-            Ok((resolved, row))
-        });
         // SAFETY: the caller's promise is the same.
         unsafe {
             let open = || self.turns.mark(turn.start(), on);
-            let (ref resolved @ Resolved { call, .. }, row) =
-                planned.or_else(|error| open().and(Err(error)))?;
+            let resolved @ Resolved { call, .. } = match resolved {
+                Ok(resolved) => resolved,
+                Err(error) => return open().and(Err(error.clone())),
+            };
+            let Some(row) = plan(&resolved.request, self.forced) else {
+                let operation = call.signature.operation().unwrap_or(call.kind.operation());
+                open()?;
+                self.one_sided.linked(operation)?;
+                return Err(context.unsupported(operation, "it has no algorithm for it"));
+            };
             if self.forced == Some(row) {
                 self.has_run_forced.store(true, Relaxed);
             }
@@ -251,8 +253,10 @@ impl Collectives {
                     let launch =
                         |counted_in| direct.launch(context, team, (resolved, row), counted_in, on);
                     if turn.opens != 0 && turn.closes != 0 {
-                        return launch(turn.turns * turn.is_counted)
-                            .or_else(|error| open().and(Err(error)));
+                        if let Err(error) = launch(turn.turns * turn.is_counted) {
+                            return open().and(Err(error));
+                        }
+                        return Ok(());
                     }
                     open().and_then(|()| launch(0))?;
                 }

@@ -6,9 +6,9 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
-use bytemuck::cast;
+use bytemuck::{cast, cast_slice};
 use shmem_api::backend::{Envelope, Route, Signature, Sizes};
-use shmem_api::internal::{OwnFailure, comparison, timeout, unpack_wait};
+use shmem_api::internal::{OwnFailure, comparison, kernel_message, timeout, unpack_wait};
 use shmem_api::{Error, Result};
 
 use crate::kernels::{ErrorCode, ErrorPage, Hold, SIGNATURE_WORDS};
@@ -20,6 +20,7 @@ const PROGRESS: usize = offset_of!(ErrorPage, progress) / 8;
 const CODE: usize = offset_of!(ErrorPage, code) / 8;
 const DETAILS: usize = offset_of!(ErrorPage, details) / 8;
 const HOLD: usize = offset_of!(ErrorPage, hold) / 8;
+const TEXT: usize = offset_of!(ErrorPage, text) / 8;
 const SIGNATURES: usize = size_of::<ErrorPage>() / 8;
 
 /// What is known without asking the device.
@@ -34,7 +35,10 @@ pub(crate) struct FirstFailure {
 /// The failure of a call in one of the program's own kernels, if `code` is such.
 fn kernel_failure(pe: usize, after: Duration, code: u64, details: [u64; 4]) -> Option<Error> {
     let ([line, subject, more, value], is) = (details, |other: ErrorCode| code == other as u64);
-    let timeout = |waiting_for| timeout(pe, waiting_for, after);
+    let (line, from) = (line as u32, (line >> 32).checked_sub(1));
+    let missing = Vec::from_iter(from.map(|pe| pe as usize));
+    let timeout =
+        |waiting_for| Error::Timeout { pe, waiting_for, missing, last_calls: String::new(), after };
     let refusal = |why| Error::Vendor { call: "a kernel", message: format!("line {line} {why}") };
     let at = format!("at line {line} of a kernel");
     Some(if is(ErrorCode::KernelWait) {
@@ -139,6 +143,12 @@ impl FirstFailure {
             return timeout(pe, unpack_wait(details).to_string(), after);
         }
 
+        if code == ErrorCode::KernelText as u64 {
+            let (text, [line, values @ ..]) =
+                (Vec::from_iter((TEXT..SIGNATURES).map(word)), details);
+            let message = format!("line {line}: {}", kernel_message(cast_slice(&text), values));
+            return Error::Vendor { call: "a kernel", message };
+        }
         if let Some(error) = kernel_failure(pe, after, code, details) {
             return error;
         }

@@ -101,6 +101,7 @@ codes!(ErrorCode {
     KernelRank = "ERROR_KERNEL_RANK",
     KernelAtomic = "ERROR_KERNEL_ATOMIC",
     KernelAdd = "ERROR_KERNEL_ADD",
+    KernelText = "ERROR_KERNEL_TEXT",
 });
 
 // What becomes of a stream whose work has failed. It only ever moves down this list.
@@ -126,6 +127,8 @@ shared_structs! {
         details: [u64; 4],
         /// A [`Hold`].
         hold,
+        /// What a kernel of the program's has to say.
+        text: [u64; 32],
     }
     /// The start of every heap. Each PE's control block, or null, follows at `CONTROL_BASES`.
     Control {
@@ -137,6 +140,7 @@ shared_structs! {
         page as "ErrorPage*", timeout: u64, longest_hold: u64, rank, n_pes,
         /// How far past this block all memory is symmetric.
         heap_bytes,
+        has_text,
     }
     /// One for each team, in whole launches.
     Turns {

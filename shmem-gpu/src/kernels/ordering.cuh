@@ -73,6 +73,12 @@ INLINE void device_add_release(u64* at, u64 term) {
   await_accesses();
   device_add(at, term);
 }
+INLINE bool is_last_to_count(u32* counter, u32 all) {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent");
+  await_accesses();
+  if (atomicInc(counter, all - 1) != all - 1) return false;
+  return __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent"), true;
+}
 
 #else
 
@@ -127,7 +133,23 @@ INLINE void device_add(u64* at, u64 term) {
 INLINE void device_add_release(u64* at, u64 term) {
   asm volatile("red.release.gpu.global.add.u64 [%0], %1;" ::"l"(at), "l"(term) : "memory");
 }
+INLINE bool is_last_to_count(u32* counter, u32 all) {
+  u32 old;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(old) : "l"(counter), "r"(all - 1) : "memory");
+  return old == all - 1;
+}
 
+#endif
+
+// From Hopper on, a launch may ask to be started while the kernel before it still runs.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+INLINE bool starts_early() { return true; }
+INLINE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+INLINE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+#else
+INLINE bool starts_early() { return false; }
+INLINE void await_previous_kernel() {}
+INLINE void admit_next_kernel() {}
 #endif
 
 INLINE void block_barrier() { await_accesses(), __syncthreads(); }

@@ -116,8 +116,7 @@ INLINE void narrow(f16& to, f32 value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to.
 #ifdef __AMDGCN__
 INLINE u32 uniform(u32 value) { return __builtin_amdgcn_readfirstlane(value); }
 INLINE u64 uniform(u64 value) { return (u64)uniform((u32)(value >> 32)) << 32 | uniform((u32)value); }
-INLINE u32 thread_index() {
-  u32 index = threadIdx.x;
+INLINE u32 unhoisted(u32 index) {
   asm volatile("" : "+v"(index));
   return index;
 }
@@ -125,9 +124,10 @@ INLINE u32 thread_index() {
 INLINE u32 block_width() { return __builtin_amdgcn_workgroup_size_x(); }
 #else
 template <class T> INLINE T uniform(T value) { return value; }
-INLINE u32 thread_index() { return threadIdx.x; }
+INLINE u32 unhoisted(u32 index) { return index; }
 INLINE u32 block_width() { return blockDim.x; }
 #endif
+INLINE u32 thread_index() { return unhoisted(threadIdx.x); }
 
 INLINE f32 widen(bf16 value) { return bit_cast<f32>((u32)value.bits << 16); }
 INLINE void narrow(bf16& to, f32 value) {

@@ -20,6 +20,17 @@ INLINE void refuse(u64 code, int pe, Line at) {
   give_up();
 }
 
+// The page has room for one text. No caller ends before the failure shows, or its block could still signal.
+COLD_CALLER void fail_with_text(Control* control, const char* text, u32 bytes, Details details) {
+  if (!atomicExch(&control->has_text, 1ull)) {
+#pragma unroll 1
+    for (u32 i = 0; i < bytes; i++) ((char*)control->page->text)[i] = text[i];
+    fail(control, ERROR_KERNEL_TEXT, details, nullptr, 0);
+  }
+  while (!has_failed(control) && !is_aborted(control)) pause();
+  hold_stream(control);
+}
+
 INLINE void check_rank(int pe, Line at) {
   if ((u64)pe >= anyshmem_context.n_pes) refuse(ERROR_KERNEL_RANK, pe, at);
 }
@@ -27,14 +38,15 @@ INLINE void check_rank(int pe, Line at) {
 // Where `pe`'s copy is, or zero.
 INLINE u64 mapped(const void* mine, int pe) {
   u64 base = __ldg((const u64*)((u8*)control() + CONTROL_BASES) + pe);
-  return base ? base + ((u64)mine - (u64)control()) : 0;
+  return base || !IS_LINKED ? base + ((u64)mine - (u64)control()) : 0;
 }
 
 // What a block has computed since a wait of one of its threads failed must not look like a result. This
-// also ends a program's own loop around an atomic.
+// also ends a program's own loop around an atomic. The load takes no time beside the fence.
 INLINE void begin_update() {
-  if (has_failed(control())) give_up();
+  const u64 culprit = load_relaxed(&control()->culprit);
   order_accesses();
+  if (culprit && has_failed(control())) give_up();
 }
 
 // Reads the word into `found`. With the sign bit flipped, signed integers compare as unsigned ones.
@@ -67,14 +79,15 @@ template <class IsOver> INLINE bool spin(u64 code, Details details, IsOver is_ov
 }
 
 INLINE Details details_of(const Condition& condition, Line at) {
-  return {{(u64)at.number, (u64)condition.word - (u64)control(), (u64)condition.cmp, condition.value}};
+  return {{(u64)(condition.from + 1) << 32 | at.number, (u64)condition.word - (u64)control(), (u64)condition.cmp, condition.value}};
 }
 
 INLINE bool has_signal_adds() { return !IS_LINKED || anyshmem_context.atomics != ATOMICS_NONE; }
 
-INLINE void update_signal(u64* signal, SignalOp op, u64 value, int pe) {
+// `theirs` is looked up before the fence, which would make that load wait.
+INLINE void update_signal(u64* signal, u64 theirs, SignalOp op, u64 value, int pe) {
   if constexpr (IS_LINKED) anyshmem_vendor_signal(signal, op == SignalOp::Add, value, pe);
-  else apply_atomic(mapped(signal, pe), 8, op == SignalOp::Add ? ATOMIC_ADD : ATOMIC_SET, value, 0);
+  else apply_atomic(theirs, 8, op == SignalOp::Add ? ATOMIC_ADD : ATOMIC_SET, value, 0);
 }
 
 // A dissemination barrier: in each round, tell the member at twice the last distance, and hear from the one as
@@ -82,11 +95,13 @@ INLINE void update_signal(u64* signal, SignalOp op, u64 value, int pe) {
 INLINE bool sync_members(KernelTeam* team, Line at) {
   const u64 epoch = ++team->epoch, rank = team->rank, size = team->size;
   for (u64 *word = team->rounds, distance = 1, found; distance < size; word++, distance *= 2) {
+    const int pe = team->members[(rank + distance) % size];
+    const u64 theirs = mapped(word, pe);
     if (has_failed(control())) return false;
     order_accesses();
     // A network may reorder two sets. Without one, the word's only writer can store to it.
     const bool adds = has_signal_adds();
-    update_signal(word, adds ? SignalOp::Add : SignalOp::Set, adds ? 1 : epoch, team->members[(rank + distance) % size]);
+    update_signal(word, theirs, adds ? SignalOp::Add : SignalOp::Set, adds ? 1 : epoch, pe);
     const Details details = {{(u64)at.number, team->members[(rank + size - distance) % size]}};
     if (!spin(ERROR_KERNEL_SYNC, details, [&]() LARGE_LAMBDA { return is_met({word, 8, false, Cmp::Ge, epoch}, found); })) return false;
   }
@@ -107,21 +122,54 @@ INLINE void store_value(u64 at, int width, u64 bits) {
   else *(volatile u64*)at = bits;
 }
 
-// With a unit or two for each thread, lining the ends up would cost more than it saves. AMD's compiler
-// stops inlining in a kernel that has many branches, so there one way must do.
-INLINE void copy_by(Scope scope, u64 dst, u64 src, u64 bytes) {
-  const u32 thread = thread_in(scope), threads = threads_in(scope);
 #ifdef IS_HIP
-  copy_bytes(dst, src, bytes, thread, threads);
+// AMD's compiler stops inlining in a kernel that has many branches, so one way must do.
+INLINE void copy_by(Scope scope, u64 dst, u64 src, u64 bytes, u32) { copy_bytes(dst, src, bytes, thread_in(scope), threads_in(scope)); }
 #else
-  if (bytes > ((dst | src | bytes) % 16 ? 16 : 48) * threads) return copy_bytes(dst, src, bytes, thread, threads);
-  with_widest(dst | src | bytes, [&](auto unit) LARGE_LAMBDA {
+// Each thread has several loads in flight.
+template <class Unit> INLINE void copy_units(u64 dst, u64 src, u64 bytes, u32 thread, u32 threads) {
+  constexpr u32 DEPTH = 4;
+  const u32 step = threads * sizeof(Unit);
+#pragma unroll 1
+  for (u64 at = thread * sizeof(Unit); at < bytes; at += DEPTH * step) {
+    const u32 left = least<u64>(bytes - at, DEPTH * step);
+    Unit units[DEPTH] = {};
+#pragma unroll
+    for (u32 d = 0; d < DEPTH; d++) if (d * step < left) units[d] = *(const Unit*)(src + at + d * step);
+#pragma unroll
+    for (u32 d = 0; d < DEPTH; d++) if (d * step < left) *(Unit*)(dst + at + d * step) = units[d];
+  }
+}
+
+// Inlined in every transfer, it would be most of a module's code.
+COLD void copy_unaligned(u64 dst, u64 src, u64 bytes, u32 thread, u32 threads) { copy_bytes(dst, src, bytes, thread, threads); }
+
+// A short copy's time is that of its branches, and only a long one gains from lining its ends up. `alignment` is that of
+// both sides, and is known before a peer's address is.
+INLINE void copy_by(Scope scope, u64 dst, u64 src, u64 bytes, u32 alignment) {
+  const u32 thread = thread_in(scope), threads = threads_in(scope);
+  if (bytes <= 16 * threads) {
+    if ((alignment | bytes) % 16 == 0) {
+      if (16 * thread < (u32)bytes) ((Widest*)dst)[thread] = ((const Widest*)src)[thread];
+      return;
+    }
+  } else if (alignment % 16 == 0) {
+    const u64 whole = bytes / 16 * 16;
+    copy_units<Widest>(dst, src, whole, thread, threads);
+    if (whole == bytes) return;
+    dst += whole, src += whole, bytes -= whole;
+  } else if (bytes <= 256 * threads) {
+    return with_widest(alignment | bytes | 8, [&](auto unit) LARGE_LAMBDA { copy_units<decltype(unit)>(dst, src, bytes, thread, threads); });
+  } else {
+    return copy_unaligned(dst, src, bytes, thread, threads);
+  }
+  with_widest(alignment | bytes | 8, [&](auto unit) LARGE_LAMBDA {
     typedef decltype(unit) Unit;
 #pragma unroll 1
     for (u32 at = thread * sizeof unit; at < (u32)bytes; at += threads * sizeof unit) *(Unit*)(dst + at) = *(const Unit*)(src + at);
   });
-#endif
 }
+#endif
 
 // A network reaches only symmetric memory. Other memory passes a value at a time, in the calls' arguments.
 template <bool IS_GET> INLINE void move_by_vendor(Scope scope, void* dst, const void* src, u64 bytes, bool is_blocking, int pe) {
@@ -145,7 +193,8 @@ template <bool IS_GET> INLINE void move_runs(Scope scope, const Transfer& transf
   const Strides& strides = transfer.strides;
   for (u64 run = first; run < strides.count; run += step) {
     u8 *dst = (u8*)transfer.dst + run * strides.dst, *src = (u8*)transfer.src + run * strides.src;
-    if (u64 theirs = mapped(IS_GET ? src : dst, pe)) copy_by(scope, IS_GET ? (u64)dst : theirs, IS_GET ? theirs : (u64)src, strides.len);
+    const u64 theirs = mapped(IS_GET ? src : dst, pe);
+    if (!IS_LINKED || theirs) copy_by(scope, IS_GET ? (u64)dst : theirs, IS_GET ? theirs : (u64)src, strides.len, (u64)dst | (u64)src);
     else if constexpr (IS_LINKED) if (strides.len) move_by_vendor<IS_GET>(scope, dst, src, strides.len, transfer.is_blocking, pe);
   }
 }
@@ -162,6 +211,7 @@ template <bool IS_GET> INLINE void move(Scope scope, const Transfer& transfer, i
 
 namespace gpu {
 
+using detail::is_last_to_count;
 using detail::thread_in;
 using detail::threads_in;
 
@@ -181,6 +231,14 @@ INLINE void* dynamic_shared() {
   extern __shared__ Pair anyshmem_dynamic_shared[];
   return anyshmem_dynamic_shared;
 }
+
+// A signal will need these two.
+INLINE void await_previous_kernel() {
+  detail::await_previous_kernel();
+  prefetch((u64)control()), prefetch((u64)control() + CONTROL_BASES);
+}
+
+INLINE void admit_next_kernel(Line) { detail::admit_next_kernel(); }
 
 INLINE float f16_to_float(u16 bits) { return widen(f16{bits}); }
 INLINE u16 float_to_f16(float value) {
@@ -220,8 +278,18 @@ INLINE void quiet(Scope scope, Line) { order_calls<true>(scope); }
 INLINE void signal(void* word, SignalOp op, u64 value, int pe, Line at) {
   check_rank(pe, at);
   if (op == SignalOp::Add && !has_signal_adds()) refuse(ERROR_KERNEL_ADD, pe, at);
+  const u64 theirs = mapped(word, pe);
   begin_update();
-  update_signal((u64*)word, op, value, pe);
+  update_signal((u64*)word, theirs, op, value, pe);
+}
+
+// Only a failure before this kernel matters, which even the L1 cache shows.
+INLINE void signal_ready(void* word, u64 value, int pe, Line at) {
+  if (IS_LINKED) return signal(word, SignalOp::Set, value, pe, at);
+  check_rank(pe, at);
+  const u64 theirs = mapped(word, pe);
+  if (control()->culprit && has_failed(control())) give_up();
+  store_flag((u64*)theirs, value);
 }
 
 INLINE void put_signal(Scope scope, Transfer transfer, void* word, SignalOp op, u64 value, int pe, Line at) {
@@ -249,6 +317,11 @@ INLINE u64 atomic(void* word, int width, AtomicOp op, u64 operand, u64 expected,
   }
   if (fetches) order_accesses();
   return old;
+}
+
+INLINE void fail_world(const char* text, u64 bytes, u64 first, u64 second, u64 third, Line at) {
+  fail_with_text(control(), text, bytes, {{(u64)at.number, first, second, third}});
+  end_thread();
 }
 
 // These two end a program's own loop once the world has failed.

@@ -2,7 +2,7 @@
 
 #ifdef IS_HIP
 // In a large kernel HIP's `threadIdx` and `blockDim` stay calls, which wait for every load.
-#define THREAD_IDX(axis) __builtin_amdgcn_workitem_id_##axis()
+#define THREAD_IDX(axis) unhoisted(__builtin_amdgcn_workitem_id_##axis())
 #define BLOCK_DIM(axis) __builtin_amdgcn_workgroup_size_##axis()
 INLINE u32 warp_width() { return warpSize; }
 #else

@@ -25,8 +25,9 @@ pub fn faults(listing: &str, notes: &str) -> Result<Vec<String>> {
     count("cache invalidations belong to a poll", is_invalidation, acquiring_loads);
     let queries = functions.iter().filter(|function| function.name.starts_with("__ockl_get_"));
     faults.extend(queries.map(|it| format!("{} is a call, which waits for every load", it.name)));
-    // Every module can report a failure, which is a release.
-    ensure!(write_backs > 0, "the listing has no write-back, so it was misread");
+    // Any SHMEM call that orders anything can report a failure, which is a release.
+    let only_computes = !listing.contains("fail") && listing.contains("s_endpgm");
+    ensure!(write_backs > 0 || only_computes, "the listing has no write-back, so it was misread");
     Ok(faults)
 }
 

@@ -65,6 +65,7 @@ const HEADER: &[(&str, Rule)] = &[
     ("fetches", FENCED_UPDATES),
     ("fetches", Sequence(&[UPDATE, FENCE])),
     ("syncs", FENCED_UPDATES),
+    ("counts", Sequence(&[Step("barrier", &["bar.sync"]), Step("count", &["atom.acq_rel.gpu"])])),
     ("waits", Sequence(&[ACQUIRE])),
     ("fences", Sequence(&[UPDATE, FENCE, PUT])),
     ("quiets", Sequence(&[UPDATE, FENCE, PUT])),

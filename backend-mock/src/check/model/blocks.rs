@@ -35,6 +35,15 @@ pub enum Need {
     Fetch,
 }
 
+/// What a signal or an atomic passes on, of all that is complete for its thread.
+#[derive(Clone, Copy)]
+enum Vouches {
+    All,
+    /// A vendor's bare one is not ordered after plain stores.
+    Fenced,
+    BeforeTheBlock,
+}
+
 pub struct RunningBlock {
     pub(in crate::check) worker: Worker,
     pub stream: usize,
@@ -196,7 +205,7 @@ impl World {
             R::Put(_, Some(signal)) => (O::PutSignal, Some(signal)),
             R::Put(_, None) | R::PutValue(..) => (O::Put, None),
             R::Get(_) | R::GetValue(_) => (O::Get, None),
-            R::Signal(signal) => (O::Signal, Some(signal)),
+            R::Signal(signal) | R::ReadySignal(signal) => (O::Signal, Some(signal)),
             R::Atomic(atomic) | R::FetchingAtomic(atomic) => (O::Atomic, Some(atomic)),
             R::Fence => (O::Fence, None),
             R::Quiet => (O::Quiet, None),
@@ -209,8 +218,13 @@ impl World {
         }
         let target = atomic.map_or(call.pe, |atomic| atomic.pe);
         let message = Message { target, put: None, source: Source::Heap, atomic, fetcher: None };
+        let vouches = match (request, line.rules) {
+            (R::ReadySignal(_), _) => Vouches::BeforeTheBlock,
+            (R::Put(..), _) | (_, Rules::Ours) => Vouches::All,
+            _ => Vouches::Fenced,
+        };
         let send =
-            |world: &mut Self, message| world.send_from((id, thread), message, call, line.rules);
+            |world: &mut Self, message| world.send_from((id, thread), message, call, vouches);
         let mut result = 0;
         match request {
             R::Put(moved @ Move { pe, offset, bytes, is_blocking, .. }, _) => {
@@ -234,7 +248,7 @@ impl World {
                     },
                 )?
             }
-            R::Signal(_) | R::Atomic(_) => send(self, message)?,
+            R::Signal(_) | R::ReadySignal(_) | R::Atomic(_) => send(self, message)?,
             R::FetchingAtomic(_) => {
                 return send(self, Message { fetcher: Some(Fetcher::Block(id)), ..message });
             }
@@ -290,18 +304,16 @@ impl World {
         (id, thread): (usize, u16),
         message: Message,
         call: Call,
-        rules: Rules,
+        vouches: Vouches,
     ) -> Checked {
         let (block, order) = self.block_and_order(id);
         let (actor, knows) = block.threads.get(thread, order);
         let (fenced, epoch, stream) = (knows.fenced.clone(), order.now(actor), block.stream);
-        // A vendor's bare signal or atomic is not ordered after plain stores.
-        let released = match (message.atomic, message.put, rules) {
-            (None, ..) => Clock::default(),
-            (_, None, Rules::Nvshmem | Rules::Rocshmem) => {
-                block.threads.without_unfenced(actor, order)
-            }
-            _ => order.clock(actor).clone(),
+        let released = match vouches {
+            _ if message.atomic.is_none() => Clock::default(),
+            Vouches::All => order.clock(actor).clone(),
+            Vouches::Fenced => block.threads.without_unfenced(actor, order),
+            Vouches::BeforeTheBlock => block.at_start.clone(),
         };
         let from = FromThread { outbox: block.outbox, fenced, released };
         let point = self.send(stream, Some(from), message, call, epoch)?;

@@ -84,7 +84,9 @@ impl World {
                 let (element, buffer) = self.name_bytes(Some(call.pe), word.range());
                 finding.note("buffer", format!("the wait at line {} is on {buffer}", line.number));
                 let value = is.number(self.memory.load(word));
-                format!("waits for {element} to become {is}; it is {value}")
+                let setter =
+                    is.from.map_or(String::new(), |pe| format!(", and PE {pe} is to set it"));
+                format!("waits for {element} to become {is}; it is {value}{setter}")
             }
             Awaited::Members { slot, .. } => {
                 let missing = name_pes(&self.missing_members(call, slot));

@@ -9,7 +9,7 @@ typedef unsigned long long u64;
 
 enum Kind : unsigned {
   PUT, PUT_NBI, PUT_VALUE, GET, GET_NBI, GET_VALUE, SIGNAL, ATOMIC, FETCHING_ATOMIC, FENCE, QUIET,
-  ARRIVE, TEST, WAIT, SYNC, PAUSE, DIVERGED, WARP_DIVERGED, TRAP, NO_MEMORY
+  ARRIVE, TEST, WAIT, SYNC, PAUSE, DIVERGED, WARP_DIVERGED, TRAP, NO_MEMORY, FAIL, READY_SIGNAL, TOO_EARLY
 };
 
 // A flag's accesses are volatile or relaxed.
@@ -31,7 +31,7 @@ struct Line { int number, file; Rules rules; };
 struct Call {
   Kind kind;
   Line at;
-  // Or a team.
+  // Or a team, or whom a wait is for.
   int pe;
   // A SignalOp, an AtomicOp or a Cmp.
   unsigned short op, is_signed;
@@ -95,6 +95,7 @@ struct Launch {
   const Team* teams;
   Index blocks, threads;
   int rank, n_pes, n_teams;
+  bool is_early;
 };
 
 extern "C" __attribute__((visibility("default"))) void anyshmem_run(const Launch* launch);
@@ -116,6 +117,9 @@ unsigned barrier(bool vote);
 void poll();
 [[noreturn]] void end_thread();
 void* dynamic_shared_memory();
+void await_previous_kernel();
+// Stops the block if its thread has yet to make that call, and is about to touch global memory at `address`, or with none to do anything.
+void refuse_if_too_early(Line at, const void* address = nullptr);
 
 // The two halves of CUDA's own atomics.
 u64 begin_update(void* at, size_t width, Mode mode);

@@ -13,6 +13,9 @@ ANYSHMEM_CALL int n_pes() { return cpu::launch->n_pes; }
 ANYSHMEM_CALL const void* heap() { return (const void*)cpu::launch->bases[my_pe()]; }
 ANYSHMEM_CALL void* dynamic_shared() { return cpu::dynamic_shared_memory(); }
 
+ANYSHMEM_CALL void await_previous_kernel() { cpu::await_previous_kernel(); }
+ANYSHMEM_CALL void admit_next_kernel(Line at) { cpu::refuse_if_too_early(at); }
+
 ANYSHMEM_CALL void* peer_ptr(const void* mine, int pe) {
   const size_t* bases = cpu::launch->bases;
   return pe >= 0 && pe < n_pes() && bases[pe] ? (void*)((size_t)mine - bases[my_pe()] + bases[pe]) : nullptr;
@@ -79,12 +82,20 @@ ANYSHMEM_CALL void signal(uint64_t* word, SignalOp op, uint64_t value, int pe, L
   on_word(cpu::SIGNAL, word, 8, (unsigned)op, value, 0, pe, at);
 }
 
+ANYSHMEM_CALL void signal_ready(uint64_t* word, uint64_t value, int pe, Line at) {
+  on_word(cpu::READY_SIGNAL, word, 8, (unsigned)SignalOp::Set, value, 0, pe, at);
+}
+
 ANYSHMEM_CALL uint64_t atomic(void* word, int width, AtomicOp op, uint64_t operand, uint64_t expected, bool fetches, int pe, Line at) {
   return on_word(fetches ? cpu::FETCHING_ATOMIC : cpu::ATOMIC, word, width, (unsigned)op, operand, expected, pe, at);
 }
 
+ANYSHMEM_CALL void fail_world(const char* text, size_t bytes, uint64_t first, uint64_t second, uint64_t third, Line at) {
+  cpu::perform({.kind = cpu::FAIL, .at = at, .src = text, .bytes = bytes, .width = first, .value = second, .expected = third});
+}
+
 ANYSHMEM_CALL cpu::Call asking(cpu::Kind kind, Condition is, size_t index, Line at) {
-  return {.kind = kind, .at = at, .op = (unsigned short)is.cmp, .is_signed = is.is_signed, .word = is.word, .width = (size_t)is.width, .value = is.value, .expected = index};
+  return {.kind = kind, .at = at, .pe = is.from, .op = (unsigned short)is.cmp, .is_signed = is.is_signed, .word = is.word, .width = (size_t)is.width, .value = is.value, .expected = index};
 }
 
 ANYSHMEM_CALL bool test(Condition condition, Line at) { return cpu::perform(asking(cpu::TEST, condition, 0, at)); }
@@ -95,6 +106,11 @@ template <class Conditions> ANYSHMEM_CALL size_t wait_any(size_t count, Conditio
     if (const Condition condition = conditions(i); condition.word) cpu::add_wait(asking(cpu::WAIT, condition, i, at));
   }
   return cpu::await_any();
+}
+
+ANYSHMEM_CALL bool is_last_to_count(uint32_t* counter, uint32_t all) {
+  __threadfence();
+  return atomicInc(counter, all - 1) == all - 1 && (__threadfence(), true);
 }
 
 template <class Word> ANYSHMEM_CALL Word load_acquire(const Word* flag) {

@@ -29,6 +29,8 @@ enum State : unsigned char { NEW, READY, AT_BARRIER, IN_WARP, WAITING, ENDED };
 
 struct Fiber {
   State state;
+  // Whether it has yet to wait for the kernel before.
+  bool is_early;
   Index index;
   char* frames;
   size_t size, capacity;
@@ -223,7 +225,7 @@ void serve_waiters(Block& b, bool is_idle) {
 }
 
 void run_block(Block& b) {
-  for (unsigned i = 0; i < b.threads; i++) b.fibers[i].state = NEW;
+  for (unsigned i = 0; i < b.threads; i++) b.fibers[i].state = NEW, b.fibers[i].is_early = launch->is_early;
   for (b.live = b.threads; b.live && !b.is_stopped;) {
     b.has_yielded = false;
     run_round(b);
@@ -279,6 +281,7 @@ inline void note(const void* at, size_t bytes, Mode mode, void* from) {
   auto is_in = [&](const auto& own) { return (size_t)at - (size_t)&own < sizeof own; };
   if (is_in(threadIdx) || is_in(blockIdx) || is_in(blockDim) || is_in(gridDim) || is_in(launch)) at = nullptr;
   // A module's constructors run outside any block.
+  if (block && at) refuse_if_too_early({}, at);
   while (block && !launch->access(launch->host, at, bytes, mode, (char*)from - 1 - __ehdr_start)) yield(*block);
 #endif
 }
@@ -287,8 +290,15 @@ namespace anyshmem::cpu {
 
 __thread const Launch* launch;
 
+void await_previous_kernel() { block->fibers[block->current].is_early = false; }
+
+void refuse_if_too_early(Line at, const void* address) {
+  if (block->fibers[block->current].is_early) ask(*block, {.kind = TOO_EARLY, .at = at, .src = address});
+}
+
 void add_wait(const Call& call) {
   Block& b = *block;
+  refuse_if_too_early(call.at);
   if (b.waiting == b.room_for_waiters) {
     void* larger = realloc(b.waiters, (b.room_for_waiters = 2 * b.waiting + 8) * sizeof(Waiter));
     if (!larger) ask(b, {NO_MEMORY});
@@ -302,6 +312,7 @@ u64 await_any() { return park(*block, WAITING, STEPS_OUT), block->fibers[block->
 u64 perform(const Call& call) {
   Block& b = *block;
   Call part = call;
+  refuse_if_too_early(call.at);
   if (call.kind == ARRIVE) part.kind = SYNC, part.value = ask(b, call);
   if (part.kind == WAIT || part.kind == SYNC) return add_wait(part), await_any(), b.fibers[b.current].found;
   for (; part.rows > 1; part.rows--) {
@@ -322,6 +333,7 @@ u64 perform_together(const Call& call, unsigned warp_size) {
     if (warp_size) perform_in_warp({MEET, NAMED, call.at, warp_size, 0, ~0ull});
     else meet_block(b, false, orders);
   };
+  refuse_if_too_early(call.at);
   if (together.joined++ == 0) together.call = call;
   else if (memcmp(&together.call, &call, sizeof call)) ask(b, {DIVERGED, call.at});
   // A workgroup of rocSHMEM's does not wait for its threads before it moves data.
@@ -350,6 +362,7 @@ void poll() {
 }
 
 void end_thread() {
+  refuse_if_too_early({});
   announce(SETTLES, block->current);
   block->fibers[block->current].state = ENDED;
   block->live--;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use super::SourceFor;
+use super::{SourceFor, View};
 use crate::backend::Place;
 use crate::typed::world::World;
 use crate::typed::world::lease::Lease;
@@ -22,10 +22,15 @@ pub trait Symmetric: SourceFor<Self> {
 pub trait Reducible: Symmetric {}
 
 /// Memory that this PE can address: its own copy of a [`Buffer`](super::Buffer), or a
-/// [`View`](super::View). This trait is sealed.
+/// [`View`]. This trait is sealed.
 pub trait Addressable<T: Pod> {
     #[doc(hidden)]
     fn region(&self) -> Region<'_>;
+
+    /// A handle to this memory, which generic code can keep or pass to a kernel.
+    fn to_view(&self) -> View<T> {
+        View::new(self.region())
+    }
 }
 
 /// No other crate can name or make this, which is what seals [`Symmetric`].

@@ -92,12 +92,13 @@ impl PeStream {
         let queued = queue(&mut InTurn { stream: self, queueing: &queueing, next, site });
         // Even a failed call may have queued a part of its work.
         self.note_uses(leases.iter().copied());
-        if let (Err(_), Some(queueing)) = (&queued, &queueing)
+        let Err(error) = queued else { return Ok(()) };
+        if let Some(queueing) = &queueing
             && let Ok(end) = self.stream.record_turn(site)
         {
             queueing.ends_with(end);
         }
-        self.world.escalate(queued)
+        self.world.escalate(Err(error))
     }
 
     /// Queues a collective call that is one operation.

@@ -28,7 +28,7 @@ INLINE void copy_tile(u64 dst, u64 src, u32 bytes) {
 INLINE void move_from_peers(const Call& call, u64 epoch, u32 block) {
   const bool broadcasts = call.kind == KIND_BROADCAST, scatters = call.kind == KIND_ALL_TO_ALL;
   const u32 senders = broadcasts ? 1 : call.size;
-  for_tiles(call, epoch, block, call.pull_tiles, [&](u32 tile) {
+  const bool has_successor = for_tiles(call, epoch, block, call.pull_tiles, [&](u32 tile) {
     const u32 member = broadcasts ? call.origin : call.after(tile % senders);
     const u64 start = (u64)(tile / senders) * call.pull_tile, bytes = least<u64>(call.pull_tile, call.piece - start);
     const u64 dst = call.dst + (broadcasts ? 0 : member * call.piece) + start;
@@ -37,7 +37,7 @@ INLINE void move_from_peers(const Call& call, u64 epoch, u32 block) {
     if (call.in_place && scatters) swap_halves(dst, call.on(member, src), bytes, call.rank < member);
     else copy_tile(dst, call.on(member, src), bytes);
   });
-  exit_barrier(call, epoch, block, scatters && call.in_place);
+  exit_barrier(call, epoch, block, scatters && call.in_place, has_successor);
 }
 
 // In a two-shot all-reduce each member reduces every `size`-th tile for all. Otherwise it reduces its whole
@@ -45,14 +45,14 @@ INLINE void move_from_peers(const Call& call, u64 epoch, u32 block) {
 template <class Reduction, bool ALIGNED> INLINE void reduce_from_peers(const Call& call, u64 epoch, u32 block) {
   const u32 workers = call.is_two_shot_pull ? call.size : 1, worker = call.is_two_shot_pull ? call.rank : 0;
   const u64 src = call.src + call.rank * call.part;
-  for_tiles(call, epoch, block, call.pull_tiles, [&](u32 index) LARGE_LAMBDA {
+  const bool has_successor = for_tiles(call, epoch, block, call.pull_tiles, [&](u32 index) LARGE_LAMBDA {
     const Tile<ALIGNED> tile((u64)index * workers + worker, call.pull_tile, call.piece);
     auto load = [&](u32 member, u32 unit) LARGE_LAMBDA { return tile.load(call.on(member, src), unit); };
     reduce_members<Reduction, ALIGNED>(call, tile.units, load, [&](u32 unit, Widest result) LARGE_LAMBDA {
       for (u32 steps = 0; steps < workers; steps++) tile.store(call.on(call.after(steps), call.dst), unit, result);
     });
   });
-  exit_barrier(call, epoch, block, call.is_two_shot_pull);
+  exit_barrier(call, epoch, block, call.is_two_shot_pull, has_successor);
 }
 
 template <class Reduction, class Output> INLINE void pull(const Call& call) {
