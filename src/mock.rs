@@ -21,7 +21,7 @@
 
 use shmem_backend_mock::CheckShmem;
 #[doc(inline)]
-pub use shmem_backend_mock::{Builder, Report, ReportKind};
+pub use shmem_backend_mock::{Builder, Report, ReportKind, binding};
 
 use crate::{AnyShmem, Pe, Result};
 

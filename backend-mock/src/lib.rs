@@ -9,5 +9,5 @@ mod fast;
 mod runner;
 mod support;
 
-pub use check::{Builder, Check, CheckShmem, Checker, Report, ReportKind, run};
+pub use check::{Builder, Check, CheckShmem, Checker, Report, ReportKind, binding, run};
 pub use fast::{Mock, MockShmem, SharedMemory};

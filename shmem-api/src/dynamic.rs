@@ -12,6 +12,7 @@
 //! | send and receive | [`message`] |
 //! | use memory as signals | [`signals_in`] |
 //! | share a PE among threads | [`second_handle`], [`backend_of`], [`finish_or_abandon`] |
+//! | reach the mock's calls for bindings | [`backend_stream`], [`kernel`] |
 //! | let Ctrl-C end a wait on the CPU | [`with_wait_hook`] |
 //!
 //! On its way to the stream, a collective takes no lock, and allocates only a list of uneven sizes. A queue on the CPU
@@ -49,8 +50,8 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 
+use crate::backend::{self, Place, Site};
 pub use crate::backend::{CollectiveKind, Route};
-use crate::backend::{Place, Site};
 pub use crate::internal::wait_hook::with_wait_hook;
 use crate::typed::memory::operand::{Operand, Region};
 use crate::typed::memory::tensor::count_of;
@@ -60,8 +61,8 @@ pub use crate::typed::stream::sized::Uneven;
 pub use crate::typed::world::export::Export;
 use crate::typed::world::lease::Lease;
 use crate::{
-    Addressable, Buffer, DType, Error, Message, Operation, Pe, PeStream, PeTeam, Result, Scaling,
-    Shmem, Signal, SignalOp, Signals, Symmetric, View,
+    Addressable, Buffer, DType, Error, Kernel, Message, Operation, Pe, PeStream, PeTeam, Result,
+    Scaling, Shmem, Signal, SignalOp, Signals, Stream, Symmetric, View,
 };
 
 /// What the bytes of a collective hold.
@@ -397,6 +398,16 @@ pub fn signals_in(bytes: &Buffer<u8>) -> Result<Signals> {
 /// A PE's backend, through which any thread can ask for the world's health, or end it.
 pub fn backend_of<B: Shmem>(pe: &Pe<B>) -> Arc<B> {
     pe.backend.clone()
+}
+
+/// The backend's own side of a stream.
+pub fn backend_stream(stream: &PeStream) -> Arc<dyn Stream> {
+    stream.stream.clone()
+}
+
+/// A handle for a kernel that `pe`'s backend has made in a way of its own.
+pub fn kernel(pe: &Pe<impl Shmem>, name: &str, kernel: Arc<dyn backend::Kernel>) -> Kernel {
+    Kernel { world: pe.world.clone(), kernel, name: name.into() }
 }
 
 impl Export {

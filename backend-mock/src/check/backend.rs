@@ -19,6 +19,7 @@ use super::memory::{Span, locate};
 use super::model::hosts::{Answer, Deadline, Want};
 use super::model::teams::{Arrival, Entry};
 use super::model::{Block, Call, STAGING};
+use super::source::Source;
 use super::stream::CheckStream;
 use super::{NAME, support};
 use crate::runner::{self, Flavour};
@@ -44,6 +45,7 @@ impl CheckShmem {
 
     fn update(&self, atomic: &Atomic, call: Call) -> Result<u64> {
         let mut turn = self.engine.enter(call)?;
+        let call = turn.call;
         turn.block(Want::Turn)?;
         let old = turn.atomic(atomic, call.operation == Operation::Atomic, call);
         turn.check(old)
@@ -132,6 +134,7 @@ unsafe impl Shmem for CheckShmem {
         let call =
             self.call(if self.is_remote(dst) { Operation::Put } else { Operation::Write }, site);
         let mut turn = self.engine.enter(call)?;
+        let call = turn.call;
         let written = turn.write(dst, src, call);
         turn.check(written)
     }
@@ -142,6 +145,7 @@ unsafe impl Shmem for CheckShmem {
         let call =
             self.call(if self.is_remote(src) { Operation::Get } else { Operation::Read }, site);
         let mut turn = self.engine.enter(call)?;
+        let call = turn.call;
         let read = turn.read(dst, src, call);
         turn.check(read)
     }
@@ -162,6 +166,7 @@ unsafe impl Shmem for CheckShmem {
     ) -> Result<Option<(usize, u64)>> {
         let call = self.call(Operation::Wait, site);
         let mut turn = self.engine.enter(call)?;
+        let call = turn.call;
         if deadline.is_zero() {
             turn.block(Want::Turn)?;
             let found = turn.test(*wait, call);
@@ -253,7 +258,11 @@ unsafe impl SymmetricAlloc for CheckShmem {
 
     fn annotate(&self, first: Place, count: usize, width: usize, label: &str, site: Site) {
         let ((pe, start), label) = (locate(first), label.into());
-        self.engine.lock().world.add_block(pe, start, Block { count, width, label, site });
+        let (mut control, site) = (self.engine.lock(), Source::of(site));
+        // A binding lends the same private memory again and again, and says itself when that is new.
+        if pe.is_some() || !control.options.is_bound {
+            control.world.add_block(pe, start, Block { count, width, label, site });
+        }
     }
 
     fn release(&self, block: Range<usize>) {
@@ -301,6 +310,7 @@ impl CheckTeam {
     ) -> Result<Arc<[u8]>> {
         let call = Call::host(self.pe, signature.operation().unwrap_or(Operation::Sync), site);
         let mut turn = self.engine.enter(call)?;
+        let call = turn.call;
         if !is_bookkeeping(call.operation) {
             turn.hosts[self.pe].count_collective(self.id, false);
         }

@@ -2,13 +2,13 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::time::Duration;
 
 use shmem_api::{Collectives, Error, Pe, Result, Settings, Shmem};
 
 use super::engine::Engine;
-use super::{CheckShmem, Options, Report};
+use super::{CheckShmem, Options, Report, ReportKind};
 
 /// Runs `program` on `n_pes` PEs, once for each default seed, and gives each PE's result under the
 /// first. [`Checker`] has the options.
@@ -148,29 +148,104 @@ impl<B: Shmem + From<CheckShmem>> Builder<B> {
         &self,
         program: impl Fn(&Pe<B>) -> Result<T> + Sync,
     ) -> Result<Vec<T>, Report> {
+        self.explore(false, program, |_, _| Ok(()))
+    }
+
+    /// Like [`run`](Self::run), but each PE must also give the same result under every seed.
+    ///
+    /// # Panics
+    /// Also with a report of [`ReportKind::Unstable`], if one does not.
+    #[track_caller]
+    pub fn run_comparing<T: Send + PartialEq + fmt::Debug>(
+        &self,
+        program: impl Fn(&Pe<B>) -> Result<T> + Sync,
+    ) -> Vec<T> {
+        match self.try_run_comparing(program) {
+            Ok(results) => results,
+            Err(report) => panic!("{report}"),
+        }
+    }
+
+    /// Like [`run_comparing`](Self::run_comparing), but returns the report.
+    ///
+    /// # Errors
+    /// The report of the first seed that has one, or whose results differ from the first seed's.
+    pub fn try_run_comparing<T: Send + PartialEq + fmt::Debug>(
+        &self,
+        program: impl Fn(&Pe<B>) -> Result<T> + Sync,
+    ) -> Result<Vec<T>, Report> {
+        self.explore(true, program, |first, other| {
+            let differing = first.1.iter().zip(&other.1).position(|(one, other)| one != other);
+            let shown =
+                |pe: usize| [first, other].map(|(seed, all)| (*seed, format!("{:?}", all[pe])));
+            differing.map_or(Ok(()), |pe| Err(Report::of_results(pe, shown(pe))))
+        })
+    }
+
+    fn explore<T: Send>(
+        &self,
+        compares: bool,
+        program: impl Fn(&Pe<B>) -> Result<T> + Sync,
+        compare: impl Fn(&(u64, Vec<T>), &(u64, Vec<T>)) -> Result<(), Report>,
+    ) -> Result<Vec<T>, Report> {
+        let Plan { settings, mut options, seeds } = self.plan(compares)?;
+        let run = |options: &Options, seed| {
+            let engine =
+                Engine::start(&settings, options.clone(), seed).map_err(Report::of_setup)?;
+            let backends = CheckShmem::all(&engine).into_iter().map(B::from).collect();
+            let results = shmem_api::run(backends, &settings, &program).map_err(Report::of_setup);
+            let control = engine.lock();
+            Ok((control.report().cloned().map_or(results, Err), control.has_threads))
+        };
+        let mut first = None;
+        for seed in seeds.into_iter().flatten() {
+            let (mut outcome, has_threads) = run(&options, seed)?;
+            let took_long = outcome.as_ref().is_err_and(|it| it.kind() == ReportKind::Blocked);
+            // Looking for threads is slow, so it began only once one showed. That run would not replay.
+            if has_threads && !options.expects_threads && !took_long {
+                options.expects_threads = true;
+                let (again, _) = run(&options, seed)?;
+                outcome = again.and_then(|results| outcome.map(|_| results));
+            }
+            let this = (seed, outcome?);
+            match &first {
+                Some(first) => compare(first, &this)?,
+                None => first = Some(this),
+            }
+        }
+        Ok(first.expect("a plan has a seed").1)
+    }
+
+    /// If the run `compares` results, a replay needs the first seed too.
+    pub(super) fn plan(&self, compares: bool) -> Result<Plan, Report> {
         self.settings.validate().map_err(Report::of_option)?;
-        let (mut first, mut settings) = (None, self.settings.clone());
+        let mut settings = self.settings.clone();
         let environment = Settings::from_env().map_err(Report::of_setup)?;
         settings.cache_dir = environment.cache_dir;
         if let Some(&(rank, _)) = self.options.kills.iter().find(|(pe, _)| *pe >= settings.pes) {
             return Err(Report::of_setup(Error::NoSuchPe { rank, size: settings.pes }));
         }
-        let seeds = self.seeds.clone().unwrap_or(0..environment.seeds as u64);
-        // A seed that is being replayed takes the place of all the others.
-        let others = if environment.seed.is_some() { 0..0 } else { seeds.clone() };
-        for seed in environment.seed.into_iter().chain(others) {
-            let engine =
-                Engine::start(&settings, self.options.clone(), seed).map_err(Report::of_setup)?;
-            let backends = CheckShmem::all(&engine).into_iter().map(B::from).collect();
-            let results = shmem_api::run(backends, &settings, &program);
-            if let Some(report) = engine.lock().report() {
-                return Err(report.clone());
+        let all = self.seeds.clone().unwrap_or(0..environment.seeds as u64);
+        let seeds = match environment.seed {
+            Some(seed) if compares && seed != all.start => vec![all.start..=all.start, seed..=seed],
+            Some(seed) => vec![seed..=seed],
+            None if all.is_empty() => {
+                let error = Error::other(format!("the seeds {all:?} are empty; give at least one"));
+                return Err(Report::of_setup(error));
             }
-            first.get_or_insert(results.map_err(Report::of_setup)?);
-        }
-        let no_seeds = || Error::other(format!("the seeds {seeds:?} are empty; give at least one"));
-        first.ok_or_else(|| Report::of_setup(no_seeds()))
+            None => vec![all.start..=all.end - 1],
+        };
+        Ok(Plan { settings, options: self.options.clone(), seeds })
     }
+}
+
+/// A builder's options with those of the environment.
+#[derive(Debug)]
+pub(super) struct Plan {
+    pub settings: Settings,
+    pub options: Options,
+    /// At least one.
+    pub seeds: Vec<RangeInclusive<u64>>,
 }
 
 impl<B> fmt::Debug for Builder<B> {

@@ -1,13 +1,12 @@
 //! Deciding who runs next, and when the world is over.
 //!
 //! One PE runs at a time. When its thread blocks in a call, that thread steps the model until some PE
-//! can go on, and wakes it. Threads that a closure starts are *helpers*: their calls work the same way,
-//! but they run beside everything else, so waking one does not end the stepping.
+//! can go on, and wakes it. Once the program has threads of its own, a thread can also block where the
+//! engine cannot see. The watchdog then does the stepping, each time that all threads stand still.
 
-use std::ffi::CString;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{Write, stderr};
 use std::sync::Arc;
-use std::thread::ThreadId;
 use std::time::{Duration, Instant};
 
 use parking_lot::Condvar;
@@ -18,7 +17,7 @@ use super::Options;
 use super::model::World;
 use super::model::hosts::{Answer, Want};
 use super::report::{Finding, Report, ReportKind};
-use super::threads::Tag;
+use super::threads::{Census, Search, Tag};
 
 /// How much virtual time one poll takes.
 const POLL_TIME: Duration = Duration::from_micros(100);
@@ -27,19 +26,21 @@ const POLL_TIME: Duration = Duration::from_micros(100);
 const AFTERMATH_STEPS: u64 = 200_000;
 const AFTERMATH_POLLS: u64 = 2_000;
 
+/// How often others may rest and go on, while a host waits only to catch up with its stream.
+const CATCH_UP_RESTS: u64 = 64;
+
 /// Where one thread waits inside a call.
 #[derive(Default)]
 pub(super) struct Seat {
     pub wake: Arc<Condvar>,
     pub answer: Option<Answer>,
-    /// The kernel's id of the thread that sits here, if one does.
-    pub thread: Option<i32>,
 }
 
 /// A PE's own thread.
 pub(super) struct Owner {
-    pub id: ThreadId,
-    pub old_name: Option<CString>,
+    /// The kernel's.
+    pub id: i32,
+    pub old_tag: Option<Tag>,
 }
 
 /// The first PE to fail, while the others run on.
@@ -57,9 +58,17 @@ pub(super) struct Control {
     /// By caller.
     pub seats: Vec<Seat>,
     pub owners: Vec<Option<Owner>>,
-    /// The kernel's ids of helpers that have made a call.
-    pub helpers: Vec<i32>,
+    /// The callers of all other threads, by the kernel's id and the PE.
+    pub helpers: BTreeMap<(i32, usize), usize>,
+    vacant_seats: Vec<usize>,
+    /// Threads that a binding has named.
+    pub named_threads: BTreeSet<i32>,
     pub tag: Tag,
+    /// Whether the program is known to have threads of its own.
+    pub has_threads: bool,
+    /// Then, whether any was outside the engine at the last look.
+    saw_outsider: bool,
+    rests: u64,
     /// How many PEs have neither arrived nor left. Nothing steps before all have.
     pub awaited: usize,
     /// How many PEs' own threads are not blocked in the engine, and have not left.
@@ -80,11 +89,16 @@ impl Control {
         let n_pes = world.hosts.len();
         Self {
             world,
+            has_threads: options.expects_threads,
             options,
             seed,
             seats: (0..n_pes).map(|_| Seat::default()).collect(),
             owners: (0..n_pes).map(|_| None).collect(),
-            helpers: Vec::new(),
+            helpers: BTreeMap::new(),
+            vacant_seats: Vec::new(),
+            named_threads: BTreeSet::new(),
+            saw_outsider: false,
+            rests: 0,
             tag: Tag::new(),
             awaited: n_pes,
             running: n_pes,
@@ -100,6 +114,10 @@ impl Control {
         self.verdict.as_ref().map(|(report, _)| report)
     }
 
+    pub fn is_deserted(&self) -> bool {
+        self.world.hosts.iter().all(|host| host.has_left)
+    }
+
     pub fn is_failing(&self) -> bool {
         self.failure.is_some()
     }
@@ -110,7 +128,7 @@ impl Control {
         error.map_or(Ok(()), |error| Err(error.clone()))
     }
 
-    /// Steps the model until a PE's own thread has been woken, or nothing more can be done here.
+    /// Steps the model until a thread has been woken, or nothing more can be done here.
     pub fn drive(&mut self) {
         self.is_stalled = false;
         while self.verdict.is_none() && self.awaited == 0 {
@@ -127,7 +145,9 @@ impl Control {
                 let seat = &mut self.seats[caller];
                 seat.answer = Some(answer);
                 seat.wake.notify_one();
-                if self.world.hosts.get(caller).is_some_and(|host| !host.has_left) {
+                if self.has_threads {
+                    return;
+                } else if self.world.hosts.get(caller).is_some_and(|host| !host.has_left) {
                     self.running += 1;
                     return;
                 }
@@ -139,7 +159,18 @@ impl Control {
 
     /// Nothing is ready to step: lets a deadline pass, resumes a poller, or finds the world stuck.
     fn resolve_lull(&mut self) {
+        if self.world.open_gate() {
+            return;
+        }
         let has_resting = self.world.has_resting();
+        if let Some(caller) = self.options.is_bound.then(|| self.world.catching_up()).flatten() {
+            self.rests += 1;
+            if has_resting && self.rests < CATCH_UP_RESTS {
+                return self.world.resume_resting(POLL_TIME);
+            }
+            self.rests = 0;
+            return self.world.give_up(caller);
+        }
         if let Some(failure) = &mut self.failure {
             failure.polls += 1;
             return if has_resting && failure.polls < AFTERMATH_POLLS {
@@ -162,7 +193,11 @@ impl Control {
         if let Some(mismatch) = self.world.counted_mismatch() {
             return self.conclude(mismatch);
         }
-        let is_alone = !self.has_outsider();
+        if !self.has_threads && Census::default().has_outsider(&self.search(true)) {
+            (self.has_threads, self.is_stalled) = (true, true);
+            return;
+        }
+        let is_alone = if self.has_threads { !self.saw_outsider } else { self.running == 0 };
         if polls >= limit {
             let since = *self.polling_since.get_or_insert_with(Instant::now);
             if is_alone || since.elapsed() > self.options.wall_limit {
@@ -186,13 +221,56 @@ impl Control {
         }
     }
 
-    /// Whether a thread of the program is not blocked in the engine, and so may yet make a call.
-    fn has_outsider(&self) -> bool {
-        let is_parked = |thread| {
-            let mut seats = self.seats.iter().zip(&self.world.callers.parked);
-            seats.any(|(seat, parked)| seat.thread == Some(thread) && parked.is_some())
-        };
-        self.running > 0 || self.tag.has_thread(&self.helpers, is_parked)
+    /// The living threads that have made calls, each with its caller.
+    fn callers(&self) -> impl Iterator<Item = (i32, usize)> {
+        let owners = self.owners.iter().zip(0..).filter(|&(_, pe)| !self.world.hosts[pe].has_left);
+        let owners = owners.filter_map(|(owner, pe)| Some((owner.as_ref()?.id, pe)));
+        owners.chain(self.helpers.iter().map(|(&(id, _), &caller)| (id, caller)))
+    }
+
+    fn is_parked(&self, caller: usize) -> bool {
+        self.world.callers.parked.get(caller).is_some_and(Option::is_some)
+    }
+
+    pub fn search(&self, skips_callers: bool) -> Search {
+        let known = self.callers().map(|(id, _)| id).chain(self.named_threads.iter().copied());
+        let parked = self.callers().filter(|&(_, caller)| skips_callers || self.is_parked(caller));
+        Search { tag: self.tag, known: known.collect(), parked: parked.map(|(id, _)| id).collect() }
+    }
+
+    /// The caller that stands for a thread on a PE.
+    pub fn caller_of(&mut self, thread: i32, pe: usize) -> usize {
+        if self.owners[pe].as_ref().is_some_and(|owner| owner.id == thread) {
+            return pe;
+        }
+        self.has_threads = true;
+        *self.helpers.entry((thread, pe)).or_insert_with(|| {
+            self.vacant_seats.pop().unwrap_or_else(|| {
+                self.seats.push(Seat::default());
+                self.seats.len() - 1
+            })
+        })
+    }
+
+    /// Takes in what the threads have done since `search` was made. `living` has the oldest first.
+    pub fn note_stillness(&mut self, search: &Search, living: &[i32]) {
+        let ages: BTreeMap<_, _> = living.iter().copied().zip(0..).collect();
+        let has_ended = |id: &i32| search.known.contains(id) && !ages.contains_key(id);
+        self.named_threads.retain(|id| !has_ended(id));
+        let mut callers = Vec::from_iter(self.callers());
+        callers.sort_by_key(|(id, _)| ages.get(id).copied().unwrap_or(usize::MAX));
+        let inside = callers.iter().filter(|&&(_, caller)| self.is_parked(caller));
+        let inside = BTreeSet::from_iter(inside.map(|&(id, _)| id));
+        self.saw_outsider = living.iter().any(|id| !inside.contains(id));
+        self.helpers.retain(|(id, _), &mut caller| {
+            let is_gone = has_ended(id) && !inside.contains(id);
+            if is_gone {
+                self.world.retire(caller);
+                self.vacant_seats.push(caller);
+            }
+            !is_gone
+        });
+        self.world.admit(&Vec::from_iter(callers.into_iter().map(|(_, caller)| caller)));
     }
 
     /// The last PE to arrive puts all in the schedule, in an order that does not depend on the system.
@@ -231,6 +309,8 @@ impl Control {
         let Some(Failure { pe, mut finding, .. }) = self.failure.take() else { return };
         finding.cause = cause.map(Box::new).or(finding.cause);
         let error = peer_failed(pe, &finding.error.as_ref().map_or([0; _], last_words));
+        // A binding shows the exception itself, so its report leads with the reason.
+        let finding = if self.options.is_bound { finding.behind_its_race() } else { finding };
         let report = Report::new(finding, self.seed);
         if self.options.prints_causes && report.cause().is_some() {
             // With no stream to print on there is nobody to tell.

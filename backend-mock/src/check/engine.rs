@@ -7,13 +7,15 @@ use std::time::Duration;
 use std::{process, thread};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use shmem_api::internal::{is_bookkeeping, is_internal};
+use shmem_api::internal::is_bookkeeping;
 use shmem_api::{Error, Operation, Result, Settings};
 
-use super::control::{Control, Owner, Seat};
+use super::Options;
+use super::control::{Control, Owner};
 use super::model::hosts::{Answer, Want};
 use super::model::{Call, Checked, World};
-use super::{Options, threads};
+use super::source::BoundCall;
+use super::threads::{self, Census, ENGINE_PREFIX};
 
 /// How often the watchdog looks, while only a thread outside the engine can get things moving.
 const STALLED_TICK: Duration = Duration::from_millis(2);
@@ -21,6 +23,10 @@ const LONGEST_TICK: Duration = Duration::from_millis(100);
 
 /// How long a failure is kept from the other PEs because one of them makes no call.
 const AFTERMATH_TIME: Duration = Duration::from_secs(1);
+
+/// How long a thread may sleep or compute before its siblings go on without it. An interpreter is slower.
+const PATIENCE: Duration = Duration::from_millis(200);
+const BOUND_PATIENCE: Duration = Duration::from_secs(1);
 
 pub(super) struct Engine {
     control: Mutex<Control>,
@@ -35,8 +41,9 @@ impl Engine {
         let engine =
             Arc::new(Self { control, watchdog: Condvar::new(), settings: settings.clone() });
         let watched = engine.clone();
-        let spawned =
-            thread::Builder::new().name("SHMEM watchdog".into()).spawn(move || watched.watch());
+        let spawned = thread::Builder::new()
+            .name(format!("{ENGINE_PREFIX}watchdog"))
+            .spawn(move || watched.watch());
         spawned.map(|_| engine).map_err(|error| Error::Launch {
             reason: format!("the system has no thread for the checker's watchdog: {error}"),
         })
@@ -60,9 +67,9 @@ impl Engine {
         if control.owners[call.pe].is_some() {
             return Ok(());
         }
-        let old_name = control.tag.wear(call.pe);
-        control.owners[call.pe] = Some(Owner { id: thread::current().id(), old_name });
-        control.seats[call.pe].thread = Some(threads::current());
+        // A binding's runtime starts pools of threads that never make a call.
+        let old_tag = (!control.options.is_bound).then(|| control.tag.wear());
+        control.owners[call.pe] = Some(Owner { id: threads::current(), old_tag });
         let mut turn = self.seat(control, call);
         turn.control.world.park(call.pe, call, Want::Verdict);
         turn.control.count_arrival();
@@ -72,7 +79,8 @@ impl Engine {
     /// Begins a call of the program.
     pub fn enter(&self, call: Call) -> Result<Turn<'_>> {
         let mut turn = self.enter_uncounted(call)?;
-        if !is_internal(call.site) && call.operation != Operation::Finish {
+        let call = turn.call;
+        if !call.site.is_internal() && call.operation != Operation::Finish {
             turn.hosts[call.pe].last_call = Some(call);
         }
         if is_bookkeeping(call.operation) {
@@ -99,26 +107,19 @@ impl Engine {
     pub fn enter_uncounted(&self, call: Call) -> Result<Turn<'_>> {
         let control = self.lock();
         control.status(call.pe)?;
-        Ok(self.seat(control, call))
+        let mut turn = self.seat(control, call);
+        let is_known = turn.gate.threads.get(turn.caller).is_some_and(Option::is_some);
+        if turn.control.has_threads && !(is_known && BoundCall::is_in_progress()) {
+            turn.block(Want::Gate)?;
+        }
+        turn.call.thread = turn.gate.threads[turn.caller].as_ref().map_or(0, |it| it.number);
+        Ok(turn)
     }
 
     fn seat<'a>(&'a self, mut control: MutexGuard<'a, Control>, call: Call) -> Turn<'a> {
-        control.world.steps += 1;
-        let caller = if is_owner(&control, call.pe) {
-            call.pe
-        } else {
-            let (thread, first) = (threads::current(), control.owners.len());
-            if !control.helpers.contains(&thread) {
-                control.helpers.push(thread);
-            }
-            let vacant = control.seats[first..].iter().position(|seat| seat.thread.is_none());
-            let caller = vacant.map_or(control.seats.len(), |index| first + index);
-            if vacant.is_none() {
-                control.seats.push(Seat::default());
-            }
-            control.seats[caller].thread = Some(thread);
-            caller
-        };
+        // Threads come to the gate in no fixed order, which must not show in the time.
+        control.world.steps += u64::from(!control.has_threads);
+        let caller = control.caller_of(threads::current(), call.pe);
         Turn { engine: self, control, caller, call }
     }
 
@@ -127,7 +128,7 @@ impl Engine {
         let Ok(mut turn) = self.enter_uncounted(call) else { return };
         turn.control.begin_failure(call.pe, error);
         turn.control.wake_all();
-        turn.control.world.park(turn.caller, call, Want::Verdict);
+        turn.control.world.park(turn.caller, turn.call, Want::Verdict);
         turn.give_way();
         let wake = turn.control.seats[turn.caller].wake.clone();
         while turn.control.report().is_none() {
@@ -142,9 +143,7 @@ impl Engine {
             return;
         }
         match &control.owners[pe] {
-            Some(owner) if is_owner(&control, pe) => {
-                owner.old_name.iter().for_each(threads::restore)
-            }
+            Some(Owner { id, old_tag: Some(tag) }) if *id == threads::current() => _ = tag.wear(),
             Some(_) => {}
             None => control.count_arrival(),
         }
@@ -154,31 +153,56 @@ impl Engine {
             control.wake_all();
         }
         control.world.steps += 1;
-        if control.world.hosts.iter().all(|host| host.has_left) {
+        if control.is_deserted() {
             self.watchdog.notify_one();
         } else if control.report().is_none() {
-            control.running -= usize::from(!is_parked);
+            control.running = control.running.saturating_sub(usize::from(!is_parked));
             self.drive(&mut control);
         }
     }
 
     fn drive(&self, control: &mut Control) {
-        control.drive();
-        if control.is_stalled {
+        if !control.has_threads {
+            control.drive();
+        }
+        if control.has_threads || control.is_stalled {
             self.watchdog.notify_one();
         }
+    }
+
+    /// From now on the watchdog steps, and knows of the thread that has this id.
+    pub fn note_thread(&self, id: i32) {
+        let mut control = self.lock();
+        control.named_threads.insert(id);
+        control.has_threads = true;
+        self.watchdog.notify_one();
     }
 
     fn watch(&self) {
         let mut control = self.lock();
         let (limit, n_pes) = (control.options.wall_limit, control.owners.len());
         // Ticks are added up, so that time spent stopped in a debugger does not count.
-        let mut idle = Duration::ZERO;
-        while !control.world.hosts.iter().all(|host| host.has_left) {
-            let tick = if control.is_stalled { STALLED_TICK } else { LONGEST_TICK.min(limit / 4) };
+        let (mut idle, mut census) = (Duration::ZERO, Census::default());
+        let patience = if control.options.is_bound { BOUND_PATIENCE } else { PATIENCE };
+        while !control.is_deserted() {
             let steps = control.world.steps;
+            if control.has_threads && control.awaited == 0 && control.report().is_none() {
+                let search = control.search(false);
+                MutexGuard::unlocked(&mut control, || census.await_stillness(&search, patience));
+                // A thread that the search did not know of may have been running.
+                if control.is_deserted() || !control.search(false).known.is_subset(&search.known) {
+                    continue;
+                }
+                control.note_stillness(&search, &census.living);
+                control.drive();
+                if !control.is_stalled {
+                    idle = Duration::ZERO;
+                    continue;
+                }
+            }
+            let tick = if control.is_stalled { STALLED_TICK } else { LONGEST_TICK.min(limit / 4) };
             let timed_out = self.watchdog.wait_for(&mut control, tick).timed_out();
-            if control.is_stalled {
+            if control.is_stalled && !control.has_threads {
                 control.drive();
             }
             if control.world.steps != steps || control.awaited == n_pes {
@@ -198,6 +222,9 @@ impl Engine {
                     idle = limit.saturating_sub(AFTERMATH_TIME * 5);
                     continue;
                 };
+                if control.options.is_bound {
+                    return;
+                }
                 // Straight to the stream: the test harness would never show what it had captured.
                 let _ = writeln!(
                     stderr(),
@@ -209,23 +236,16 @@ impl Engine {
     }
 }
 
-fn is_owner(control: &Control, pe: usize) -> bool {
-    control.owners[pe].as_ref().is_some_and(|owner| owner.id == thread::current().id())
-}
-
 /// One call in progress. It holds the engine's lock, except while it is blocked.
 pub(super) struct Turn<'a> {
     engine: &'a Engine,
     control: MutexGuard<'a, Control>,
     pub caller: usize,
-    call: Call,
+    /// With its thread's number.
+    pub call: Call,
 }
 
 impl Turn<'_> {
-    fn is_helper(&self) -> bool {
-        self.caller >= self.control.owners.len()
-    }
-
     /// Ends the world if a step has uncovered a fault.
     pub fn check<T>(&mut self, checked: Checked<T>) -> Result<T> {
         checked.map_err(|finding| {
@@ -254,22 +274,8 @@ impl Turn<'_> {
     }
 
     fn give_way(&mut self) {
-        self.control.running -= usize::from(!self.is_helper());
+        self.control.running = self.control.running.saturating_sub(1);
         self.engine.drive(&mut self.control);
-    }
-}
-
-impl Drop for Turn<'_> {
-    fn drop(&mut self) {
-        // A helper whose wait was cut short is still in the model, so its seat stays taken.
-        let is_parked = self.callers.parked.get(self.caller).is_some_and(Option::is_some);
-        if self.is_helper() && !is_parked {
-            self.control.seats[self.caller].thread = None;
-            // No PE may be left to run what it has queued.
-            if self.control.running == 0 {
-                self.engine.drive(&mut self.control);
-            }
-        }
     }
 }
 

@@ -2,6 +2,7 @@
 //! a real network. `docs/testing.md` states its rules.
 
 mod backend;
+pub mod binding;
 mod builder;
 mod control;
 mod engine;
@@ -10,6 +11,7 @@ mod memory;
 mod model;
 #[forbid(unsafe_code)]
 mod report;
+mod source;
 mod stream;
 mod threads;
 mod trace;
@@ -39,6 +41,10 @@ struct Options {
     kills: Vec<(usize, u64)>,
     /// Whether to print what explains a PE's own error, because nobody will ask for the report.
     prints_causes: bool,
+    /// Whether to look for the program's threads from the start, and not only once one has called.
+    expects_threads: bool,
+    /// Whether a binding runs the PEs. It names their threads and their private memory, and can leave a thread behind.
+    is_bound: bool,
 }
 
 impl Default for Options {
@@ -50,6 +56,8 @@ impl Default for Options {
             failed_allocations: Vec::new(),
             kills: Vec::new(),
             prints_causes: false,
+            expects_threads: false,
+            is_bound: false,
         }
     }
 }

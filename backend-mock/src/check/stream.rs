@@ -21,9 +21,9 @@ use super::worker::Vouched;
 use crate::runner::{Heaps, Launch};
 
 pub(super) struct CheckStream {
-    engine: Arc<Engine>,
-    pe: usize,
-    id: usize,
+    pub engine: Arc<Engine>,
+    pub pe: usize,
+    pub id: usize,
     captured: Mutex<Option<Recording>>,
 }
 
@@ -48,6 +48,7 @@ impl CheckStream {
     }
 
     fn issue_in(&self, turn: &mut Turn, work: Work, call: Call) -> Result<()> {
+        let call = Call { thread: turn.call.thread, ..call };
         let issued = turn.issue(self.id, work, call);
         turn.check(issued)
     }
@@ -229,7 +230,8 @@ impl Event for Recorded {
         let call = Call::host(self.pe, Operation::Event, site);
         let mut turn = self.engine.enter(call)?;
         turn.block(Want::Turn)?;
-        let is_done = turn.has_passed(&self.marker, self.pe);
+        let call = turn.call;
+        let is_done = turn.has_passed(&self.marker, call);
         if !is_done {
             turn.note_fruitless(call, self.pe);
         }

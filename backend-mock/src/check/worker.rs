@@ -11,6 +11,7 @@ use std::{process, thread};
 use shmem_api::backend::Place;
 
 use super::memory::Span;
+use super::threads::ENGINE_PREFIX;
 use super::trace::{Step, Trace};
 use crate::runner::{Access, Event, Host, Launch, Origin, Request, STACK_BYTES, Wait};
 
@@ -93,7 +94,7 @@ impl Worker {
         // SAFETY: the launch is vouched for, and a block goes on only when it gets a reply.
         let run = move || unsafe { vouched.launch.run(&mut host) };
         // With a name of its own, it does not pass for a thread of the program.
-        builder.name("SHMEM block".into()).spawn(run)?;
+        builder.name(format!("{ENGINE_PREFIX}block")).spawn(run)?;
         match questions.recv() {
             Ok((_, Question::Next(shared))) => Ok(Self {
                 launch: launch.clone(),

@@ -1,11 +1,10 @@
-//! Kernels on the fast engine. A launch runs its blocks in order on its stream's thread, or, if it is
-//! cooperative, each on a thread of its own.
+//! Kernels on the fast engine. A launch runs its blocks in order on its stream's thread, and on another
+//! thread for each further block that must be resident.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::ptr;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
 use std::sync::{Arc, OnceLock};
 use std::thread;
@@ -59,28 +58,32 @@ struct FastLaunch {
 impl Prepared for FastLaunch {
     unsafe fn run(&self, world: &(dyn Wire + Sync)) -> Result<()> {
         let (Self { launch, segment, sync_counts }, failure) = (self, &OnceLock::new());
-        let work = move |blocks| {
+        let (started, resident) = (&AtomicU64::new(0), launch.resident_blocks());
+        let work = move || {
             let (block, stuck_since) = (0, None);
-            let mut worker =
-                Worker { launch, segment, sync_counts, world, failure, blocks, block, stuck_since };
+            let mut worker = Worker {
+                launch,
+                segment,
+                sync_counts,
+                world,
+                failure,
+                started,
+                block,
+                stuck_since,
+            };
             // SAFETY: the caller vouches for the kernel, and for its memory until this returns.
             unsafe { launch.run(&mut worker) }
         };
-        if launch.grid.is_cooperative() {
-            thread::scope(|scope| {
-                let spawned = (1..launch.blocks()).try_for_each(|block| {
-                    let builder = thread::Builder::new().stack_size(STACK_BYTES);
-                    builder.spawn_scoped(scope, move || work(block..block + 1)).map(drop)
-                });
-                if let Err(error) = spawned {
-                    let message = format!("{error}; launch fewer blocks than {}", launch.blocks());
-                    failure.get_or_init(|| Error::Vendor { call: "starting a block", message });
-                }
-                work(0..1);
+        thread::scope(|scope| {
+            let spawned = (1..resident).try_for_each(|_| {
+                thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work).map(drop)
             });
-        } else {
-            work(0..launch.blocks());
-        }
+            if let Err(error) = spawned {
+                let message = format!("{error}; launch fewer blocks than {resident}");
+                failure.get_or_init(|| Error::Vendor { call: "starting a block", message });
+            }
+            work();
+        });
         failure.get().cloned().map_or(Ok(()), Err)
     }
 }
@@ -92,7 +95,8 @@ struct Worker<'a> {
     world: &'a (dyn Wire + Sync),
     /// The launch's first error, which ends its other workers too.
     failure: &'a OnceLock<Error>,
-    blocks: Range<u64>,
+    /// How many of its blocks the workers have taken.
+    started: &'a AtomicU64,
     block: u64,
     /// Since when some of the block's threads have been waiting, with none getting on.
     stuck_since: Option<Instant>,
@@ -109,7 +113,7 @@ impl Worker<'_> {
 
     fn until(&self, limit: Duration, mut is_over: impl FnMut() -> bool) -> Result<bool> {
         // Many blocks share each core.
-        let poller = match self.launch.grid.is_cooperative() {
+        let poller = match self.launch.resident_blocks() > 1 {
             true => Poller::without_spinning(),
             false => self.world.polling().0,
         };
@@ -174,7 +178,8 @@ impl Worker<'_> {
 
 impl Host for Worker<'_> {
     fn next_block(&mut self) -> Option<u64> {
-        self.block = self.blocks.next()?;
+        self.block =
+            Some(self.started.fetch_add(1, Relaxed)).filter(|&next| next < self.launch.blocks())?;
         self.or_stop(self.health().map(|()| self.block))
     }
 

@@ -55,6 +55,10 @@ pub enum Event {
     Fences,
 }
 
+/// Two of the `FenceBits`. Those below them say whom the fence is for.
+pub const ACQUIRES: u8 = 4;
+pub const RELEASES: u8 = 8;
+
 /// Whose name a call was made by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
@@ -70,11 +74,12 @@ pub enum Rules {
 #[repr(C)]
 pub struct Origin {
     pub number: u32,
-    /// How far its file's name lies from the module's [`Run`].
+    /// How far its file's name lies from the module's [`Run`]. In an interpreted kernel, the line's id.
     pub(super) file: i32,
     pub rules: Rules,
 }
 
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Call {
     pub kind: Kind,
@@ -86,11 +91,33 @@ pub struct Call {
     pub src: usize,
     pub bytes: usize,
     /// The runtime passes one row at a time.
-    rows_and_strides: [usize; 3],
+    pub(super) rows_and_strides: [usize; 3],
     pub word: usize,
     pub width: usize,
     pub value: u64,
     pub expected: u64,
+}
+
+impl Call {
+    pub fn new(kind: Kind, line: Origin, pe: i32) -> Self {
+        let (op, is_signed, dst, src, bytes, rows_and_strides, word, width, value, expected) =
+            Default::default();
+        Self {
+            kind,
+            line,
+            pe,
+            op,
+            is_signed,
+            dst,
+            src,
+            bytes,
+            rows_and_strides,
+            word,
+            width,
+            value,
+            expected,
+        }
+    }
 }
 
 #[repr(C)]

@@ -9,8 +9,9 @@ use std::sync::Arc;
 use shmem_api::backend::{Argument, Kernel, Place, Scope};
 use shmem_api::{Error, Grid, Operation, Result, bytemuck};
 
-use super::module::{CpuKernel, Line};
-use super::{Access, AccessKind, Event, Origin, Request, Wait, abi};
+use super::interpreted::run_blocks;
+use super::module::{Body, CpuKernel, Line};
+use super::{Access, AccessKind, Event, Origin, RESIDENT_BLOCKS, Request, Wait, abi};
 
 /// The world rank of each member.
 pub(crate) type Team = Vec<usize>;
@@ -109,12 +110,22 @@ impl Launch {
         self.grid.blocks().iter().map(|&size| size as u64).product()
     }
 
+    /// How many blocks run at once. One is all that a GPU promises a launch that is not cooperative, but
+    /// Triton's programs count on more.
+    pub fn resident_blocks(&self) -> u64 {
+        let has_room = self.grid.is_cooperative() || self.kernel.is_interpreted();
+        if has_room { self.blocks().min(RESIDENT_BLOCKS as u64) } else { 1 }
+    }
+
     /// "block 3 of `relax`", with all three indices if the grid has more than one row.
     pub fn name_block(&self, number: u64) -> String {
         let ([x, y, z], kernel) = (self.grid.blocks().map(|size| size as u64), &self.kernel.name);
+        let block = if self.kernel.is_interpreted() { "program" } else { "block" };
         match y * z {
-            1 => format!("block {number} of `{kernel}`"),
-            _ => format!("block {:?} of `{kernel}`", (number % x, number / x % y, number / x / y)),
+            1 => format!("{block} {number} of `{kernel}`"),
+            _ => {
+                format!("{block} {:?} of `{kernel}`", (number % x, number / x % y, number / x / y))
+            }
         }
     }
 
@@ -136,6 +147,10 @@ impl Launch {
     /// # Safety
     /// The kernel is sound with its arguments, and their memory is valid whenever `host` lets it go on.
     pub unsafe fn run<H: Host>(&self, host: &mut H) {
+        let (module, invoke) = match &self.kernel.body {
+            Body::Compiled { module, invoke, .. } => (module, *invoke),
+            Body::Interpreted(interpreter) => return run_blocks(&**interpreter, host, &self.heaps),
+        };
         let arguments: Vec<_> = self.arguments.iter().map(|it| it.as_ptr().cast()).collect();
         let mut bridge = Bridge { host, heaps: &self.heaps, waits: Vec::new() };
         let teams = self.heaps.teams.iter().map(|(&slot, members)| abi::Team {
@@ -152,7 +167,7 @@ impl Launch {
             wait: Bridge::<H>::wait,
             access: Bridge::<H>::access,
             event: Bridge::<H>::event,
-            invoke: self.kernel.invoke,
+            invoke,
             arguments: arguments.as_ptr(),
             bases: self.heaps.bases.as_ptr(),
             teams: teams.as_ptr(),
@@ -165,7 +180,7 @@ impl Launch {
         };
         // SAFETY: the caller vouches for the kernel, and all that `launch` points to outlives the call.
         // The runtime switches fibers only while no callback runs, so it skips no frame of Rust's.
-        unsafe { (self.kernel.module.run)(&launch) }
+        unsafe { (module.run)(&launch) }
     }
 }
 

@@ -6,14 +6,20 @@
 mod abi;
 mod compiler;
 mod headers;
+mod interpreted;
 mod launch;
+mod line;
 mod module;
 mod request;
 mod symbols;
 
-pub(crate) use abi::{Event, Origin, Rules};
+pub(crate) use abi::{ACQUIRES, Event, Origin, RELEASES, Rules};
 pub(crate) use compiler::support;
+pub use interpreted::{
+    Block, DeviceCall, DeviceSignal, Interpreter, Reach, Stopped, Touch, interpreted,
+};
 pub(crate) use launch::{Heaps, Host, Launch, Team};
+pub use line::{LineId, SourceLine};
 pub(crate) use module::{Flavour, Line, load};
 pub(crate) use request::{Access, AccessKind, Awaited, Condition, Move, Request, Wait};
 

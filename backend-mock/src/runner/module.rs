@@ -17,7 +17,7 @@ use shmem_api::{Error, Operation, Result};
 
 use super::compiler::{COMPILER, SOURCE_FILE, output_of};
 use super::headers::is_ours;
-use super::{Origin, RESIDENT_BLOCKS, SHARED_BYTES, abi};
+use super::{Interpreter, LineId, Origin, RESIDENT_BLOCKS, SHARED_BYTES, SourceLine, abi};
 
 /// Which engine a source is built for.
 #[derive(Clone, Copy)]
@@ -106,20 +106,26 @@ impl Module for CpuModule {
             let entry = &**entry;
             (entry.invoke, slice::from_raw_parts(entry.sizes, entry.parameters).to_vec())
         };
-        Ok(Some(Arc::new(CpuKernel { module: self.0.clone(), name: name.into(), invoke, sizes })))
+        Ok(Some(Arc::new(CpuKernel {
+            name: name.into(),
+            body: Body::Compiled { module: self.0.clone(), invoke, sizes },
+        })))
     }
 }
 
 pub(crate) struct CpuKernel {
     pub name: String,
-    pub(super) module: Arc<Loaded>,
-    pub(super) invoke: abi::Invoke,
-    sizes: Vec<usize>,
+    pub(super) body: Body,
+}
+
+pub(super) enum Body {
+    Compiled { module: Arc<Loaded>, invoke: abi::Invoke, sizes: Vec<usize> },
+    Interpreted(Box<dyn Interpreter>),
 }
 
 impl Kernel for CpuKernel {
     fn parameter_sizes(&self) -> Option<&[usize]> {
-        Some(&self.sizes)
+        if let Body::Compiled { sizes, .. } = &self.body { Some(sizes) } else { None }
     }
 
     fn resident_blocks(&self, _: usize, shared_bytes: usize) -> Result<usize> {
@@ -135,13 +141,39 @@ pub(crate) struct Line {
     pub text: Option<String>,
 }
 
+impl From<LineId> for Line {
+    fn from(id: LineId) -> Self {
+        let SourceLine { file, number, text, .. } = id.get().clone();
+        Self { file, number, text }
+    }
+}
+
 impl CpuKernel {
-    pub fn has_vendor(&self) -> bool {
-        self.module.has_vendor
+    fn module(&self) -> Option<&Loaded> {
+        if let Body::Compiled { module, .. } = &self.body { Some(module) } else { None }
     }
 
-    pub fn line(&self, Origin { number, file, .. }: Origin) -> Line {
-        let name = (self.module.run as *const c_char).wrapping_offset(file as isize);
+    pub fn is_interpreted(&self) -> bool {
+        self.module().is_none()
+    }
+
+    pub fn has_vendor(&self) -> bool {
+        self.module().is_some_and(|module| module.has_vendor)
+    }
+
+    pub fn line(&self, origin: Origin) -> Line {
+        self.module().map_or_else(|| LineId(origin.file as u32).into(), |it| it.line(origin))
+    }
+
+    /// The line of an [`Access`](super::Access).
+    pub fn line_of_code(&self, code: u32) -> Option<Line> {
+        self.module().map_or_else(|| Some(LineId(code).into()), |it| it.line_of_code(code))
+    }
+}
+
+impl Loaded {
+    fn line(&self, Origin { number, file, .. }: Origin) -> Line {
+        let name = (self.run as *const c_char).wrapping_offset(file as isize);
         // SAFETY: `ANYSHMEM_HERE` took the distance to a string of this module, which is still loaded.
         let name = (file != 0).then(|| unsafe { CStr::from_ptr(name) }.to_string_lossy());
         self.line_in(name.as_deref().unwrap_or(SOURCE_FILE), number)
@@ -149,7 +181,7 @@ impl CpuKernel {
 
     /// `path` is as the compiler saw it.
     fn line_in(&self, path: &str, number: u32) -> Line {
-        let Loaded { name, source, .. } = &*self.module;
+        let Self { name, source, .. } = self;
         let (file, source) = match path.ends_with(SOURCE_FILE) {
             true => (name.clone(), source.clone()),
             false => (path.into(), fs::read_to_string(path).unwrap_or_default()),
@@ -161,9 +193,9 @@ impl CpuKernel {
 
     /// The line of the code at this offset in a checked module. It takes `addr2line`, which comes with
     /// the compiler's linker, and so is only for reports.
-    pub fn line_of_code(&self, offset: u32) -> Option<Line> {
+    fn line_of_code(&self, offset: u32) -> Option<Line> {
         let mut image = tempfile::NamedTempFile::new().ok()?;
-        image.write_all(&self.module.image).ok()?;
+        image.write_all(&self.image).ok()?;
         let frames = ["addr2line", "llvm-addr2line"].iter().find_map(|tool| {
             let mut command = Command::new(tool);
             output_of(command.args(["-i", "-e"]).arg(image.path()).arg(format!("{offset:#x}"))).ok()

@@ -113,6 +113,8 @@ pub(crate) enum AccessKind {
     /// These two are volatile or relaxed.
     FlagLoad,
     FlagStore,
+    /// An interpreted kernel's atomic, which is atomic with every other kind.
+    FlagUpdate,
 }
 
 impl AccessKind {
@@ -142,10 +144,10 @@ impl Access {
 
 /// An `Err` says what the kernel did wrong.
 impl Heaps {
-    fn pe(&self, call: &Call) -> Result<usize, String> {
+    fn pe(&self, pe: i32) -> Result<usize, String> {
         let n_pes = self.bases.len();
-        usize::try_from(call.pe).ok().filter(|&pe| pe < n_pes).ok_or_else(|| {
-            format!("there is no rank {} among {n_pes} PEs; use a rank in 0..{n_pes}", call.pe)
+        usize::try_from(pe).ok().filter(|&pe| pe < n_pes).ok_or_else(|| {
+            format!("there is no rank {pe} among {n_pes} PEs; use a rank in 0..{n_pes}")
         })
     }
 
@@ -156,8 +158,19 @@ impl Heaps {
         }
         Err(format!(
             "the {what}, of {bytes} bytes, is not in this PE's symmetric memory; pass a pointer into \
-             a buffer from `Pe::alloc`, not local or shared memory or the result of `peer_ptr`"
+             a symmetric buffer, not local or shared memory or the result of `peer_ptr`"
         ))
+    }
+
+    pub(super) fn peer_address(&self, address: usize, pe: i32) -> Result<usize, String> {
+        let (base, offset) = (self.bases[self.pe(pe)?], self.offset("target", address, 1)?);
+        Ok(if base == 0 { 0 } else { base + offset })
+    }
+
+    /// Whether an address is of anything but a peer's heap.
+    pub(super) fn is_own(&self, address: usize) -> bool {
+        let holds = |&base: &usize| base != 0 && address.wrapping_sub(base) < self.capacity;
+        self.bases.iter().position(holds).is_none_or(|pe| pe == self.rank)
     }
 
     fn word(&self, &Call { word, width, .. }: &Call) -> Result<usize, String> {
@@ -168,7 +181,7 @@ impl Heaps {
     }
 
     fn moving(&self, call: &Call, is_get: bool) -> Result<Move, String> {
-        let (pe, bytes) = (self.pe(call)?, call.bytes);
+        let (pe, bytes) = (self.pe(call.pe)?, call.bytes);
         let is_blocking = matches!(call.kind, Kind::Put | Kind::Get);
         let [(near, local), (far, remote)] = match is_get {
             true => [("destination", call.dst), ("source", call.src)],
@@ -211,7 +224,8 @@ impl Heaps {
     /// Gives `None` for a call that does nothing.
     pub(super) fn request(&self, call: &Call) -> Result<Option<Request>, String> {
         let Call { value, expected, width, .. } = *call;
-        let on_word = |op| Ok::<_, String>(atomic_on(self.pe(call)?, self.word(call)?, width, op));
+        let on_word =
+            |op| Ok::<_, String>(atomic_on(self.pe(call.pe)?, self.word(call)?, width, op));
         let signal =
             || on_word(if call.op == 0 { AtomicOp::Set(value) } else { AtomicOp::Add(value) });
         let typed = |op, [narrow, wide]: [DType; 2]| {
@@ -241,7 +255,7 @@ impl Heaps {
             Kind::Put | Kind::PutNbi | Kind::Get | Kind::GetNbi
                 if call.bytes == 0 && width == 0 =>
             {
-                return self.pe(call).map(|_| None);
+                return self.pe(call.pe).map(|_| None);
             }
             Kind::Put | Kind::PutNbi => {
                 Request::Put(self.moving(call, false)?, (width > 0).then(signal).transpose()?)

@@ -171,3 +171,15 @@ fn a_backend_with_fewer_teams_than_its_pe_expects_refuses_the_split() {
     split_on(Check);
     split_on(Mock);
 }
+
+#[test]
+fn results_that_depend_on_the_schedule_are_reported_on_request() {
+    let draw = |pe: &crate::Pe| pe.atomic(&pe.alloc::<u64>(1)?, 0, AtomicOp::Add(1), 0);
+    assert_eq!(Checker::new(3).run(draw).iter().sum::<u64>(), 3);
+    let report = Checker::new(3).try_run_comparing(draw).unwrap_err();
+    assert_eq!(report.kind(), ReportKind::Unstable);
+    for seed in [0, report.seed().unwrap()] {
+        assert!(report.to_string().contains(&format!("result: under seed {seed}, ")), "{report}");
+    }
+    assert_eq!(Checker::new(3).run_comparing(|pe| draw(pe).map(|it| it < 3)), [true; 3]);
+}

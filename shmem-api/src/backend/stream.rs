@@ -14,7 +14,7 @@ use crate::{Error, Grid, Operation, Result};
 /// # Safety
 /// See [`Shmem`](super::Shmem). Also, an event counts as done only when no earlier operation can still touch
 /// private memory, even after a failure: the memory's owner is dropped then.
-pub unsafe trait Stream: Send + Sync {
+pub unsafe trait Stream: Any + Send + Sync {
     /// Queues `op`, without waiting for any peer.
     ///
     /// # Safety

@@ -22,12 +22,17 @@ pub fn comparison(number: u64, value: u64) -> Cmp {
     COMPARISONS[number as usize % COMPARISONS.len()](value)
 }
 
-/// A wait as words, to leave where the error for its timeout is made.
-pub fn pack_wait(&Wait { offset, count, cmp, any }: &Wait) -> [u64; 4] {
+/// Undoes [`comparison`].
+pub fn comparison_number(cmp: Cmp) -> (u64, u64) {
     use Cmp::*;
     let (Eq(value) | Ne(value) | Gt(value) | Ge(value) | Lt(value) | Le(value)) = cmp;
-    let number = COMPARISONS.iter().position(|make| make(value) == cmp).unwrap_or(0);
-    [offset as u64, count as u64, value, (number as u64) << 1 | u64::from(any)]
+    (COMPARISONS.iter().position(|make| make(value) == cmp).unwrap_or(0) as u64, value)
+}
+
+/// A wait as words, to leave where the error for its timeout is made.
+pub fn pack_wait(&Wait { offset, count, cmp, any }: &Wait) -> [u64; 4] {
+    let (number, value) = comparison_number(cmp);
+    [offset as u64, count as u64, value, number << 1 | u64::from(any)]
 }
 
 /// Undoes [`pack_wait`]. Any words give some wait.

@@ -22,7 +22,7 @@ pub use cache::{Cache, includes_other_files};
 pub use failure::{LAST_WORDS, OwnFailure, as_fatal, last_words, peer_failed, timeout};
 pub use inventory;
 pub use kernels::{Kernels, Prepared, kernel_message};
-pub use last_call::{LastCall, comparison, last_calls, pack_wait, unpack_wait};
+pub use last_call::{LastCall, comparison, comparison_number, last_calls, pack_wait, unpack_wait};
 pub use neighbours::Neighbours;
 pub use norm::{Normaliser, Places};
 pub use poll::Poller;

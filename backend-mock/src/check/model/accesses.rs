@@ -64,7 +64,7 @@ impl World {
         let mode = match access.kind {
             AccessKind::Load => Mode::Read,
             AccessKind::FlagLoad => Mode::FlagRead(width),
-            AccessKind::FlagStore => Mode::FlagWrite(width),
+            AccessKind::FlagStore | AccessKind::FlagUpdate => Mode::FlagWrite(width),
             AccessKind::DeviceAtomic if pe.is_some_and(|pe| pe != call.pe) => Mode::Write,
             AccessKind::DeviceAtomic | AccessKind::SystemAtomic => Mode::DeviceAtomic(width),
             AccessKind::Store => Mode::Write,

@@ -11,11 +11,11 @@ use super::network::{Fetcher, FromThread, Message, Source};
 use super::order::{Clock, Epoch, InBlock, Order, Point};
 use super::schedule::Task;
 use super::shadow::Mode;
-use super::threads::{ACQUIRES, RELEASES, SYSTEM, Threads};
+use super::threads::{SYSTEM, Threads};
 use super::{Call, Checked, Span, World};
 use crate::check::trace::Step;
 use crate::check::worker::{Question, Reply, Worker};
-use crate::runner::{Access, Condition, Move, Origin, Request, Rules, Wait};
+use crate::runner::{ACQUIRES, Access, Condition, Move, Origin, RELEASES, Request, Rules, Wait};
 
 /// A block that has made this many calls lets everything else run, in case it is waiting for that.
 const SLICE: u64 = 512;

@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 use shmem_api::Error;
 use shmem_api::backend::{Atomic, Wait};
 
+use super::order::Clock;
 use super::schedule::Task;
 use super::shadow::Mode;
-use super::streams::Marker;
+use super::streams::{Marker, Stream};
 use super::waits::{mode_of, span_of};
 use super::{Call, Checked, Span, Waiting, World};
 
@@ -19,10 +20,13 @@ const SLICE: u64 = 512;
 /// A few polls are not yet a loop, and must not bend the schedule.
 const FREE_POLLS: u64 = 4;
 
-/// One PE's host. All its threads share one clock: the engine cannot see how they order each other.
+/// One PE's host.
 #[derive(Default)]
 pub struct Host {
-    pub actor: u32,
+    /// By thread.
+    pub actors: Vec<u32>,
+    /// What those that have ended knew.
+    pub(super) of_ended_threads: Clock,
     /// Teams by slot.
     pub teams: BTreeMap<usize, usize>,
     /// How many collectives it has called, by team and by whether they were for a stream.
@@ -47,7 +51,7 @@ pub struct Host {
 
 impl Host {
     pub(super) fn new(actor: u32, grown: usize) -> Self {
-        Self { actor, grown, ..Self::default() }
+        Self { actors: vec![actor], grown, ..Self::default() }
     }
 
     pub fn count_collective(&mut self, team: usize, on_stream: bool) {
@@ -65,6 +69,10 @@ pub struct Deadline {
 
 /// What a blocked call needs.
 pub enum Want {
+    /// That all other threads of the program stand still too.
+    Gate,
+    /// That its siblings have run first.
+    Held,
     /// Only to be picked by the scheduler.
     Turn,
     /// To be picked once nothing else can step, or once something changes on the PE that it polls.
@@ -73,6 +81,8 @@ pub enum Want {
     Event(Marker),
     /// That this many of a stream's operations have landed. It orders nothing.
     Drained(usize, u64),
+    /// That a stream has run all that it has.
+    Idle(usize, Resolve),
     /// The other members of a host collective.
     Exchange,
     Gathered(Arc<[u8]>),
@@ -80,8 +90,18 @@ pub enum Want {
     Verdict,
 }
 
+/// Why a host waits for its stream to become idle.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Resolve {
+    /// To learn what the stream knows.
+    Synchronize,
+    /// Only to run the stream's next operation itself. It learns nothing, and gives up if nothing else can step.
+    CatchUp,
+}
+
 pub enum Answer {
     Nothing,
+    GaveUp,
     Signal(usize, u64),
     Gathered(Arc<[u8]>),
 }
@@ -108,14 +128,14 @@ impl Callers {
 /// Calls that are complete on return.
 impl World {
     pub fn write(&mut self, dst: Span, src: &[u8], call: Call) -> Checked {
-        let epoch = self.order.tick(self.hosts[call.pe].actor);
+        let epoch = self.order.tick(self.host_actor(call));
         self.touch(dst, Mode::Write, call, epoch)?;
         self.overwrite(dst).write(dst, src);
         Ok(())
     }
 
     pub fn read(&mut self, dst: &mut [u8], src: Span, call: Call) -> Checked {
-        let epoch = self.order.tick(self.hosts[call.pe].actor);
+        let epoch = self.order.tick(self.host_actor(call));
         self.touch(src, Mode::Read, call, epoch)?;
         self.memory.read(dst, src);
         let read = Some((src, self.writes));
@@ -126,28 +146,36 @@ impl World {
     }
 
     pub fn atomic(&mut self, atomic: &Atomic, fetches: bool, call: Call) -> Checked<u64> {
-        let epoch = self.order.tick(self.hosts[call.pe].actor);
+        let epoch = self.order.tick(self.host_actor(call));
         self.touch(span_of(atomic), mode_of(atomic), call, epoch)?;
         let clock = self.order.clock(epoch.actor).clone();
         Ok(self.apply(atomic, epoch.into(), clock, fetches.then_some(call)))
     }
 
     pub fn begin_host_wait(&mut self, wait: Wait, call: Call) -> Checked<Waiting> {
-        self.begin_wait(wait, call, self.hosts[call.pe].actor)
+        self.begin_wait(wait, call, self.host_actor(call))
     }
 
     pub fn test(&mut self, wait: Wait, call: Call) -> Checked<Option<(usize, u64)>> {
         let mut waiting = self.begin_host_wait(wait, call)?;
-        let found = self.try_wait(&mut waiting, call, self.hosts[call.pe].actor);
+        let found = self.try_wait(&mut waiting, call, self.host_actor(call));
         if found.is_none() {
             self.note_fruitless(call, call.pe);
         }
         Ok(found)
     }
 
+    pub fn is_idle(&mut self, stream: usize, resolve: Resolve, call: Call) -> bool {
+        let Stream { queue, actor, .. } = &self.streams[stream];
+        if queue.is_empty() && resolve == Resolve::Synchronize {
+            self.order.join(self.host_actor(call), &self.order.clock(*actor).clone());
+        }
+        queue.is_empty()
+    }
+
     /// Whether an event is done. If so, the host learns what its stream knew.
-    pub fn has_passed(&mut self, marker: &Marker, pe: usize) -> bool {
-        marker.get().inspect(|(clock, _)| self.order.join(self.hosts[pe].actor, clock)).is_some()
+    pub fn has_passed(&mut self, marker: &Marker, call: Call) -> bool {
+        marker.get().inspect(|(clock, _)| self.order.join(self.host_actor(call), clock)).is_some()
     }
 }
 
@@ -160,11 +188,12 @@ impl World {
 
     pub fn park(&mut self, caller: usize, call: Call, want: Want) {
         match want {
-            Want::Exchange | Want::Verdict => {}
+            Want::Gate | Want::Held | Want::Exchange | Want::Verdict => {}
             Want::Rest(_) => self.rest(Task::Caller(caller)),
             _ => self.schedule.push(Task::Caller(caller), call.pe),
         }
-        self.hosts[call.pe].draining += usize::from(matches!(want, Want::Drained(..)));
+        self.hosts[call.pe].draining +=
+            usize::from(matches!(want, Want::Drained(..) | Want::Idle(..)));
         if self.callers.parked.len() <= caller {
             self.callers.parked.resize_with(caller + 1, || None);
         }
@@ -182,16 +211,23 @@ impl World {
             self.callers.parked[caller].take().expect("only a parked caller steps");
         let answer = match &mut want {
             Want::Signals(waiting, _) => {
-                let found = self.try_wait(waiting, call, self.hosts[call.pe].actor);
+                let found = self.try_wait(waiting, call, self.host_actor(call));
                 found.map(|(index, value)| Answer::Signal(index, value))
             }
-            Want::Event(marker) => self.has_passed(marker, call.pe).then_some(Answer::Nothing),
+            Want::Event(marker) => self.has_passed(marker, call).then_some(Answer::Nothing),
             Want::Drained(stream, count) => self.streams[*stream].has_landed(*count).then(|| {
                 self.hosts[call.pe].draining -= 1;
                 Answer::Nothing
             }),
+            &mut Want::Idle(stream, resolve) => self.is_idle(stream, resolve, call).then(|| {
+                self.hosts[call.pe].draining -= 1;
+                Answer::Nothing
+            }),
             Want::Gathered(bytes) => Some(Answer::Gathered(bytes.clone())),
-            Want::Turn | Want::Rest(_) | Want::Exchange | Want::Verdict => Some(Answer::Nothing),
+            Want::Turn | Want::Rest(_) => Some(Answer::Nothing),
+            Want::Gate | Want::Held | Want::Exchange | Want::Verdict => {
+                unreachable!("it is not scheduled")
+            }
         };
         match answer {
             Some(answer) => self.callers.answered.push((caller, answer)),
@@ -267,6 +303,20 @@ impl World {
             self.callers.slept += pause;
         }
         self.callers.answered.push((caller, Answer::Nothing));
+    }
+
+    /// A caller that waits only to catch up with its stream, if there is one.
+    pub fn catching_up(&self) -> Option<usize> {
+        let mut parked = self.callers.parked.iter();
+        parked.position(|it| matches!(it, Some((_, Want::Idle(_, Resolve::CatchUp)))))
+    }
+
+    /// Ends that wait. Nothing is ready to step.
+    pub fn give_up(&mut self, caller: usize) {
+        let Some((call, _)) = self.callers.parked[caller].take() else { return };
+        self.blocked[call.pe].retain(|&task| task != Task::Caller(caller));
+        self.hosts[call.pe].draining -= 1;
+        self.callers.answered.push((caller, Answer::GaveUp));
     }
 
     /// The host waits that have a deadline.

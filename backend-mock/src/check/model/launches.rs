@@ -52,10 +52,11 @@ pub struct Progress {
 }
 
 impl World {
-    /// A launch that is not cooperative gets room for one block, which is all that a GPU promises.
     pub(super) fn begin_launch(&mut self, id: usize, launch: &Arc<Vouched>, call: Call) -> Checked {
-        let live = if launch.grid.is_cooperative() { launch.blocks() } else { 1 };
+        let live = launch.resident_blocks();
         let (index, is_reversed) = (self.launches.len() as u32, self.schedule.rng().bool());
+        // Where only some of Triton's programs fit, they count on the first starting first.
+        let is_reversed = is_reversed && (live == 1 || live == launch.blocks());
         self.launches.push(launch.clone());
         let (started, ended) = Default::default();
         self.streams[id].progress =
@@ -64,6 +65,8 @@ impl World {
         let private = launch.private.iter().filter_map(|&address| self.block_at(None, address));
         let mut watched: Vec<Range<usize>> = vec![self.memory.addresses()];
         watched.extend(private.map(|(start, block)| start..start + block.count * block.width));
+        // An interpreter tells of no access to its own variables.
+        watched.extend(launch.kernel.is_interpreted().then_some(0..usize::MAX));
         for _ in 0..live {
             let worker = Worker::start(launch, watched.clone()).map_err(|error| {
                 let message = format!("{error}; launch fewer blocks than {live}");

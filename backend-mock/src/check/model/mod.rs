@@ -15,6 +15,7 @@ mod network;
 pub mod order;
 mod schedule;
 pub mod shadow;
+mod siblings;
 pub mod streams;
 pub mod teams;
 mod threads;
@@ -39,12 +40,14 @@ use self::network::Network;
 use self::order::{Order, Point};
 use self::schedule::{Schedule, Task};
 use self::shadow::{Access, Mode, Shadow};
+use self::siblings::Gate;
 use self::streams::{Awaited, Stream};
 use self::teams::Team;
 pub use self::waits::Waiting;
 use self::word::Word;
 use super::memory::{Memory, Span};
 use super::report::Finding;
+use super::source::Source;
 use super::worker::Vouched;
 
 /// A step's result: it can uncover a fault.
@@ -57,10 +60,12 @@ pub const STAGING: usize = 64 << 10;
 #[derive(Clone, Copy, Debug)]
 pub struct Call {
     pub pe: usize,
+    /// The number of the PE's thread that makes it, which the engine fills in.
+    pub thread: u32,
     /// The stream that runs it, or `None` for the host.
     pub stream: Option<usize>,
     pub operation: Operation,
-    pub site: Site,
+    pub site: Source,
     /// Where the graph that holds it was replayed.
     pub replay: Option<Site>,
     /// The block that makes it, if one does. `site` is then the launch.
@@ -69,7 +74,15 @@ pub struct Call {
 
 impl Call {
     pub fn host(pe: usize, operation: Operation, site: Site) -> Self {
-        Self { pe, stream: None, operation, site, replay: None, kernel: None }
+        Self {
+            pe,
+            thread: 0,
+            stream: None,
+            operation,
+            site: Source::of(site),
+            replay: None,
+            kernel: None,
+        }
     }
 }
 
@@ -78,7 +91,7 @@ pub struct Block {
     pub count: usize,
     pub width: usize,
     pub label: String,
-    pub site: Site,
+    pub site: Source,
 }
 
 /// What is known about one PE's heap, or about all private memory.
@@ -95,6 +108,7 @@ pub struct World {
     pub order: Order,
     pub hosts: Vec<Host>,
     pub callers: Callers,
+    pub gate: Gate,
     pub streams: Vec<Stream>,
     pub teams: Vec<Team>,
     /// The teams, in no slot, that stand for the lists of PEs that have had a rendezvous.
@@ -137,6 +151,7 @@ impl World {
             order,
             slots,
             callers: Callers::new(n_pes),
+            gate: Gate::new(n_pes, seed),
             streams: Vec::new(),
             teams: Vec::new(),
             rendezvous: BTreeMap::new(),

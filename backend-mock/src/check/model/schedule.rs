@@ -36,8 +36,8 @@ enum Pick {
 pub struct Schedule {
     strategy: Strategy,
     rng: Rng,
-    /// By tier, and then by key; the greatest goes first.
-    ready: BinaryHeap<(u8, u64, Task)>,
+    /// By tier, key and age; the greatest goes first.
+    ready: BinaryHeap<(u8, u64, u64, Task)>,
     pushed: u64,
 }
 
@@ -69,17 +69,17 @@ impl Schedule {
                     _ => (tier + 1, random),
                 }
             }
-            (Strategy::Ranked { salt }, Task::Caller(id)) => (0, rank(salt, 2 * id)),
+            (Strategy::Ranked { salt }, Task::Caller(_)) => (0, rank(salt, 2 * pe)),
             (Strategy::Ranked { salt }, Task::Stream(id)) => (0, rank(salt, 2 * id + 1)),
             (Strategy::Ranked { salt }, Task::Block(id)) => (0, rank(salt, !id)),
             (Strategy::Random { hosts_first: true }, Task::Caller(_)) => (1, random),
             _ => (0, random),
         };
-        self.ready.push((tier, key, task));
+        self.ready.push((tier, key, !self.pushed, task));
     }
 
     pub fn pop(&mut self) -> Option<Task> {
-        self.ready.pop().map(|(_, _, task)| task)
+        self.ready.pop().map(|(.., task)| task)
     }
 
     pub fn rng(&mut self) -> &mut Rng {

@@ -1,6 +1,7 @@
 //! Streams: each is a timeline of its own, which runs one queued operation per step.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
@@ -105,7 +106,7 @@ impl World {
         // A stream that starts after another has ended can carry on its clock component, which keeps
         // clocks short in a program that makes a stream per call.
         let host = &mut self.hosts[pe];
-        let known = self.order.clock(host.actor).clone();
+        let known = self.order.clock(host.actors[0]).clone();
         let ended = (0..host.closed_streams.len()).rev().take(RECENTLY_CLOSED).find(|&index| {
             let old = &self.streams[host.closed_streams[index]];
             old.has_landed(old.issued) && known.knows(self.order.now(old.actor))
@@ -147,12 +148,35 @@ impl World {
         if let Some(team) = team {
             host.count_collective(host.teams[&team], true);
         }
-        let (issuer, call) =
-            (self.order.clock(host.actor).clone(), Call { stream: Some(id), ..call });
+        let (issuer, call) = (
+            self.order.clock(host.actors[call.thread as usize]).clone(),
+            Call { stream: Some(id), ..call },
+        );
         stream.issued += 1;
         stream.queue.push_back(Queued { work, call, issuer, marker: None });
         if stream.queue.len() == 1 {
             self.schedule.push(Task::Stream(id), call.pe);
+        }
+        Ok(())
+    }
+
+    /// Runs an operation whose bytes the host moves itself, once it has caught up with the stream.
+    pub fn run_on_host(
+        &mut self,
+        id: usize,
+        accesses: &[(Range<usize>, Mode)],
+        call: Call,
+    ) -> Checked {
+        let (actor, issuer) = (self.streams[id].actor, self.host_actor(call));
+        self.order.join(actor, &self.order.clock(issuer).clone());
+        let (epoch, call) = (self.order.tick(actor), Call { stream: Some(id), ..call });
+        for (addresses, mode) in accesses {
+            let (pe, start) = self.memory.locate(addresses.start);
+            let bytes = start..start + addresses.len();
+            self.touch_bytes(pe, bytes.clone(), *mode, call, epoch.into())?;
+            if mode.writes() {
+                self.note_overwrite(pe, bytes);
+            }
         }
         Ok(())
     }

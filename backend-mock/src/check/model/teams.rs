@@ -149,14 +149,14 @@ impl World {
 
         let mut known = Clock::default();
         for arrival in &arrivals {
-            known.join(self.order.clock(self.hosts[arrival.call.pe].actor));
+            known.join(self.order.clock(self.host_actor(arrival.call)));
         }
         if arrivals[0].call.operation == Operation::Finish {
             self.check_settled(&known)?;
         }
         let gathered: Arc<[u8]> = combine(&arrivals).into();
         for arrival in arrivals {
-            self.order.join(self.hosts[arrival.call.pe].actor, &known);
+            self.order.join(self.host_actor(arrival.call), &known);
             if let Entry::Host { caller, .. } = arrival.entry {
                 self.end_exchange(caller, gathered.clone());
             }

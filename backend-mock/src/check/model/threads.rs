@@ -6,13 +6,11 @@
 use std::collections::BTreeMap;
 
 use super::order::{Clock, Order};
+use crate::runner::{ACQUIRES, RELEASES};
 
 /// Whom a fence is for: the block, the PE's device, or the whole system. Each includes those before it.
 pub const REACHES: usize = 3;
 pub const SYSTEM: usize = REACHES - 1;
-/// The other `FenceBits`.
-pub const ACQUIRES: u8 = 4;
-pub const RELEASES: u8 = 8;
 
 #[derive(Clone, Default)]
 pub struct Knowledge {

@@ -62,7 +62,10 @@ impl World {
         if blocks.len() > BLOCKS_SHOWN {
             finding.note("note", format!("{} blocks of `{name}` have not ended", blocks.len()));
         }
-        if launch.blocks() > 1 && !launch.grid.is_cooperative() {
+        if launch.kernel.is_interpreted() && launch.blocks() > launch.resident_blocks() {
+            let resident = launch.resident_blocks();
+            finding.note("help", format!("only {resident} programs of `{name}` run at once, so none may wait for a later one"));
+        } else if launch.blocks() > launch.resident_blocks() {
             let help = format!(
                 "a block of `{name}` may wait for another block of its launch, even through another \
                  PE, only if the launch is `Grid::cooperative`"

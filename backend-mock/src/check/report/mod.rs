@@ -12,15 +12,19 @@ use std::path::Path;
 use std::{env, fs};
 
 use shmem_api::backend::Site;
-use shmem_api::internal::{Room, is_internal};
+use shmem_api::internal::Room;
 use shmem_api::{Error, Operation};
 
 use super::Options;
 use super::model::{Call, World};
-use crate::runner::Line;
+use super::source::Source;
+use crate::runner::{Line, SourceLine};
 
 /// The most places that one report shows.
 const SHOWN: usize = 12;
+
+/// The most that it shows of a result.
+const SHOWN_LETTERS: usize = 200;
 
 /// What kind of fault a [`Report`] is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +50,8 @@ pub enum ReportKind {
     Setup,
     /// The run's history would outgrow the memory that the process may use.
     OutOfMemory,
+    /// A PE's result differs between two seeds, and the run was asked to compare them.
+    Unstable,
 }
 
 /// A fault that a checked run found. It prints as a diagnostic that names the lines involved.
@@ -72,6 +78,26 @@ impl Report {
     pub(super) fn of_setup(error: Error) -> Self {
         let text = format!("error: the checked run cannot start: {error}");
         Self { kind: ReportKind::Setup, cause: None, seed: None, error: Some(error.into()), text }
+    }
+
+    /// `results` are what `pe` gave under two seeds, as text. The second seed is the one to replay.
+    pub(super) fn of_results(pe: usize, results: [(u64, String); 2]) -> Self {
+        let title = format!("PE {pe}'s result depends on the schedule");
+        let mut finding = Finding::new(ReportKind::Unstable, title);
+        // Long results show the part where they first differ.
+        let pairs = results[0].1.chars().zip(results[1].1.chars());
+        let skipped = pairs.take_while(|(a, b)| a == b).count().saturating_sub(SHOWN_LETTERS / 2);
+        for (seed, text) in &results {
+            let part: String = text.chars().skip(skipped).take(SHOWN_LETTERS).collect();
+            let [before, after] = [skipped > 0, text.chars().count() > skipped + SHOWN_LETTERS]
+                .map(|is_cut| if is_cut { "..." } else { "" });
+            finding.note("result", format!("under seed {seed}, {before}{part}{after}"));
+        }
+        finding.note(
+            "note",
+            "no accesses race, but the order of atomics, signals or locks shows in the result",
+        );
+        Self::new(finding, results[1].0)
     }
 
     /// Like [`of_setup`](Self::of_setup), for a value that the builder was given.
@@ -141,7 +167,7 @@ struct Label {
 
 #[derive(PartialEq)]
 enum Position {
-    Host(Site),
+    Host(Source),
     Kernel(Line),
 }
 
@@ -161,6 +187,14 @@ impl Finding {
         (report, error)
     }
 
+    /// For a failure that a race may have caused, that race.
+    pub fn behind_its_race(mut self) -> Self {
+        match self.cause.take_if(|cause| cause.kind == ReportKind::Race) {
+            Some(race) => race.with_note("note", format!("this may be why {}", self.title)),
+            None => self,
+        }
+    }
+
     fn new(kind: ReportKind, title: impl Into<String>) -> Self {
         Self {
             kind,
@@ -175,8 +209,8 @@ impl Finding {
     }
 
     /// PEs that do the same thing at the same line share a label.
-    fn label(&mut self, pe: usize, text: String, site: Option<Site>) {
-        self.label_at(pe, text, site.filter(|site| !is_internal(site)).map(Position::Host));
+    fn label(&mut self, pe: usize, text: String, site: Option<Source>) {
+        self.label_at(pe, text, site.filter(|site| !site.is_internal()).map(Position::Host));
     }
 
     fn label_at(&mut self, pe: usize, text: String, position: Option<Position>) {
@@ -210,7 +244,13 @@ impl fmt::Display for Finding {
             let shown = match position {
                 Some(Position::Host(site)) => {
                     writeln!(f, "{:5}--> {site}", "")?;
-                    source_line(site).map(|line| (site.line(), line))
+                    match *site {
+                        Source::Rust(site) => source_line(site).map(|line| (site.line(), line)),
+                        Source::Bound(line) => {
+                            let SourceLine { number, text, marked, .. } = line.get();
+                            text.clone().map(|text| (*number, (text, marked.0, marked.1.max(1))))
+                        }
+                    }
                 }
                 Some(Position::Kernel(Line { file, number, text })) => {
                     writeln!(f, "{:5}--> {file}:{number}", "")?;
@@ -269,8 +309,13 @@ fn name_pes(pes: &[usize]) -> String {
 impl World {
     /// What follows a PE's name: ", host" or ", stream 0".
     fn timeline(&self, call: Call) -> String {
-        let timeline =
+        let mut timeline =
             call.stream.map_or("host".into(), |id| format!("stream {}", self.streams[id].number));
+        match call.thread {
+            0 => {}
+            thread if call.stream.is_some() => timeline += &format!(", from thread {thread}"),
+            thread => timeline = format!("thread {thread}"),
+        }
         match call.replay {
             Some(site) => format!(", {timeline}, replayed at {site}"),
             None => format!(", {timeline}"),
@@ -381,8 +426,16 @@ fn option_behind(error: &Error) -> Option<String> {
     Some(format!("under `mock::run` or a `Checker`, {option} takes the place of {variable}"))
 }
 
+/// A launch's name says nothing of what its blocks do.
+fn bound_name(call: Call) -> Option<&'static str> {
+    call.site.bound().filter(|_| call.kernel.is_none())?.name.as_deref()
+}
+
 /// The name of a call, in backquotes.
 fn name_of(call: Call) -> String {
+    if let Some(name) = bound_name(call) {
+        return format!("`{name}`");
+    }
     match call.operation {
         Operation::Signal if call.kernel.is_some() => "signal update".into(),
         Operation::Kernel => "`launch`".into(),

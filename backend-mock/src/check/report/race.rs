@@ -2,7 +2,7 @@
 
 use shmem_api::Operation as O;
 
-use super::{Finding, ReportKind, kernels, name_of};
+use super::{Finding, ReportKind, bound_name, kernels, name_of};
 use crate::check::model::World;
 use crate::check::model::shadow::{Access, Conflict, Mode};
 
@@ -35,7 +35,7 @@ impl World {
                 Mode::AtomicWrite(_) | Mode::DeviceAtomic(_) => "updates atomically",
             };
             let text = match access.call.operation {
-                O::Kernel => format!("{verb}{suffix}"),
+                O::Kernel if bound_name(access.call).is_none() => format!("{verb}{suffix}"),
                 _ => format!("{} {verb}{suffix}", name_of(access.call)),
             };
             let thread = (same_block == Some(true) && self.has_siblings(access.call))
@@ -67,6 +67,9 @@ impl World {
             );
             finding
                 .note("help", "put `__syncthreads` between the two, or within a warp `__syncwarp`");
+        } else if same_block.is_some() && now.call.site.bound().is_some() {
+            finding.note("note", "the programs of a launch are not ordered with each other");
+            finding.note("help", "use two launches, a signal, or atomics that release and acquire");
         } else if same_block.is_some() {
             finding.note("note", "the blocks of a launch are not ordered with each other");
             finding.note("help", "use two launches, or a signal and `Grid::cooperative`");
@@ -79,7 +82,9 @@ impl World {
             if !was_issued && [earlier, now].iter().any(|access| self.has_siblings(access.call)) {
                 finding.note("note", "a signal, fence, quiet or wait counts for another thread of its block only across a `__syncthreads`");
             }
-            if earlier.point.landing.is_none() {
+            if earlier.point.landing.is_none() && now.call.site.bound().is_some() {
+                finding.note("note", "a flag of your own needs an atomic that releases and one that acquires, between PEs with `scope=\"sys\"`");
+            } else if earlier.point.landing.is_none() {
                 finding.note("note", "a volatile flag needs a fence before its store and one after its load, each of which reaches the other thread; a vendor's signal needs the first");
             }
         }
@@ -143,9 +148,16 @@ impl World {
 }
 
 fn explain_one_pe(finding: &mut Finding, one: &Access, other: &Access) {
+    if let Some(advice) = [one, other].iter().find_map(|it| it.call.site.bound()?.advice.as_ref()) {
+        return finding.note("help", advice);
+    }
+    if one.call.thread != other.call.thread {
+        finding.note("note", "no join, lock or channel orders these two threads' calls");
+    }
     let (queued, host) = match (one.call.stream, other.call.stream) {
         (Some(_), None) => (one, other),
         (None, Some(_)) => (other, one),
+        (None, None) => return,
         _ => {
             finding.note("note", "the streams of a PE are not ordered with each other");
             let lands = [one, other].iter().any(|access| access.point.landing.is_some());
@@ -178,7 +190,10 @@ fn explain_two_pes(finding: &mut Finding, one: &Access, other: &Access) {
             "no signal, barrier or collective orders these accesses of PE {first} and PE {second}"
         ),
     );
-    if [one, other].iter().any(|access| access.call.stream.is_some()) {
+    if [one, other]
+        .iter()
+        .any(|access| access.call.stream.is_some() && access.call.site.bound().is_none())
+    {
         finding.note("note", "a host collective waits for no stream, and a stream's collective or wait holds no host, without a `synchronize`");
     }
     let is_signalled = |access: &Access| matches!(access.call.operation, O::PutSignal | O::Signal);

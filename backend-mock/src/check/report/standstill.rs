@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use shmem_api::Operation;
-use shmem_api::internal::is_internal;
 
 use super::{Finding, ReportKind, name_of, name_pes};
 use crate::check::model::hosts::Want;
@@ -69,10 +68,12 @@ impl World {
             let mut label = |text: &str| self.label_call(&mut finding, host, text);
             match (want, call.stream) {
                 (Want::Signals(waiting, _), _) => self.label_wait(&mut finding, host, waiting),
-                (Want::Event(_), Some(id)) => label(&format!("waits for stream {}", number(id))),
+                (Want::Event(_), Some(id)) | (&Want::Idle(id, _), _) => {
+                    label(&format!("waits for stream {}", number(id)))
+                }
                 (Want::Event(_), None) => label("waits for an event"),
                 (&Want::Drained(id, _), _) => {
-                    let returned = if is_internal(call.site) { "has returned, and " } else { "" };
+                    let returned = if call.site.is_internal() { "has returned, and " } else { "" };
                     label(&format!("{returned}waits for stream {} to drain", number(id)));
                 }
                 (Want::Exchange, _) if call.operation == Operation::Finish => {

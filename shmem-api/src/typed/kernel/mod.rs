@@ -176,9 +176,9 @@ impl fmt::Debug for Module {
 /// A kernel that [`PeStream::launch`] can run, from [`Module::kernel`].
 #[derive(Clone)]
 pub struct Kernel {
-    world: Arc<World>,
-    kernel: Arc<dyn backend::Kernel>,
-    name: Arc<str>,
+    pub(crate) world: Arc<World>,
+    pub(crate) kernel: Arc<dyn backend::Kernel>,
+    pub(crate) name: Arc<str>,
 }
 
 impl Kernel {
