@@ -4,7 +4,7 @@ Importing this package needs no GPU, and imports neither PyTorch nor Triton. It 
 backend of `torch.distributed`.
 """
 
-from . import _registration
+from . import _registration, mock
 from ._collectives import (
     all_gather,
     all_reduce,
@@ -66,6 +66,7 @@ __all__ = [
     "get",
     "heap_bases",
     "init",
+    "mock",
     "n_pes",
     "node",
     "peer_tensor",

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 from . import _native, _world
-from ._native import Array, HostRegistration, World
+from ._native import Array, HostRegistration, ShmemError, World
 from ._refusal import as_int64, taking_part_if_refused
+from ._simulated import here
 from ._tensors import Tensor, describe, dtype_name, require_torch, storage_address, untraced
 from ._threads import host_collective
 
@@ -40,6 +41,8 @@ def zeros(shape: int | Sequence[int], dtype: torch.dtype | None = None) -> torch
 def zeros_array(shape: int | Sequence[int], dtype: str = "float32") -> Array:
     """Like `zeros`, for any DLPack consumer: `numpy.from_dlpack(zeros_array(8, "int32"))`."""
     world = _world.outside_capture("zeros_array")
+    if here.pe is not None:
+        raise ShmemError("the checker sees only what PyTorch and Triton do with memory; use zeros")
     with taking_part_if_refused(_refuse_allocation, world):
         if not isinstance(dtype, str):
             raise TypeError(f'dtype must be a name such as "float32", not {dtype!r}')

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from . import _compiler_hook, _hip, _native, _teams, _tensors, _threads, _world
 from ._native import ShmemError, World
+from ._simulated import here
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -41,6 +42,9 @@ def init(
         raise ShmemError("anyshmem is running already; call init once in each process")
     if group is None:
         raise ValueError("group is None; call torch.distributed.init_process_group before init")
+    if here.pe is not None:
+        place = (rank, n_pes) if group is _NO_GROUP else _place_in(group)[:2]
+        return here.pe.init(*place)
     if group is not _NO_GROUP and (unique_id, rank, n_pes) == (None, None, None):
         world = join_gathered(*_place_in(group), watchdog)
     elif group is _NO_GROUP and unique_id is not None and rank is not None and n_pes is not None:
@@ -58,7 +62,7 @@ def init(
 
 def adopt(world: World) -> None:
     _world.replace(world)
-    _teams.make_built_in()
+    _teams.registry().make_built_in()
     # Handlers run last to first, so this one comes before those of what was imported earlier.
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)
@@ -72,6 +76,8 @@ def adopt(world: World) -> None:
 
 def unique_id() -> bytes:
     """Names a new world, for `init`. Make it on rank 0's host, and live until all have joined."""
+    if here.pe is not None:
+        return b"the checker"
     _prepare_vendor(is_one_host=False)
     return _native.unique_id()
 
@@ -83,6 +89,8 @@ def finalize() -> None:
     Symmetric tensors that are still alive stay readable and writable.
     """
     world = _world.outside_capture("finalize")
+    if here.pe is not None:
+        return here.pe.finalize()
     daemons = _threads.daemons_in_calls()
     _world.replace(None)
     world.finish(daemons)

@@ -7,12 +7,14 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 from numbers import Real
 from typing import Any
 
 from . import _native, _world
 from ._native import World
 from ._refusal import as_int64, taking_part_if_refused
+from ._simulated import here
 from ._threads import host_collective
 
 
@@ -117,34 +119,45 @@ def _seconds(timeout: object) -> float:
     return float(timeout)
 
 
-# Made at the start, so that torch.compile can read them.
-_built_in: list[Team] = []
+class Registry:
+    """A PE's teams."""
 
-_made: Counter[tuple[int, ...]] = Counter()
-_alive: weakref.WeakValueDictionary[tuple[tuple[int, ...], int], Team] = (
-    weakref.WeakValueDictionary()
-)
+    def __init__(self) -> None:
+        # Made at the start, so that torch.compile can read them.
+        self.built_in: list[Team] = []
+        self.made: Counter[tuple[int, ...]] = Counter()
+        self.alive: weakref.WeakValueDictionary[tuple[tuple[int, ...], int], Team] = (
+            weakref.WeakValueDictionary()
+        )
+
+    def make_built_in(self) -> None:
+        self.made.clear()
+        self.alive.clear()
+        self.built_in[:] = [_team(number) for number in range(3)]
 
 
-def make_built_in() -> None:
-    _made.clear()
-    _alive.clear()
-    _built_in[:] = [_team(number) for number in range(3)]
+_of_process = Registry()
+
+
+def registry() -> Registry:
+    return _of_process if _world.current is not None or here.pe is None else here.pe.teams
 
 
 def _get_built_in(number: int) -> Team:
     _world.running()
-    return _built_in[number]
+    return registry().built_in[number]
 
 
 def _team(number: int) -> Team:
-    owner = _world.running()
+    owner, teams = _world.running(), registry()
     members = tuple(_native.team_members(owner, number))
-    team = Team(members, members.index(owner.rank), number, owner, _made[members])
-    _alive[members, team._serial] = team
-    _made[members] += 1
+    team = Team(members, members.index(owner.rank), number, owner, teams.made[members])
+    teams.alive[members, team._serial] = team
+    teams.made[members] += 1
+    # Under the checker, another PE's thread may collect it while this PE is in a call.
+    drop = partial(_drop, owner) if here.pe is None else here.pe.dropped_teams.append
     # An exit handler of the program's may still use the team.
-    weakref.finalize(team, _drop, owner, number).atexit = False  # type: ignore[misc]
+    weakref.finalize(team, drop, number).atexit = False  # type: ignore[misc]
     return team
 
 
@@ -155,7 +168,7 @@ def _drop(owner: World, number: int) -> None:
 
 def _find_team(members: tuple[int, ...], rank: int, serial: int) -> Team:
     """A checkpoint or a data loader's worker must load a model even where its team cannot be used."""
-    return _alive.get((members, serial)) or Team(members, rank, -1, None, serial)
+    return registry().alive.get((members, serial)) or Team(members, rank, -1, None, serial)
 
 
 def number_of(team: Team | None) -> int:
@@ -167,7 +180,7 @@ def number_of(team: Team | None) -> int:
         raise ValueError(
             f"this team of PEs {team.members} was unpickled where it did not exist; make it anew"
         )
-    if team._owner is not _world.current:
+    if team._owner is not (_world.current or _world.find()):
         raise ValueError("this team's world has been finalized; get the team from the running one")
     return team._number
 

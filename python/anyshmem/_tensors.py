@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from . import _native
+from ._simulated import here
 
 if TYPE_CHECKING:
     import torch
@@ -88,6 +89,8 @@ def describe_all(
 
 def raw_stream(stream: torch.cuda.Stream | None, device: str) -> int:
     torch = sys.modules.get("torch")
+    if device == "cpu" and here.pe is not None:
+        return here.pe.number_of(stream)
     if stream is None:
         if device == "cpu" or torch is None or not torch.cuda.is_initialized():
             return 0
@@ -112,13 +115,15 @@ def describe(
         return _describe_array(tensor, raw, is_source)
 
     if type(tensor) is torch.Tensor:
-        return _describe_tensor(tensor, stream)
+        return _describe_tensor(tensor, stream, raw)
     # A subclass can answer anything about its shape and its memory.
     with torch._C.DisableTorchFunctionSubclass():
-        return _describe_tensor(tensor, stream)
+        return _describe_tensor(tensor, stream, raw)
 
 
-def _describe_tensor(tensor: torch.Tensor, stream: torch.cuda.Stream | None) -> _Description:
+def _describe_tensor(
+    tensor: torch.Tensor, stream: torch.cuda.Stream | None, raw: int
+) -> _Description:
     torch = sys.modules["torch"]
     dtype, width, device = _names(tensor.dtype, tensor.device)
     if flaw := _flaw(tensor):
@@ -136,6 +141,8 @@ def _describe_tensor(tensor: torch.Tensor, stream: torch.cuda.Stream | None) -> 
         tensor.record_stream(stream)
     # PyTorch's allocator reuses GPU memory in stream order, and so needs no owner to hold it.
     owner = None if tensor.is_cuda else storage
+    if owner is not None and here.pe is not None:
+        here.pe.lend(tensor, raw)
     return storage.data_ptr() + start if size else 0, shape, dtype, width, device, None, owner
 
 
@@ -199,6 +206,10 @@ def _consumer(array: Tensor, raw: int) -> dict[str, int]:
 def _describe_array(array: Any, raw: int, is_source: bool) -> _Description:
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"expected a tensor or a DLPack array, not {type(array).__name__}")
+    if here.pe is not None and not isinstance(array, _native.Array):
+        raise TypeError(
+            f"the checker cannot see what is done with a {type(array).__name__}; pass a torch.Tensor"
+        )
     consumer = _consumer(array, raw) if hasattr(array, "__dlpack_device__") else {}
     try:
         capsule = array.__dlpack__(**consumer, max_version=(1, 0))

@@ -11,6 +11,7 @@ from types import FrameType
 from typing import ParamSpec, TypeVar
 
 from . import _native, _world
+from ._simulated import here
 from ._tensors import untraced
 
 _Arguments = ParamSpec("_Arguments")
@@ -22,9 +23,16 @@ def host_collective(call: Callable[_Arguments, _Result]) -> Callable[_Arguments,
 
     @functools.wraps(call)
     def marked(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
-        return untraced(_native.host_collective, call.__name__, lambda: call(*arguments, **options))
+        return untraced(_claimed, call.__name__, lambda: call(*arguments, **options))
 
     return marked
+
+
+def _claimed(name: str, call: Callable[[], _Result]) -> _Result:
+    if here.pe is None:
+        return _native.host_collective(0, name, call)
+    with here.pe.in_host_collective(name):
+        return _native.host_collective(id(here.pe), name, call)
 
 
 def collide(team: int | None, *callers: tuple[int, str]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from ._native import ShmemError, World
+from ._simulated import here
 from ._tensors import is_capturing
 
 current: World | None = None
@@ -21,17 +22,28 @@ _NOT_STARTED = "anyshmem is not running in this process; call anyshmem.init() fi
 def replace(world: World | None) -> None:
     global current, _identity
     current = world
-    _identity = world and (world.rank, world.n_pes, world.backend, world.device)
+    _identity = world and _identify(world)
+
+
+def _identify(world: World) -> tuple[int, int, str, str]:
+    return world.rank, world.n_pes, world.backend, world.device
 
 
 # A forked child, such as a data loader's worker, is not the PE and must not finalize it.
 os.register_at_fork(after_in_child=lambda: replace(None))
 
 
-def running() -> World:
-    if current is None:
-        raise ShmemError(_NOT_STARTED)
+def find() -> World | None:
+    """This process's, or under the checker this thread's."""
+    if current is None and here.pe is not None:
+        return here.pe.world
     return current
+
+
+def running() -> World:
+    if (world := current or find()) is None:
+        raise ShmemError(_NOT_STARTED)
+    return world
 
 
 def outside_capture(call: str) -> World:
@@ -42,9 +54,7 @@ def outside_capture(call: str) -> World:
 
 
 def _known() -> tuple[int, int, str, str]:
-    if _identity is None:
-        raise ShmemError(_NOT_STARTED)
-    return _identity
+    return _identify(running()) if _identity is None else _identity
 
 
 def rank() -> int:
@@ -58,7 +68,7 @@ def n_pes() -> int:
 
 
 def backend_name() -> str:
-    """`"nvshmem"`, `"rocshmem"` or `"mock"`."""
+    """`"nvshmem"`, `"rocshmem"`, `"mock"`, or under the checker `"check"`."""
     return _known()[2]
 
 

@@ -10,8 +10,9 @@ use pyo3::types::PyString;
 use crate::hooks::{Hooks, run};
 use crate::streams::{ThreadId, this_thread};
 
-/// A team's number, or `None` for allocations and splits, which have an order of their own.
-type Order = Option<usize>;
+/// Something that tells a process's PEs apart. Then a team's number, or `None` for allocations and splits,
+/// which have an order of their own.
+type Order = (usize, Option<usize>);
 
 /// With the call's name. It is locked only under the GIL, and so never waited for.
 static CALLERS: Mutex<Vec<(Order, ThreadId, Py<PyString>)>> = Mutex::new(Vec::new());
@@ -29,7 +30,7 @@ impl Claim {
         };
         let first = (*thread, call.clone_ref(py));
         drop(callers);
-        run(py, &Hooks::get(py)?.collide, (team, first, (this_thread(), name))).map(|_| None)
+        run(py, &Hooks::get(py)?.collide, (team.1, first, (this_thread(), name))).map(|_| None)
     }
 }
 
@@ -42,9 +43,10 @@ impl Drop for Claim {
 /// Makes a call that allocates, frees or splits.
 #[pyfunction]
 pub fn host_collective<'py>(
+    pe: usize,
     name: &Bound<'py, PyString>,
     call: Py<PyAny>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let _claim = Claim::new(None, name)?;
+    let _claim = Claim::new((pe, None), name)?;
     run(name.py(), &call, ())
 }

@@ -50,7 +50,7 @@ pub fn collective<'py>(
     let operation = (all.into_iter().find(|operation| operation.name() == text))
         .ok_or_else(|| PyValueError::new_err(format!("there is no collective called {text:?}")))?;
 
-    let _claim = Claim::new(Some(team), name)?;
+    let _claim = Claim::new((std::ptr::from_ref(world).addr(), Some(team)), name)?;
     let mut request = Request { py, world, torch: Torch::get(py), operation, team, raw: 0 };
     request.raw = request.raw_stream(stream).or_else(|error| {
         request.raw = request.raw_stream(py.None().bind(py))?;
@@ -135,7 +135,7 @@ impl Request<'_, '_> {
             (Device::Cuda(ordinal) | Device::Hip(ordinal), Some(torch)) => {
                 torch.raw_stream(stream, ordinal)?
             }
-            (Device::Cpu, _) if stream.is_none() => Some(0),
+            (Device::Cpu, _) if stream.is_none() && self.world.0.checked.is_none() => Some(0),
             _ => None,
         };
         match plain {
@@ -156,7 +156,9 @@ impl Request<'_, '_> {
     ) -> PyResult<()> {
         let Self { py, operation, .. } = *self;
         let device = self.world.0.backend.device();
-        let reader = self.torch.map(|torch| torch.reader(py)).transpose()?.flatten();
+        // The checker hears of a tensor when the package describes it.
+        let torch = self.torch.filter(|_| self.world.0.checked.is_none());
+        let reader = torch.map(|torch| torch.reader(py)).transpose()?.flatten();
         for ((tensor, parameter), operand) in tensors.iter_borrowed().zip(parameters).zip(operands)
         {
             let Parameter { name, is_written, is_optional } = parameter;

@@ -5,6 +5,7 @@ mod atomics;
 mod call;
 mod callers;
 mod capsule;
+mod checker;
 mod collectives;
 mod direct;
 mod dtype;
@@ -20,6 +21,7 @@ mod moves;
 mod norm;
 mod one_sided;
 mod operand;
+mod programs;
 mod reduction;
 mod start;
 mod storage;
@@ -38,6 +40,7 @@ mod _native {
         atomics::{atomic, fetch_atomic},
         callers::host_collective,
         capsule::describe,
+        checker::{Event, Line, Run, Session, await_stream, catch_up, note_operator},
         collectives::collective,
         errors::ShmemError,
         experts::Exchange,
@@ -49,6 +52,7 @@ mod _native {
         },
         messages::send_recv,
         one_sided::{fence, get, put, put_signal, quiet, send_signal, wait_until},
+        programs::{Program, launch_interpreted},
         start::{join, launch, unique_id},
         teams::{
             destroy_team, drop_team, set_team_timeout, split_2d, split_by_colour, split_strided,

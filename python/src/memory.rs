@@ -1,6 +1,7 @@
 //! Symmetric allocations, which DLPack consumers own, and registered host memory.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
@@ -82,6 +83,11 @@ impl Heaps {
         let bases = (0..backend.n_pes()).map(|pe| backend.heap().base(pe));
         let mapped = bases.clone().flatten().collect();
         Self { bases: bases.map(Option::unwrap_or_default).collect(), mapped, extent: 0.into() }
+    }
+
+    /// Each mapped heap, as far as it has been used.
+    pub fn in_use(&self) -> impl Iterator<Item = Range<usize>> {
+        self.mapped.iter().map(|&base| base..base + self.extent.load(Relaxed))
     }
 
     fn contain(&self, address: usize) -> bool {

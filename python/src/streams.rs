@@ -2,7 +2,7 @@
 
 use std::collections::btree_map::{BTreeMap, Entry};
 
-use anyshmem::{Event, Pe, PeStream, Result};
+use anyshmem::{Device, Event, Pe, PeStream, Result};
 
 /// What Python's `threading.get_ident` gives.
 pub type ThreadId = libc::pthread_t;
@@ -17,7 +17,7 @@ const NOBODY: ThreadId = 0;
 
 #[derive(Default)]
 pub struct Streams {
-    /// On a GPU, by their raw handles, with the thread that used each last.
+    /// On a GPU by their raw handles, and under the checker by number, with the thread that used each last.
     adopted: BTreeMap<usize, (PeStream, ThreadId)>,
     /// On the CPU each call has one to itself, so that one thread's wait holds up no other.
     idle: Vec<PeStream>,
@@ -30,11 +30,16 @@ impl Streams {
     pub fn adopt(&mut self, pe: &Pe, raw: usize) -> Result<&PeStream> {
         let (stream, user) = match self.adopted.entry(raw) {
             Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) if pe.device() == Device::Cpu => new.insert((pe.stream()?, NOBODY)),
             // SAFETY: it is the default stream or PyTorch's, on this device, and PyTorch destroys none.
             Entry::Vacant(new) => new.insert((unsafe { pe.adopt_stream(raw as _) }?, NOBODY)),
         };
         *user = this_thread();
         Ok(stream)
+    }
+
+    pub fn synchronize_all(&self) -> Result<()> {
+        self.adopted.values().try_for_each(|(stream, _)| stream.synchronize())
     }
 
     pub fn disown(&mut self, raw: usize) {

@@ -7,11 +7,13 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 
 use anyshmem::dynamic::{Membership, backend_of, finish_or_abandon, second_handle};
+use anyshmem::mock::binding::Queue;
 use anyshmem::platform::Launch;
 use anyshmem::{AnyShmem, Device, Error, Operation, Pe, PeStream, Result, Shmem, Support};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use pyo3::prelude::*;
 
+use crate::checker::{Checked, Line};
 use crate::errors::exception;
 use crate::interrupts::{check_no_call_is_held_up, interruptibly, run_here};
 use crate::memory::{Allocations, Heaps};
@@ -35,6 +37,8 @@ pub struct Shared {
     /// Whether the program has been told of the world's end, and so decides what happens next.
     pub is_reported: AtomicBool,
     pub heaps: Heaps,
+    /// Then calls are queued as on a GPU, and wait on the caller's own thread.
+    pub checked: Option<Checked>,
     /// For host collectives. It is locked before `state`.
     pe: Mutex<Option<Pe>>,
     state: Mutex<Option<(Local, Streams)>>,
@@ -48,6 +52,12 @@ impl Shared {
 
     pub fn local(&self) -> Result<MappedMutexGuard<'_, Local>> {
         self.state().map(|state| MappedMutexGuard::map(state, |state| &mut state.0))
+    }
+
+    /// A checked stream, on which a thread can wait without holding up the others.
+    pub fn queue(&self, raw: usize) -> Result<Queue> {
+        let (local, streams) = &mut *self.state()?;
+        Queue::of(streams.adopt(&local.pe, raw)?).ok_or_else(not_checked)
     }
 
     fn pe(&self) -> Result<MappedMutexGuard<'_, Pe>> {
@@ -82,6 +92,10 @@ impl Shared {
     pub fn finish(&self, daemons: &[ThreadId]) -> Result<()> {
         let pe = self.pe.lock().take().ok_or(Error::Finished)?;
         let (_local, streams) = self.state.lock().take().ok_or(Error::Finished)?;
+        if self.checked.is_some() {
+            // As on a GPU, the finish waits for the device.
+            streams.synchronize_all()?;
+        }
         let finished = streams.are_stuck(daemons).and_then(|is_stuck| {
             finish_or_abandon(pe, is_stuck)?;
             if is_stuck {
@@ -113,11 +127,25 @@ impl Shared {
     }
 }
 
+fn not_checked() -> Error {
+    Error::other("this needs the checker")
+}
+
 #[pyclass(frozen, module = "anyshmem._native")]
 pub struct World(pub Arc<Shared>);
 
 impl World {
     pub fn new(pe: Pe, launch: Option<Launch>, has_watchdog: bool) -> Result<Self> {
+        let world = Self::assemble(pe, launch, None)?;
+        watchdog::start(world.0.clone(), has_watchdog)?;
+        Ok(world)
+    }
+
+    pub fn checked(pe: Pe, checked: Checked) -> Result<Self> {
+        Self::assemble(pe, None, Some(checked))
+    }
+
+    fn assemble(pe: Pe, launch: Option<Launch>, checked: Option<Checked>) -> Result<Self> {
         let backend = backend_of(&pe);
         let device = match pe.device() {
             Device::Cuda(ordinal) | Device::Hip(ordinal) => format!("cuda:{ordinal}"),
@@ -126,7 +154,8 @@ impl World {
         let (allocations, teams) = (Allocations::new(&pe)?, Teams::new(&pe));
         // SAFETY: only `Shared::pe` makes collective calls, and a finish first takes the state away.
         let local = Local { pe: unsafe { second_handle(&pe) }, allocations, teams };
-        let shared = Arc::new(Shared {
+        Ok(Self(Arc::new(Shared {
+            checked,
             heaps: Heaps::new(&*backend),
             backend,
             device,
@@ -135,9 +164,18 @@ impl World {
             state: Mutex::new(Some((local, Streams::default()))),
             membership: Mutex::new(launch.as_ref().map(Launch::enter)),
             launch,
-        });
-        watchdog::start(shared.clone(), has_watchdog)?;
-        Ok(Self(shared))
+        })))
+    }
+
+    /// Makes a call under the checker, at `line` or else at the program's own.
+    pub fn call_checked<T: Send>(
+        &self,
+        py: Python<'_>,
+        line: Option<&Line>,
+        call: impl FnOnce() -> Result<T> + Send,
+    ) -> PyResult<T> {
+        let checked = self.0.checked.as_ref().ok_or_else(|| exception(not_checked()))?;
+        checked.call(py, line, call, |error| self.0.report(error))
     }
 
     /// Makes a call that waits for no peer.
@@ -174,24 +212,30 @@ impl World {
         py: Python<'_>,
         call: impl FnOnce(&Shared) -> Result<T> + Send + 'static,
     ) -> PyResult<T> {
+        if self.0.checked.is_some() {
+            return self.call_checked(py, None, || call(&self.0));
+        }
         check_no_call_is_held_up()?;
         let shared = self.0.clone();
         interruptibly(py, move || call(&shared).map_err(|error| shared.report(error)))
             .inspect_err(|cause| py.detach(|| self.0.interrupt(cause)))?
     }
 
-    /// Queues work on the GPU's stream `raw`. On the CPU it runs the work to its end.
+    /// Queues work on the GPU's stream `raw`. On the CPU, but for the checker, it runs the work to its end.
     pub fn submit(
         &self,
         py: Python<'_>,
         raw: usize,
         queue: impl FnOnce(&Local, &PeStream) -> Result<()> + Send,
     ) -> PyResult<()> {
-        if self.0.backend.device() != Device::Cpu {
+        if self.0.backend.device() != Device::Cpu || self.0.checked.is_some() {
             let queued = || {
                 let (local, streams) = &mut *self.0.state()?;
                 queue(local, streams.adopt(&local.pe, raw)?)
             };
+            if self.0.checked.is_some() {
+                return self.call_checked(py, None, queued);
+            }
             return py.detach(|| queued().map_err(|error| self.0.report(error)));
         }
         let mut queued = Ok(());
@@ -251,6 +295,10 @@ impl World {
     }
 
     fn synchronize(&self, py: Python<'_>, raw: usize) -> PyResult<()> {
+        if self.0.checked.is_some() {
+            self.submit(py, raw, |_, stream| stream.quiet())?;
+            return self.call_checked(py, None, || self.0.queue(raw)?.synchronize());
+        }
         if self.0.backend.device() == Device::Cpu {
             return self.check(py);
         }

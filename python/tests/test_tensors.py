@@ -50,10 +50,9 @@ def test_compiled_calls_and_cuda_graphs(gpu_jobs, n_pes):
     )
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("n_pes", [2, 3])
-def test_triton_kernels(gpu_jobs, n_pes):
-    gpu_jobs.check_in_job(n_pes, "test_triton_kernels.py")
+def test_triton_kernels(jobs, n_pes):
+    jobs.check_in_job(n_pes, "test_triton_kernels.py")
 
 
 def test_an_unmapped_peer_and_tensors_that_outlive_the_world(jobs):

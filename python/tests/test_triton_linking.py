@@ -1,7 +1,6 @@
 """Compiles and links the kernels with no GPU. It needs Triton and NVSHMEM's wheel."""
 
 import re
-from pathlib import Path
 
 import anyshmem.triton as shmem
 import pytest
@@ -18,7 +17,6 @@ PTX = {
     "barrier": r"bar(rier)?(\.cta)?\.sync",
     "fence": r"membar\.sys|fence\.(sc|acq_rel)\.sys",
     "signal": r"st\.volatile|(atom|red)\.[\w.]*add",
-    "poll": r"ld\.volatile",
 }
 
 
@@ -38,21 +36,25 @@ def test_every_call_links_with_nvshmem():
     compiled = build(kernels.exchange, EXCHANGE, HOPPER)
     # The backend initialises only a module that has this variable.
     assert b"nvshmemi_device_state_d" in compiled.asm["cubin"]
+    # And it tells a module of its PE through this one.
+    assert re.search(r"\.visible \.const .* anyshmem_context\[", compiled.asm["ptx"])
     assert not re.search(r"\.extern \.func .*shmem", compiled.asm["ptx"])
     # The time to compile follows this size. With every transport of NVSHMEM 3.9.1 it is 2.5 MB.
     assert len(compiled.asm["ptx"]) < 600_000
 
 
 def test_a_lazy_link_gives_what_a_whole_one_gives():
-    shim, rounds = Path(_library.__file__).with_name("nvshmem.ll"), []
+    shims, rounds = _library._shims("nvshmem"), []
 
     def link(path):
-        rounds.append(_library._link(shim, path))
+        rounds.append(_library._link(shims, path))
         return rounds[-1]
 
     bitcode = _library._native.device_bitcode("sm_90")
     lazy = _bitcode.link_lazily(bitcode.read_bytes(), link)
-    assert len(rounds[0]) < len(lazy) / 10, "the first round must have had stubs"
+    assert rounds[0].count("nvshmemi") < lazy.count("nvshmemi") / 10, (
+        "the first round must have had stubs"
+    )
     is_same = lazy == link(str(bitcode))  # pytest would take minutes to show a difference
     assert is_same
 
@@ -72,8 +74,20 @@ def test_an_ordering_call_fences_for_the_whole_block(call):
     assert re.match("store barrier .*fence .*barrier", order_in(call))
 
 
-def test_a_wait_fences_before_the_block_goes_on():
-    assert re.search("poll fence barrier $", order_in("wait_until"))
+def test_a_wait_acquires_and_flushes_the_network_before_the_block_goes_on():
+    code = re.sub(r"//.*|\.loc.*|\$L__tmp.*", "", after_a_store("wait_until", HOPPER).asm["ptx"])
+    met = re.search(r"ld\.acquire\.sys.*\s+setp\.eq.*\s+@%p\d+ bra\s+(\S+);", code)[1]
+    flush, onwards = re.search(
+        rf"{re.escape(met)}:(.*?)bra\.uni\s+(\S+);", code, re.DOTALL
+    ).groups()
+    assert "update_mem" in flush or "enforce_consistency" in flush
+    assert re.search(rf"{re.escape(onwards)}:\s+bar(rier)?(\.cta)?\.sync", code)
+
+
+@pytest.mark.parametrize("call", ["wait_until", "sync", "barrier"])
+def test_a_wait_has_a_deadline_and_uses_no_shared_memory(call):
+    compiled = after_a_store(call, HOPPER)
+    assert "%globaltimer" in compiled.asm["ptx"] and "ld.shared" not in compiled.asm["ptx"]
 
 
 @shmem.jit
@@ -115,18 +129,3 @@ def test_an_add_needs_atomics_or_a_network(tmp_path, call):
 def test_a_world_knows_whether_it_has_atomics(jobs):
     program = "import anyshmem; anyshmem.init(); assert anyshmem._world.running().has_atomics"
     assert jobs.run(2, program)[0] == 0
-
-
-def test_the_mock_refuses_a_launch(mock_jobs):
-    program = """
-        import anyshmem, anyshmem.triton
-        anyshmem.init()
-
-        @anyshmem.triton.jit
-        def kernel():
-            pass
-
-        kernel[(1,)]()
-    """
-    status, output = mock_jobs.run(1, program)
-    assert status == 1 and "Triton kernels need a GPU" in output

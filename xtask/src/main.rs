@@ -6,6 +6,7 @@ mod amd;
 mod api;
 mod audit;
 mod bindings;
+mod clang;
 #[cfg(test)]
 mod layers;
 mod nvidia;
@@ -13,6 +14,7 @@ mod openshmem;
 mod output;
 mod packages;
 mod programs;
+mod triton;
 
 // The backends' own compilers. Depending on those crates would keep this one from regenerating their
 // bindings whenever they are stale. They come through links, so that this crate can be packaged.
@@ -53,6 +55,12 @@ enum Chore {
     },
     /// Look up every bound function in the vendors' real libraries. Needs pip and micromamba.
     Symbols,
+    /// Generate the part of the device header that Triton kernels link. Needs micromamba.
+    Triton {
+        /// Fail if a committed file differs, and write nothing.
+        #[arg(long)]
+        check: bool,
+    },
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -73,6 +81,7 @@ fn main() -> Result<()> {
         Chore::Kernels { vendor: None, check } => {
             amd::kernels().and_then(|()| nvidia::kernels(check))
         }
+        Chore::Triton { check } => triton::guards(check),
         Chore::Symbols => amd::symbols().and_then(|()| nvidia::symbols()),
     }
 }

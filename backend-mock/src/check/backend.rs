@@ -234,6 +234,11 @@ unsafe impl SymmetricAlloc for CheckShmem {
         true
     }
 
+    /// An export keeps the engine, and so the heaps.
+    fn outlive_finish(&self) -> bool {
+        self.engine.lock().options.is_bound
+    }
+
     fn base(&self, pe: usize) -> Option<usize> {
         self.engine.base(self.rank, pe)
     }

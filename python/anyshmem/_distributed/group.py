@@ -21,6 +21,7 @@ from torch._C._distributed_c10d import _allow_inflight_collective_as_graph_input
 from .. import _collectives as plain
 from .. import _eager, _world
 from .._native import ShmemError
+from .._simulated import here
 from .._teams import Team, number_of, world
 from . import patches, start
 from .arguments import OPERATORS
@@ -28,7 +29,7 @@ from .call import Call
 from .collectives import Collectives
 from .host_queue import HostQueue
 from .pairs import Pairs
-from .queue import DONE, Queue
+from .queue import DONE, new_queue
 from .teams import LONGEST_TIMEOUT, LazyTeam, Member, TeamMaker, is_timeout_set
 from .terms import Terms, terms_of
 from .untraced import untraced_methods
@@ -54,8 +55,11 @@ def create(options: Any) -> Group:
         maker = TeamMaker(options.store, options.group_rank)
     elif (maker := _makers.get(default)) is None:
         maker = _makers[default] = TeamMaker(default.get_group_store(), default.rank())
-    pes = start.find_pes(options.store, options.group_rank, len(ranks), timeout)
     patches.install()
+    if here.pe is not None:
+        members = list(map(Member, ranks, ranks))
+        return Group(maker, options.store, members, timeout, options.group_id)
+    pes = start.find_pes(options.store, options.group_rank, len(ranks), timeout)
     # After the world's own handler, so that it runs before.
     atexit.unregister(_end_calls)
     atexit.register(_end_calls)
@@ -97,10 +101,16 @@ class Group(dist.ProcessGroup):
         self._device = torch.device(_world.device())
         self._is_on_cpu = self._device.type == "cpu"
         self._collectives = Collectives(self._team, self._device)
-        self._queue = Queue(self._team, self._device, HostQueue())
+        self._queue = new_queue(self._team, self._device, HostQueue())
         self._pairs = Pairs(maker, self._team, self._device)
         self._coalesced: list[Work] | None = None
-        _groups.add(self)
+        if here.pe is None:
+            _groups.add(self)
+        else:
+            # A simulated PE cannot wait for the others in a store.
+            self._team.make()
+            self._team.check_open()
+            self._pairs.uses_groups_team = True
 
     # The commonest calls skip everything that their arguments do not need.
 

@@ -14,10 +14,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import _messages, _world
+from .._simulated import here
 from .arguments import admit, check_rank, only
 from .call import Call
 from .host_queue import HostQueue
-from .queue import Queue
+from .queue import Queue, new_queue
 from .teams import LazyTeam, TeamMaker
 from .work import JointWork, Work
 
@@ -40,6 +41,7 @@ class _Message(NamedTuple):
 class Pairs:
     def __init__(self, maker: TeamMaker, group: LazyTeam, device: torch.device) -> None:
         self._maker, self._group, self._device = maker, group, device
+        self._runs_on_host = device.type == "cpu" and here.pe is None
         # The other members take no part, so unless all have made the group's team a pair needs one.
         self.uses_groups_team = group.size <= 2
         self._teams: dict[int, LazyTeam] = {}
@@ -54,7 +56,7 @@ class Pairs:
         check_rank("dst" if is_send else "src", peer, self._group.size)
         tensor = admit("tensor", only("tensors", tensors), self._device, is_written=not is_send)
         # NCCL ignores tags, but a program for Gloo may count on them.
-        message = _Message(_Route(peer, is_send), tensor, tag if self._device.type == "cpu" else 0)
+        message = _Message(_Route(peer, is_send), tensor, tag if self._runs_on_host else 0)
         frame = _batching_frame()
         if frame is not self._batch_frame:
             # An error may have cut the last batch short.
@@ -111,7 +113,7 @@ class Pairs:
 
         call = Call([each.tensor for each in received], [each.tensor for each in sent], run)
         work = self._queue((sent or received)[0].route, team).submit(call, is_async=True)
-        if self._device.type == "cpu":
+        if self._runs_on_host:
             self._latest.update(dict.fromkeys(routes, work))
         return work
 
@@ -130,8 +132,8 @@ class Pairs:
         if route not in self._queues:
             # On a GPU the plain calls keep each route's order, if they are launched in order.
             shared = self._launchers.setdefault(team, HostQueue())
-            host = HostQueue() if self._device.type == "cpu" else shared
-            self._queues[route] = Queue(team, self._device, host)
+            host = HostQueue() if self._runs_on_host else shared
+            self._queues[route] = new_queue(team, self._device, host)
         return self._queues[route]
 
     def set_timeout(self, timeout: timedelta) -> None:

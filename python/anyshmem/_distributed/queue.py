@@ -8,6 +8,7 @@ from datetime import timedelta
 import torch
 from torch import Tensor
 
+from .._simulated import here
 from .._tensors import is_capturing
 from .call import Call
 from .gpu_queue import GpuQueue, idle_stream
@@ -97,6 +98,14 @@ class Queue:
                 call.write_back(outputs)
 
         return self._endings.submit(end, call.outputs)
+
+
+def new_queue(team: LazyTeam, device: torch.device, host: HostQueue) -> Queue:
+    if here.pe is None:
+        return Queue(team, device, host)
+    from .checked_queue import CheckedQueue
+
+    return CheckedQueue(team, device, host)
 
 
 @untraced_methods

@@ -1,4 +1,4 @@
-"""SHMEM calls inside Triton kernels. They need a GPU, and the AMD half has not run on one.
+"""SHMEM calls inside Triton kernels. The mock interprets them, and the AMD half has not run on a GPU.
 
 Decorate a kernel with this module's `jit` in place of `triton.jit`. Each call is made by the whole
 program (a thread block), with scalar arguments. Pointers name this PE's copy of symmetric memory,
@@ -22,6 +22,7 @@ from ._calls import (
     get_nbi,
     my_pe,
     n_pes,
+    peer_ptr,
     put,
     put_signal,
     quiet,
@@ -40,6 +41,7 @@ __all__ = [
     "jit",
     "my_pe",
     "n_pes",
+    "peer_ptr",
     "put",
     "put_signal",
     "quiet",

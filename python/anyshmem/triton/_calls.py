@@ -1,4 +1,4 @@
-"""The device functions. `nvshmem.ll` and `rocshmem.ll` turn them into each vendor's calls."""
+"""The device functions. The `.ll` files turn them into each vendor's calls."""
 
 from typing import Any
 
@@ -9,12 +9,14 @@ from triton.language import core
 from .._native import ShmemError
 from ._library import WITHOUT_ADDS
 
+ONLY_SCALARS = "SHMEM calls take scalars: one pointer and a count, not a block of them"
+
 
 @core.builtin
 def _extern(name: tl.constexpr, *arguments: tl.tensor, _semantic: object = None) -> tl.tensor:
     """Calls a function of the shim. All of those take and give 64-bit integers."""
     if any(argument.type.is_block() for argument in arguments):
-        raise TypeError("SHMEM calls take scalars: one pointer and a count, not a block of them")
+        raise TypeError(ONLY_SCALARS)
     symbols = {(tl.int64,) * len(arguments): (f"anyshmem_device_{name.value}", tl.int64)}
     return core.extern_elementwise("", "", list(arguments), symbols, False, _semantic=_semantic)
 
@@ -50,6 +52,12 @@ def _signal(signal: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _rank(pe: tl.tensor) -> tl.tensor:
+    _extern("check_rank", _word(pe))
+    return _word(pe)
+
+
+@triton.jit
 def _release_stores() -> None:
     """A barrier after which one thread's call covers the earlier stores of all."""
     _extern("release")
@@ -69,10 +77,16 @@ def n_pes() -> tl.tensor:
 
 
 @triton.jit
+def peer_ptr(pointer: tl.tensor, pe: tl.tensor) -> tl.tensor:
+    """`pe`'s copy of one symmetric address, for loads, stores and atomics. Null if it is not mapped."""
+    return _extern("peer_ptr", _word(pointer), _word(pe)).to(pointer.dtype)
+
+
+@triton.jit
 def put(dst: tl.tensor, src: tl.tensor, count: tl.tensor, pe: tl.tensor) -> None:
     """Copies elements to `pe`. They have landed after this program's `quiet` or `barrier`."""
     _release_stores()
-    _extern("put", _word(dst), _word(src), _bytes(dst, src, count), _word(pe))
+    _extern("put", _word(dst), _word(src), _bytes(dst, src, count), _rank(pe))
     tl.debug_barrier()
 
 
@@ -80,7 +94,7 @@ def put(dst: tl.tensor, src: tl.tensor, count: tl.tensor, pe: tl.tensor) -> None
 def get(dst: tl.tensor, src: tl.tensor, count: tl.tensor, pe: tl.tensor) -> None:
     """Copies elements from `pe`."""
     _release_stores()
-    _extern("get", _word(dst), _word(src), _bytes(dst, src, count), _word(pe))
+    _extern("get", _word(dst), _word(src), _bytes(dst, src, count), _rank(pe))
     tl.debug_barrier()
 
 
@@ -88,7 +102,7 @@ def get(dst: tl.tensor, src: tl.tensor, count: tl.tensor, pe: tl.tensor) -> None
 def get_nbi(dst: tl.tensor, src: tl.tensor, count: tl.tensor, pe: tl.tensor) -> None:
     """Starts a `get`, which this program's `quiet` or `barrier` must complete."""
     _release_stores()
-    _extern("get_nbi", _word(dst), _word(src), _bytes(dst, src, count), _word(pe))
+    _extern("get_nbi", _word(dst), _word(src), _bytes(dst, src, count), _rank(pe))
 
 
 @triton.jit
@@ -108,7 +122,7 @@ def put_signal(
     size, adds = _bytes(dst, src, count), _word(1 if op == "add" else 0)
     _release_stores()
     _extern(
-        "put_signal", _word(dst), _word(src), size, _signal(signal), adds, _word(value), _word(pe)
+        "put_signal", _word(dst), _word(src), size, _signal(signal), adds, _word(value), _rank(pe)
     )
     tl.debug_barrier()
 
@@ -117,7 +131,7 @@ def put_signal(
 def signal_set(signal: tl.tensor, value: tl.tensor, pe: tl.tensor) -> None:
     """Sets `pe`'s signal. It vouches for earlier stores, and after a `fence` for earlier puts."""
     _release_stores()
-    _extern("signal", _signal(signal), _word(0), _word(value), _word(pe))
+    _extern("signal", _signal(signal), _word(0), _word(value), _rank(pe))
 
 
 @triton.jit
@@ -125,7 +139,7 @@ def signal_add(signal: tl.tensor, value: tl.tensor, pe: tl.tensor) -> None:
     """Like `signal_set`, but adds `value`, once for the program."""
     _require_adds()
     _release_stores()
-    _extern("signal", _signal(signal), _word(1), _word(value), _word(pe))
+    _extern("signal", _signal(signal), _word(1), _word(value), _rank(pe))
 
 
 @triton.constexpr_function
@@ -138,15 +152,12 @@ def _comparison(cmp: str) -> int:
 
 @triton.jit
 def wait_until(word: tl.tensor, cmp: tl.constexpr, value: tl.tensor) -> None:
-    """Waits until this PE's signal, or 32-bit integer, meets a condition such as ">=", unsigned.
-
-    `SHMEM_TIMEOUT` does not end this wait.
-    """
+    """Waits until this PE's signal, or 32-bit integer, meets a condition such as ">=", unsigned."""
     tl.debug_barrier()
     if word.dtype.element_ty.is_int32() or word.dtype.element_ty.is_uint32():
-        _extern("wait32", _word(word), _word(_comparison(cmp)), _word(value))
+        _extern("wait", _word(word), _word(4), _word(_comparison(cmp)), _word(value))
     else:
-        _extern("wait64", _signal(word), _word(_comparison(cmp)), _word(value))
+        _extern("wait", _signal(word), _word(8), _word(_comparison(cmp)), _word(value))
     tl.debug_barrier()
 
 
@@ -177,6 +188,5 @@ def sync() -> None:
 @triton.jit
 def barrier() -> None:
     """A `quiet`, then a `sync`."""
-    _release_stores()
-    _extern("barrier")
-    tl.debug_barrier()
+    quiet()
+    sync()

@@ -11,7 +11,6 @@ from typing import Any
 import triton
 
 from .. import _native, _world
-from .._native import ShmemError
 from ._library import NAME, Library, library
 
 _uninitialised: list[int] = []
@@ -19,8 +18,6 @@ _uninitialised: list[int] = []
 
 @functools.cache
 def _library_of(backend: str, device: str) -> Library:
-    if device == "cpu":
-        raise ShmemError(f"Triton kernels need a GPU, but this job runs on the {backend} backend")
     world, arch = _world.running(), triton.runtime.driver.active.get_current_target().arch
     return library(arch, world.has_atomics, all(_native.heap_bases(world)))
 
@@ -45,6 +42,11 @@ triton.knobs.runtime.kernel_load_end_hook.add(_on_load)
 class _Kernel(triton.JITFunction):
     def run(self, *args: Any, **kwargs: Any) -> Any:
         device = _world.device()
+        if device == "cpu":
+            from ._mock import launch
+
+            grid, is_warmup = kwargs.pop("grid"), kwargs.pop("warmup")
+            return None if is_warmup else launch(self, grid, args, kwargs)
         ours = _library_of(_world.backend_name(), device)
         current = f"cuda:{triton.runtime.driver.active.get_current_device()}"
         if current != device:

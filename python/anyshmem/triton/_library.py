@@ -87,29 +87,38 @@ def _store(text: str, name: str) -> str:
     return str(cache.get_file(name) or cache.put(text, name, binary=False))
 
 
+def _shims(vendor: str) -> list[Path]:
+    """The first calls the second."""
+    return [Path(__file__).with_name(name) for name in (f"{vendor}_guards.ll", f"{vendor}.ll")]
+
+
 def _pruned(vendor: str, target: str) -> str:
-    shim, bitcode = Path(__file__).with_name(f"{vendor}.ll"), _native.device_bitcode(target)
+    shims, bitcode, name = _shims(vendor), _native.device_bitcode(target), f"{vendor}.ll"
     contents = bitcode.read_bytes()
     key = hashlib.sha256(triton.__version__.encode())
-    for part in (Path(__file__).read_bytes(), shim.read_bytes(), contents):
+    for part in (Path(__file__).read_bytes(), *map(Path.read_bytes, shims), contents):
         key.update(part)
     cache = get_cache_manager(key.hexdigest())
-    if cached := cache.get_file(shim.name):
+    if cached := cache.get_file(name):
         return Path(cached).read_text()
     try:
-        text = link_lazily(contents, functools.partial(_link, shim))
+        text = link_lazily(contents, functools.partial(_link, shims))
     except ValueError as error:
         raise ShmemError(
             f"Triton {triton.__version__} cannot read {bitcode}, which may come from a newer LLVM "
             f"than its own; {_WORKING_PAIRS[vendor]}"
         ) from error
-    cache.put(text, shim.name, binary=False)
+    cache.put(text, name, binary=False)
     return text
 
 
-def _link(shim: Path, bitcode: str) -> str:
-    """Links both files into a module that only declares the shim's calls."""
-    calls = re.findall(r"^define i64 (@\w+)\((.*)\)", shim.read_text(), re.MULTILINE)
+def _link(shims: list[Path], bitcode: str) -> str:
+    """Links the files into a module that only declares the shims' calls."""
+    calls = re.findall(
+        r"^define .*(@anyshmem_device_\w+)\((.*)\)",
+        "".join(map(Path.read_text, shims)),
+        re.MULTILINE,
+    )
     dialects, context = ir.context(), llvm.context()
     ir.load_dialects(dialects)
     with tempfile.NamedTemporaryFile("w", suffix=".mlir") as root:
@@ -117,11 +126,11 @@ def _link(shim: Path, bitcode: str) -> str:
             root.write(f"llvm.func {name}({', '.join(re.findall('i64', parameters))}) -> i64\n")
         root.flush()
         module = llvm.to_module(ir.parse_mlir_module(root.name, dialects), context)
-    llvm.link_extern_libs(module, [str(shim), bitcode])
+    llvm.link_extern_libs(module, [*map(str, shims), bitcode])
     text = str(module)
     del module  # before its context
     # Linking has made every function internal.
-    return text.replace("define internal i64 @anyshmem_device_", "define i64 @anyshmem_device_")
+    return re.sub(r"define internal (.*@anyshmem_device_)", r"define \1", text)
 
 
 def _without(transport: str, text: str) -> str:

@@ -1,5 +1,5 @@
 ; The calls of _calls.py on rocSHMEM. Triton can neither call a function that returns nothing nor
-; pick one thread of a block, so this does both. Comparisons arrive as 0 to 5 for == != > >= < <=.
+; pick one thread of a block, so this does both. The calls that can fail are in rocshmem_guards.ll.
 ; Memory ordering is argued in shmem-gpu/src/kernels/ordering.cuh.
 
 declare i32 @llvm.amdgcn.workitem.id.x()
@@ -11,17 +11,28 @@ declare void @rocshmem_getmem_wg(ptr, ptr, i64, i32) convergent
 declare void @rocshmem_getmem_nbi_wg(ptr, ptr, i64, i32) convergent
 declare void @rocshmem_ulonglong_atomic_set(ptr, i64, i32)
 declare void @rocshmem_ulonglong_atomic_add(ptr, i64, i32)
-declare void @rocshmem_uint_wait_until(ptr, i32, i32)
-declare void @rocshmem_uint64_wait_until(ptr, i32, i64)
 declare void @rocshmem_fence()
 declare void @rocshmem_quiet()
-declare void @rocshmem_sync_all_wg() convergent
-declare void @rocshmem_barrier_all_wg() convergent
 
 define internal i1 @anyshmem_is_first() alwaysinline {
   %thread = call i32 @llvm.amdgcn.workitem.id.x()
   %first = icmp eq i32 %thread, 0
   ret i1 %first
+}
+
+define void @anyshmem_vendor_signal(ptr %signal, i1 %adds, i64 %value, i32 %pe) #0 {
+  br i1 %adds, label %add, label %set
+add:
+  call void @rocshmem_ulonglong_atomic_add(ptr %signal, i64 %value, i32 %pe)
+  ret void
+set:
+  call void @rocshmem_ulonglong_atomic_set(ptr %signal, i64 %value, i32 %pe)
+  ret void
+}
+
+define void @anyshmem_vendor_acquire(ptr %word) #0 {
+  fence seq_cst
+  ret void
 }
 
 ; A fence, because a bare wait is spelled differently for each generation of GPU.
@@ -76,7 +87,7 @@ define i64 @anyshmem_device_put_signal(i64 %dst, i64 %src, i64 %bytes, i64 %sign
   ret i64 0
 }
 
-; The memory fences here and in the waits order the block's plain loads and stores too.
+; The memory fence orders the block's plain loads and stores too.
 define i64 @anyshmem_device_signal(i64 %signal, i64 %adds, i64 %value, i64 %pe) #0 {
   %first = call i1 @anyshmem_is_first()
   br i1 %first, label %once, label %done
@@ -85,39 +96,7 @@ once:
   %pe32 = trunc i64 %pe to i32
   fence seq_cst
   %is_add = trunc i64 %adds to i1
-  br i1 %is_add, label %add, label %set
-add:
-  call void @rocshmem_ulonglong_atomic_add(ptr %signal_ptr, i64 %value, i32 %pe32)
-  br label %done
-set:
-  call void @rocshmem_ulonglong_atomic_set(ptr %signal_ptr, i64 %value, i32 %pe32)
-  br label %done
-done:
-  ret i64 0
-}
-
-define i64 @anyshmem_device_wait32(i64 %word, i64 %cmp, i64 %value) #0 {
-  %first = call i1 @anyshmem_is_first()
-  br i1 %first, label %once, label %done
-once:
-  %word_ptr = inttoptr i64 %word to ptr
-  %theirs = trunc i64 %cmp to i32
-  %value32 = trunc i64 %value to i32
-  call void @rocshmem_uint_wait_until(ptr %word_ptr, i32 %theirs, i32 %value32)
-  fence seq_cst
-  br label %done
-done:
-  ret i64 0
-}
-
-define i64 @anyshmem_device_wait64(i64 %word, i64 %cmp, i64 %value) #0 {
-  %first = call i1 @anyshmem_is_first()
-  br i1 %first, label %once, label %done
-once:
-  %word_ptr = inttoptr i64 %word to ptr
-  %theirs = trunc i64 %cmp to i32
-  call void @rocshmem_uint64_wait_until(ptr %word_ptr, i32 %theirs, i64 %value)
-  fence seq_cst
+  call void @anyshmem_vendor_signal(ptr %signal_ptr, i1 %is_add, i64 %value, i32 %pe32)
   br label %done
 done:
   ret i64 0
@@ -140,18 +119,6 @@ once:
   call void @rocshmem_quiet()
   br label %done
 done:
-  ret i64 0
-}
-
-define i64 @anyshmem_device_sync() #0 {
-  call void @rocshmem_sync_all_wg()
-  fence seq_cst
-  ret i64 0
-}
-
-define i64 @anyshmem_device_barrier() #0 {
-  call void @rocshmem_barrier_all_wg()
-  fence seq_cst
   ret i64 0
 }
 

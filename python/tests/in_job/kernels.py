@@ -26,6 +26,7 @@ def ring(inbox, outbox, arrived, laps, BLOCK: tl.constexpr):
 def exchange(rows, signals, flag, count):
     """Row 0 is this PE's. Rows 1 and 2 get the right one's, and rows 3 and 4 the left one's."""
     shmem.sync()
+    tl.store(flag + 2, tl.load(shmem.peer_ptr(flag + 1, shmem.my_pe())))
     shmem.get(rows + count, rows, count, right())
     shmem.get_nbi(rows + 2 * count, rows, count, right())
     shmem.quiet()

@@ -31,7 +31,7 @@ AMDGCN = {
     "invalidate": r"buffer_inv sc0 sc1",
     "barrier": r"s_barrier",
     "put": r"; rocshmem_putmem",
-    "poll": r"; rocshmem_\w+_wait_until",
+    "poll": r"(global|flat)_load_dword.* sc0 sc1",
     "call": r"; rocshmem_",
 }
 
@@ -81,4 +81,5 @@ def test_every_wave_releases_its_stores_before_the_barrier(target, call):
 
 def test_a_wait_invalidates_before_the_block_goes_on(target):
     order = steps(after_a_store("wait_until", target).asm["amdgcn"], AMDGCN)
-    assert re.search("poll .*invalidate (wait )?barrier $", order)
+    # What follows a failure comes later in the text.
+    assert re.search("poll .*invalidate (wait )?barrier ", order)

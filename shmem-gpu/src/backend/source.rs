@@ -1,7 +1,7 @@
 //! The source of our modules.
 
 use crate::kernels::prelude;
-pub use crate::kernels::{c_headers, vendor_definitions, vendor_shim};
+pub use crate::kernels::{c_headers, primitives, vendor_definitions, vendor_shim};
 use crate::{collectives, device, messages, one_sided};
 
 /// Transfers, atomics, waits, messages, and what surrounds the vendor's collectives. Every job needs these.

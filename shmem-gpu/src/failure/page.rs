@@ -39,8 +39,12 @@ fn kernel_failure(pe: usize, after: Duration, code: u64, details: [u64; 4]) -> O
     let missing = Vec::from_iter(from.map(|pe| pe as usize));
     let timeout =
         |waiting_for| Error::Timeout { pe, waiting_for, missing, last_calls: String::new(), after };
-    let refusal = |why| Error::Vendor { call: "a kernel", message: format!("line {line} {why}") };
-    let at = format!("at line {line} of a kernel");
+    // A Triton kernel does not know its line.
+    let [who, at] = match line {
+        0 => ["a call".into(), "in a kernel".into()],
+        _ => [format!("line {line}"), format!("at line {line} of a kernel")],
+    };
+    let refusal = |why| Error::Vendor { call: "a kernel", message: format!("{who} {why}") };
     Some(if is(ErrorCode::KernelWait) {
         let cmp = comparison(more, value);
         timeout(format!("the word at heap offset {subject:#x} becoming {cmp}, {at}"))

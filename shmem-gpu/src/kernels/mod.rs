@@ -9,5 +9,5 @@ mod table;
 pub(crate) use abi::*;
 pub use builder::Builder;
 pub(crate) use source::prelude;
-pub use source::{c_headers, vendor_definitions, vendor_shim};
+pub use source::{c_headers, primitives, vendor_definitions, vendor_shim};
 pub(crate) use table::{KernelTable, kernel_set};

@@ -28,7 +28,7 @@ pub(super) fn linked_prelude(definitions: &str) -> String {
 }
 
 /// The header that `anyshmem.cuh` includes. It calls the vendor if there are `definitions`.
-pub(super) fn primitives(definitions: Option<&str>) -> String {
+pub fn primitives(definitions: Option<&str>) -> String {
     let body = [
         &linked_prelude(definitions.unwrap_or_default()),
         &ModuleContext::cpp(),

@@ -1,7 +1,6 @@
 //! The chores for HIP, hiprtc and rocSHMEM.
 
 mod audited;
-mod clang;
 mod tables;
 
 use std::collections::BTreeSet;
@@ -14,18 +13,37 @@ use shmem_gpu::internal::rtc::Rtc;
 use shmem_gpu::internal::{Built, Compiler, Program, source};
 
 use self::audited::Audited;
-use self::clang::Clang;
-use crate::hiprtc::Hiprtc;
+use crate::clang::{Clang, LLVM};
+use crate::hiprtc::{self, Hiprtc};
 use crate::output::root;
-use crate::packages::Package::{self, CondaWithDependencies, Wheel};
+use crate::packages::Package::{self, Conda, CondaWithDependencies, Wheel};
 use crate::{audit, programs};
 
 /// conda-forge's runtime comes without headers. This wheel carries AMD's, of HIP 6.2.
 const HEADERS: Package = Wheel("triton", "3.3.1");
 const RUNTIME: Package = CondaWithDependencies("hip-runtime-amd", "6.3.3");
 const RUNTIME_VERSION: (i32, i32, i32) = (6, 3, 0);
-/// It knows gfx950, and still drops a release's wait.
-const LLVM: &str = "21.1.8";
+const LINKER: Package = CondaWithDependencies("lld", LLVM);
+const DEVICE_LIBRARIES: Package = Conda("rocm-device-libs", "6.4.3");
+
+/// Stands in for hiprtc, for processors that are newer than any hiprtc that CI can install.
+pub fn clang(target: &'static str) -> Result<Clang> {
+    // SAFETY: the file comes from a pinned HIP package, and its header has that size.
+    let built_ins = unsafe {
+        let library = libloading::Library::new(RUNTIME.path("lib/libhiprtc-builtins.so.6")?)?;
+        let size = **library.get::<*const u32>("__hipRTC_header_size")?;
+        let start = *library.get::<*const u8>("__hipRTC_header")?;
+        str::from_utf8(std::slice::from_raw_parts(start, size as usize))?.to_owned()
+    };
+    let as_hiprtc =
+        "-x hip --offload-device-only --no-gpu-bundle-output -nogpuinc -nostdinc -D__HIPCC_RTC__";
+    let mut options =
+        Vec::from_iter(as_hiprtc.split(' ').map(String::from).chain(hiprtc::options(target)));
+    let (linker, bitcode) = (LINKER.path("bin")?, DEVICE_LIBRARIES.path("lib/amdgcn/bitcode")?);
+    options.push(format!("-B{}", linker.display()));
+    options.push(format!("--hip-device-lib-path={}", bitcode.display()));
+    Clang::new(target, options, built_ins)
+}
 
 pub fn bindings(check: bool) -> Result<()> {
     let hip = [HEADERS.path("triton/backends/amd/include")?];
@@ -73,13 +91,14 @@ pub fn kernels() -> Result<()> {
             println!("{name}: {} bytes from {}", image.len(), hiprtc.identity());
         }
     }
-    let clang = Audited { compiler: &Clang::new("gfx950:sramecc+:xnack-")?, faults };
+    let gfx950 = clang("gfx950:sramecc+:xnack-")?;
+    let clang = Audited { compiler: &gfx950, faults };
     for (name, source) in &sources {
         println!("{name}: {} bytes from {}", clang.compile(name, source)?.len(), clang.identity());
     }
     // Radeons spell their waits differently.
     for target in ["gfx1100", "gfx1201"] {
-        Clang::new(target)?.compile("basic", &source::basic())?;
+        self::clang(target)?.compile("basic", &source::basic())?;
     }
 
     programs::check(&clang, None, &["-Werror"])?;

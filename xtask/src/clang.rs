@@ -1,4 +1,4 @@
-//! Does what hiprtc does, for processors that are newer than any hiprtc that CI can install.
+//! Does what a vendor's run-time compiler does, with a pinned clang.
 
 use std::fs;
 use std::path::PathBuf;
@@ -8,35 +8,22 @@ use anyhow::Result;
 use shmem_api::Error;
 use shmem_gpu::internal::{Built, Compiler, Program, VendorCalls};
 
-use super::{LLVM, RUNTIME};
-use crate::hiprtc;
-use crate::packages::Package::{self, Conda, CondaWithDependencies};
+use crate::packages::Package::{self, CondaWithDependencies};
 
+/// It knows gfx950, and still drops a release's wait.
+pub const LLVM: &str = "21.1.8";
 const CLANG: Package = CondaWithDependencies("clang-21", LLVM);
-const LINKER: Package = CondaWithDependencies("lld", LLVM);
-const DEVICE_LIBRARIES: Package = Conda("rocm-device-libs", "6.4.3");
 
 pub struct Clang {
     program: PathBuf,
     target: &'static str,
     options: Vec<String>,
-    /// What hiprtc puts before every source.
+    /// What the vendor's compiler puts before every source.
     built_ins: String,
 }
 
 impl Clang {
-    pub fn new(target: &'static str) -> Result<Self> {
-        // SAFETY: the file comes from a pinned HIP package, and its header has that size.
-        let built_ins = unsafe {
-            let library = libloading::Library::new(RUNTIME.path("lib/libhiprtc-builtins.so.6")?)?;
-            let size = **library.get::<*const u32>("__hipRTC_header_size")?;
-            let start = *library.get::<*const u8>("__hipRTC_header")?;
-            str::from_utf8(std::slice::from_raw_parts(start, size as usize))?.to_owned()
-        };
-        let mut options = hiprtc::options(target).to_vec();
-        let (linker, bitcode) = (LINKER.path("bin")?, DEVICE_LIBRARIES.path("lib/amdgcn/bitcode")?);
-        options.push(format!("-B{}", linker.display()));
-        options.push(format!("--hip-device-lib-path={}", bitcode.display()));
+    pub fn new(target: &'static str, options: Vec<String>, built_ins: String) -> Result<Self> {
         Ok(Self { program: CLANG.path("bin/clang-21")?, target, options, built_ins })
     }
 }
@@ -58,10 +45,16 @@ impl Compiler for Clang {
             for (name, text) in program.headers.iter().chain(&files) {
                 fs::write(folder.path().join(name), text)?;
             }
-            let as_hiprtc = "-x hip --offload-device-only --no-gpu-bundle-output -nogpuinc -nostdinc \
-                             -D__HIPCC_RTC__ -include built_ins.h -I. -Werror -o -";
             let mut clang = Command::new(&self.program);
-            clang.args(as_hiprtc.split_whitespace()).args(&self.options).args(program.options);
+            clang.args(&self.options).args([
+                "-include",
+                "built_ins.h",
+                "-I.",
+                "-Werror",
+                "-o",
+                "-",
+            ]);
+            clang.args(program.options);
             clang.arg(program.name).current_dir(&folder).output()
         };
         let output = run().map_err(Error::other)?;
