@@ -56,10 +56,10 @@ pub use shmem_api::DlPack;
 pub use shmem_api::{
     Addressable, AtomicElement, AtomicOp, Buffer, Cmp, Collectives, Counts, DType, Device, Element,
     Error, Event, Factor, Graph, Grid, HeapUsage, Kernel, KernelArg, Lock, LockGuard, Message,
-    Module, Numeric, Operation, OtherError, PeStream, PeTeam, Pod, ReduceOp, Reducible, Result,
-    RmsNorm, Scaling, Settings, Shmem, Signal, SignalOp, Signals, SourceFor, Stream, Strides,
-    Support, Symmetric, SymmetricAlloc, Team, TeamRank, Tensor, TensorView, UniqueId, View,
-    Zeroable, bf16, bytemuck, f16, warnings,
+    Module, Numeric, Operation, OtherError, PeStream, PeTeam, Pod, PretendHosts, ReduceOp,
+    Reducible, Result, RmsNorm, Scaling, Settings, Shmem, Signal, SignalOp, Signals, SourceFor,
+    Stream, Strides, Support, Symmetric, SymmetricAlloc, Team, TeamRank, Tensor, TensorView,
+    UniqueId, View, Zeroable, bf16, bytemuck, f16, warnings,
 };
 #[doc(inline)]
 pub use shmem_moe as moe;

@@ -83,6 +83,6 @@ impl Provider for OpenShmem {
     fn join(&self, join: &Join, settings: &Settings) -> Result<Self::Backend> {
         settings.validate()?;
         let session = Session::start(Library::get()?, join, settings)?;
-        Ok(Emulated::new(Cluster::new(session, settings), settings))
+        Ok(Emulated::new(Cluster::new(session, settings)?, settings))
     }
 }

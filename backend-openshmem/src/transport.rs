@@ -5,6 +5,7 @@
 
 use std::ffi::{c_long, c_void};
 use std::fmt;
+use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -26,12 +27,13 @@ pub struct Cluster {
     session: &'static Session,
     /// How much of the heap has been handed out.
     grown: AtomicUsize,
-    peer_access: bool,
+    may_map: Range<usize>,
 }
 
 impl Cluster {
-    pub(crate) fn new(session: &'static Session, settings: &Settings) -> Self {
-        Self { session, grown: 0.into(), peer_access: settings.peer_access }
+    pub(crate) fn new(session: &'static Session, settings: &Settings) -> Result<Self> {
+        let this = Self { session, grown: 0.into(), may_map: 0..0 };
+        Ok(Self { may_map: settings.neighbourhood(this.rank(), this.n_pes())?.mapped, ..this })
     }
 
     /// Moves `bytes` between `local` and `pe`'s heap.
@@ -198,7 +200,9 @@ unsafe impl Transport for Cluster {
     fn base(&self, pe: usize) -> Option<usize> {
         match pe == self.rank() {
             true => Some(self.session.heap.start),
-            false => self.session.heap.mapped.get(pe).copied()?.filter(|_| self.peer_access),
+            false => {
+                self.session.heap.mapped.get(pe).copied()?.filter(|_| self.may_map.contains(&pe))
+            }
         }
     }
 

@@ -20,6 +20,7 @@ import pytest
 import anyshmem
 
 from ._tensors import require_torch
+from .mock._options import has_run
 
 # Set in the PEs of a real job: the test to run, and the folder for their reports.
 _JOB = "ANYSHMEM_PYTEST_JOB"
@@ -100,7 +101,7 @@ def _run_as_pe(test: Any) -> None:
         require_torch().cuda.set_device(anyshmem.device())
     # As under the checker, a test may call these too.
     with mock.patch.multiple(anyshmem, init=lambda **_: None, finalize=anyshmem.barrier):
-        test()
+        has_run(test())
     if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
         dist.destroy_process_group()
     anyshmem.finalize()
@@ -116,6 +117,7 @@ def _start_processes(item: pytest.Item, n_pes: int, options: anyshmem.mock.Optio
     config = item.config
     settings = {"SHMEM_SYMMETRIC_SIZE": options.heap_size, "SHMEM_MAX_TEAMS": options.max_teams}
     variables = {name: str(value) for name, value in settings.items() if value is not None}
+    variables["SHMEM_PRETEND_HOSTS"] = options.hosts(n_pes)
     variables |= {} if options.peer_access else {"SHMEM_PEER_ACCESS": "0"}
     with tempfile.TemporaryDirectory() as folder:
         variables[_JOB] = json.dumps({"test": item.nodeid, "folder": folder})

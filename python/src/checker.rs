@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyshmem::mock::binding::{self, LineId, Queue, SourceLine};
 use anyshmem::mock::{Checker, Report};
-use anyshmem::{AnyShmem, Error, Pe, Result, Settings};
+use anyshmem::{AnyShmem, Error, Pe, PretendHosts, Result, Settings};
 use parking_lot::Mutex;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -86,8 +86,10 @@ pub struct Session {
 #[pymethods]
 impl Session {
     #[new]
-    fn new(n_pes: usize, options: Options) -> PyResult<Self> {
-        let session = binding::Session::new(&options.checker(n_pes), options.compare_results);
+    fn new(n_pes: usize, hosts: &str, options: Options) -> PyResult<Self> {
+        let hosts = hosts.parse::<PretendHosts>().map_err(exception)?;
+        let checker = options.checker(n_pes).pretend_hosts(hosts);
+        let session = binding::Session::new(&checker, options.compare_results);
         let session = session.map_err(refusal)?;
         Ok(Self { seeds: Mutex::new(Box::new(session.seeds())), session })
     }

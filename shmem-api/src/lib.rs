@@ -30,7 +30,7 @@ pub use error::{Error, OtherError, Result};
 pub use grid::Grid;
 pub use half::{bf16, f16};
 pub use reduce_op::{Factor, ReduceOp};
-pub use settings::{Collectives, Settings};
+pub use settings::{Collectives, PretendHosts, Settings};
 pub use typed::heap::HeapUsage;
 pub use typed::kernel::{Kernel, KernelArg, Module};
 #[cfg(feature = "dlpack")]

@@ -155,7 +155,7 @@ impl Job {
 
         let endings = endings.into_inner();
         let mut alone = settings.clone();
-        alone.pes = 1;
+        (alone.pes, alone.pretend_hosts) = (1, 1.into());
         let run_another = || start(&alone, &|pe| pe.alloc_from(&[1_u8]).map(drop));
         let mut result = if endings.is_empty() { ended.clone() } else { Ok(()) };
         for attempt in endings {

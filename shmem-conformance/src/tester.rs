@@ -134,7 +134,7 @@ impl<'a, B: Shmem> Tester<'a, B> {
     /// Runs `main` in a second world, of one PE where PEs are threads. Collective.
     pub fn in_another_world(&self, main: PeMain<B>) -> Result<()> {
         let mut settings = self.settings.clone();
-        settings.pes = 1;
+        (settings.pes, settings.pretend_hosts) = (1, 1.into());
         (self.start)(&settings, main)
     }
 

@@ -245,18 +245,18 @@ mod tests {
         if compiler::is_missing() {
             return;
         }
-        let passes = |pes, peer_access, program: &(dyn Fn(&Pe) -> Result<usize> + Sync)| {
+        let passes = |pes, hosts: usize, program: &(dyn Fn(&Pe) -> Result<usize> + Sync)| {
             let mut settings = Settings::from_env().unwrap();
             (settings.backend, settings.pes) = (Some("mock".into()), pes);
-            settings.peer_access = peer_access;
+            settings.pretend_hosts = hosts.into();
             anyshmem::run_with(&settings, program).unwrap();
         };
-        for (pes, peer_access) in [(3, true), (2, false)] {
-            passes(pes, peer_access, &|pe| check_teams(pe, &[(5, 13), (2, 8500)]));
-            passes(pes, peer_access, &|pe| check(pe, pe.world(), &[(170, 8)]));
+        for (pes, hosts) in [(3, 1), (2, 2), (3, 2)] {
+            passes(pes, hosts, &|pe| check_teams(pe, &[(5, 13), (2, 8500)]));
+            passes(pes, hosts, &|pe| check(pe, pe.world(), &[(170, 8)]));
         }
         // More members than experts, and than a thread reads at once.
-        passes(9, true, &|pe| check(pe, pe.world(), &[(4, 24)]));
+        passes(9, 1, &|pe| check(pe, pe.world(), &[(4, 24)]));
     }
 
     #[test]
@@ -269,5 +269,6 @@ mod tests {
                 checker.seeds(seeds.clone()).run(|pe| check(pe, pe.world(), &[size]));
             }
         }
+        Checker::new(3).pretend_hosts(2).seeds(0..4).run(|pe| check(pe, pe.world(), &[(3, 8)]));
     }
 }

@@ -44,6 +44,15 @@ fn it_passes_with_peer_access_off_in_at_most_twelve_worlds() {
 }
 
 #[test]
+fn both_engines_pass_on_uneven_pretend_hosts() {
+    for engine in ["mock", "check"] {
+        let mut settings = settings(engine, 3);
+        settings.pretend_hosts = [1, 2].into();
+        assert_clean(&run(&settings, false, |name| !ends_its_world(name)), 3);
+    }
+}
+
+#[test]
 fn both_engines_skip_no_kernel_case() {
     if compiler::is_missing() {
         return;

@@ -83,7 +83,7 @@ unsafe impl Shmem for CheckShmem {
     }
 
     fn supports(&self, operation: Operation) -> Support {
-        support(operation, self.engine.settings.peer_access || self.n_pes() == 1)
+        support(operation, self.engine.neighbourhoods[self.rank].mapped.len() == self.n_pes())
     }
 
     fn heap(&self) -> &dyn SymmetricAlloc {

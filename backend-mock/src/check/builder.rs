@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::ops::{Range, RangeInclusive};
 use std::time::Duration;
 
-use shmem_api::{Collectives, Error, Pe, Result, Settings, Shmem};
+use shmem_api::{Collectives, Error, Pe, PretendHosts, Result, Settings, Shmem};
 
 use super::engine::Engine;
 use super::{CheckShmem, Options, Report, ReportKind};
@@ -72,6 +72,13 @@ impl<B: Shmem + From<CheckShmem>> Builder<B> {
     /// Maps no peer's memory, as between hosts: `peer_ptr` and `peer_view` give `None`.
     pub fn without_peer_access(mut self) -> Self {
         self.settings.peer_access = false;
+        self
+    }
+
+    /// Cuts the world into this many hosts, or into hosts of these sizes. A PE maps only its own host's
+    /// memory, and `node` and `shared` follow.
+    pub fn pretend_hosts(mut self, hosts: impl Into<PretendHosts>) -> Self {
+        self.settings.pretend_hosts = hosts.into();
         self
     }
 
@@ -219,6 +226,7 @@ impl<B: Shmem + From<CheckShmem>> Builder<B> {
     /// If the run `compares` results, a replay needs the first seed too.
     pub(super) fn plan(&self, compares: bool) -> Result<Plan, Report> {
         self.settings.validate().map_err(Report::of_option)?;
+        self.settings.neighbourhood(0, self.settings.pes).map_err(Report::of_option)?;
         let mut settings = self.settings.clone();
         let environment = Settings::from_env().map_err(Report::of_setup)?;
         settings.cache_dir = environment.cache_dir;

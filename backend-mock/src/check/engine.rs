@@ -7,6 +7,7 @@ use std::time::Duration;
 use std::{process, thread};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
+use shmem_api::backend::Neighbourhood;
 use shmem_api::internal::is_bookkeeping;
 use shmem_api::{Error, Operation, Result, Settings};
 
@@ -32,14 +33,24 @@ pub(super) struct Engine {
     control: Mutex<Control>,
     watchdog: Condvar,
     pub settings: Settings,
+    /// By PE.
+    pub neighbourhoods: Vec<Neighbourhood>,
 }
 
 impl Engine {
     pub fn start(settings: &Settings, options: Options, seed: u64) -> Result<Arc<Self>> {
         settings.validate()?;
-        let control = Mutex::new(Control::new(World::new(settings, seed)?, options, seed));
-        let engine =
-            Arc::new(Self { control, watchdog: Condvar::new(), settings: settings.clone() });
+        let neighbourhoods = (0..settings.pes)
+            .map(|pe| settings.neighbourhood(pe, settings.pes))
+            .collect::<Result<Vec<_>>>()?;
+        let control =
+            Mutex::new(Control::new(World::new(settings, &neighbourhoods, seed)?, options, seed));
+        let engine = Arc::new(Self {
+            control,
+            watchdog: Condvar::new(),
+            settings: settings.clone(),
+            neighbourhoods,
+        });
         let watched = engine.clone();
         let spawned = thread::Builder::new()
             .name(format!("{ENGINE_PREFIX}watchdog"))
@@ -56,7 +67,7 @@ impl Engine {
 
     /// The address at which `viewer` sees `pe`'s heap, if it is mapped.
     pub fn base(&self, viewer: usize, pe: usize) -> Option<usize> {
-        let is_mapped = pe == viewer || self.settings.peer_access && pe < self.settings.pes;
+        let is_mapped = self.neighbourhoods[viewer].mapped.contains(&pe);
         is_mapped.then(|| self.lock().world.memory.base(pe))
     }
 

@@ -147,7 +147,12 @@ unsafe impl Stream for CheckStream {
             let control = engine.lock();
             (control.world.memory.capacity(), control.options.wall_limit)
         };
-        let launch = Launch::new(kernel, grid, arguments, Heaps::new(rank, bases, capacity))?;
+        let launch = Launch::new(
+            kernel,
+            grid,
+            arguments,
+            Heaps::new(rank, engine.neighbourhoods[rank].host.clone(), bases, capacity),
+        )?;
         let private = arguments.iter().filter_map(|argument| match *argument {
             Argument::Pointer(Place::Private { address }) => Some(address),
             _ => None,

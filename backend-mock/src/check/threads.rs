@@ -22,6 +22,9 @@ pub(super) const ENGINE_PREFIX: &str = "SHMEM ";
 /// How long a thread that has once outlasted the patience may compute before the others go on.
 const SHORT_PATIENCE: Duration = Duration::from_millis(2);
 
+/// How long a thread may take to get its tag, on a busy machine.
+const LONGEST_START: Duration = Duration::from_secs(1);
+
 /// The kernel's id of the calling thread.
 pub(super) fn current() -> i32 {
     thread_local!(static ID: i32 = gettid().as_raw_nonzero().get());
@@ -75,6 +78,7 @@ enum State {
 struct Sighting {
     id: i32,
     state: State,
+    tag: Tag,
     /// How often it has gone to sleep.
     naps: u64,
 }
@@ -109,7 +113,8 @@ impl Census {
                 self.living.push(id);
             } else if strangers.contains(&id) && !known.contains(&id) {
                 self.strangers.insert(id);
-            } else if let Some((worn, is_engines, sighting)) = read_status(id) {
+            } else if let Some((is_engines, sighting)) = read_status(id) {
+                let worn = sighting.tag;
                 let is_starting = worn == Tag::ALL && sighting.state == State::Running;
                 if known.contains(&id) || !is_engines && (worn == *tag || is_starting) {
                     self.living.push(id);
@@ -124,7 +129,16 @@ impl Census {
 
     /// Whether a thread of the program is outside the engine, and so may yet make a call.
     pub fn has_outsider(&mut self, search: &Search) -> bool {
-        !self.look(search).is_empty()
+        let start = Instant::now();
+        loop {
+            let seen = self.look(search);
+            // One that is starting or ending may be a stranger, which must not change the schedule.
+            let is_sure = seen.is_empty() || seen.iter().any(|it| it.tag != Tag::ALL);
+            if is_sure || start.elapsed() > LONGEST_START {
+                return !seen.is_empty();
+            }
+            thread::sleep(start.elapsed() / 4);
+        }
     }
 
     /// Waits until no thread of the program can get on by itself, but for those that outlast `patience`.
@@ -153,8 +167,8 @@ impl Census {
     }
 }
 
-/// A thread's tag, whether it is the engine's own, and what it is doing.
-fn read_status(id: i32) -> Option<(Tag, bool, Sighting)> {
+/// Whether a thread is the engine's own, and what it is doing.
+fn read_status(id: i32) -> Option<(bool, Sighting)> {
     let status = fs::read(format!("/proc/self/task/{id}/status")).ok()?;
     let status = String::from_utf8_lossy(&status);
     let field = |name| Some(status.split_once(name)?.1.lines().next()?.trim());
@@ -166,7 +180,8 @@ fn read_status(id: i32) -> Option<(Tag, bool, Sighting)> {
     };
     let naps = field("\nvoluntary_ctxt_switches:").and_then(|it| it.parse().ok()).unwrap_or(0);
     let is_engines = field("Name:")?.starts_with(ENGINE_PREFIX);
-    Some((Tag((mask >> (SIGNALS.start - 1)) as u16), is_engines, Sighting { id, state, naps }))
+    let tag = Tag((mask >> (SIGNALS.start - 1)) as u16);
+    Some((is_engines, Sighting { id, state, tag, naps }))
 }
 
 fn waits_without_timeout(id: i32) -> bool {

@@ -40,7 +40,8 @@ impl Kernels for SharedMemory {
         sync_count: &dyn Fn(usize) -> Result<usize>,
     ) -> Result<Arc<dyn Prepared>> {
         let bases = (0..self.n_pes()).map(|pe| self.base(pe).unwrap_or(0)).collect();
-        let heaps = Heaps::new(self.rank(), bases, self.segment.stride);
+        let heaps =
+            Heaps::new(self.rank(), self.neighbourhood.host.clone(), bases, self.segment.stride);
         let launch = Launch::new(kernel, grid, arguments, heaps)?;
         let counts = launch.heaps.teams.keys().map(|&slot| Ok((slot, sync_count(slot)?)));
         let sync_counts = counts.collect::<Result<_>>()?;

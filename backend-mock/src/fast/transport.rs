@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicUsize, fence};
 use std::time::Duration;
 
+use shmem_api::backend::Neighbourhood;
 use shmem_api::host::Transport;
 use shmem_api::internal::{Cache, Kernels, Poller, Room};
 use shmem_api::{AtomicOp, Error, Operation, Result, Settings, Support};
@@ -20,7 +21,7 @@ pub struct SharedMemory {
     rank: usize,
     /// How much of this PE's heap has been handed out.
     grown: AtomicUsize,
-    peer_access: bool,
+    pub(super) neighbourhood: Neighbourhood,
     timeout: Duration,
 }
 
@@ -29,6 +30,7 @@ impl SharedMemory {
         if rank >= segment.n_pes {
             return Err(Error::NoSuchPe { rank, size: segment.n_pes });
         }
+        let neighbourhood = settings.neighbourhood(rank, segment.n_pes)?;
         if segment.progress(rank).compare_exchange(0, 1, AcqRel, Acquire).is_err() {
             return Err(Error::Launch {
                 reason: format!(
@@ -41,7 +43,7 @@ impl SharedMemory {
             cache: Cache::new(settings),
             rank,
             grown: 0.into(),
-            peer_access: settings.peer_access,
+            neighbourhood,
             timeout: settings.timeout,
         })
     }
@@ -195,12 +197,12 @@ unsafe impl Transport for SharedMemory {
     }
 
     fn base(&self, pe: usize) -> Option<usize> {
-        let is_mapped = pe == self.rank || self.peer_access && pe < self.n_pes();
+        let is_mapped = self.neighbourhood.mapped.contains(&pe);
         is_mapped.then(|| self.segment.address(pe, 0).expose_provenance())
     }
 
     fn is_plain_memory(&self) -> bool {
-        self.peer_access
+        self.neighbourhood.mapped.len() == self.n_pes()
     }
 
     fn supports(&self, operation: Operation) -> Support {

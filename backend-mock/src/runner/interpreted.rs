@@ -183,7 +183,9 @@ impl Block<'_> {
             Touch::Store => AccessKind::Store,
             Touch::FlagLoad => AccessKind::FlagLoad,
             Touch::FlagStore => AccessKind::FlagStore,
-            Touch::Update(Reach::Block | Reach::Device) if !is_own => AccessKind::DeviceAtomic,
+            // It is atomic only within its program, which is one actor.
+            Touch::Update(Reach::Block) => AccessKind::Store,
+            Touch::Update(Reach::Device) if !is_own => AccessKind::DeviceAtomic,
             Touch::Update(_) => AccessKind::FlagUpdate,
         };
         let access = Access { addresses, kind, code: line.0, thread: Access::SEVERAL };

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::ffi::c_void;
+use std::ops::Range;
 use std::slice;
 use std::sync::Arc;
 
@@ -28,11 +29,10 @@ pub(crate) struct Heaps {
 }
 
 impl Heaps {
-    /// The mock's PEs are all on one host.
-    pub fn new(rank: usize, bases: Vec<usize>, capacity: usize) -> Self {
+    pub fn new(rank: usize, host: Range<usize>, bases: Vec<usize>, capacity: usize) -> Self {
         let all = Team::from_iter(0..bases.len());
         let mapped = all.iter().copied().filter(|&pe| bases[pe] != 0).collect();
-        let teams = [(Scope::World, all.clone()), (Scope::Node, all), (Scope::Shared, mapped)];
+        let teams = [(Scope::World, all), (Scope::Node, host.collect()), (Scope::Shared, mapped)];
         Self { rank, bases, capacity, teams: teams.map(|(at, team)| (at as usize, team)).into() }
     }
 }

@@ -242,3 +242,29 @@ fn a_pe_that_never_comes_back_aborts_the_process_with_a_report() {
         "{stderr}"
     );
 }
+
+#[test]
+fn strangers_that_start_and_end_change_no_report() {
+    let report = || {
+        let stuck = Checker::new(2).seeds(0..1).try_run(|pe| {
+            let (stream, signal) = (pe.stream()?, pe.signal()?);
+            stream.wait_until(&signal, Cmp::Eq(1))?;
+            let own = pe.stream()?;
+            own.barrier(if pe.rank() == 0 { pe.world() } else { pe.node() })?;
+            own.synchronize()
+        });
+        stuck.unwrap_err().to_string()
+    };
+    let (first, is_done) = (report(), AtomicBool::new(false));
+    let later = thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_done.load(SeqCst) {
+                thread::spawn(|| ()).join().unwrap();
+            }
+        });
+        let later = Vec::from_iter((0..20).map(|_| report()));
+        is_done.store(true, SeqCst);
+        later
+    });
+    assert_eq!(later, vec![first; 20]);
+}

@@ -77,7 +77,7 @@ fn parse_size(text: &str) -> Result<usize, String> {
 
 pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     let mut settings = Settings::from_env()?;
-    settings.backend = args.options.backend.clone().or(settings.backend);
+    settings = args.options.over(settings);
     if let Some(name) = args.algorithm.as_deref().map(str::trim) {
         settings.algorithm = (!name.eq_ignore_ascii_case("auto")).then(|| name.into());
     }

@@ -22,6 +22,7 @@ use guard::Guard;
 pub use guard::guard;
 pub use outcome::Outcome;
 use placement::Placement;
+use shmem_api::{PretendHosts, Settings};
 use shmem_platform::Launch;
 use signals::Signals;
 
@@ -38,6 +39,10 @@ pub struct Options {
     #[arg(long, value_name = "NAME")]
     pub backend: Option<String>,
 
+    /// Cut the job into this many hosts, or hosts of sizes such as 3+5, which do not map each other
+    #[arg(long, value_name = "HOSTS")]
+    pub pretend_hosts: Option<PretendHosts>,
+
     /// Start no MPS daemon when PEs share an NVIDIA GPU; they then take turns on it
     #[arg(long)]
     pub no_mps: bool,
@@ -49,6 +54,22 @@ pub struct Options {
     /// Plan for this many GPUs instead of detecting them
     #[arg(long, value_name = "COUNT")]
     pub assume_gpus: Option<NonZeroUsize>,
+}
+
+impl Options {
+    /// Those of them that are settings, for PEs in this process.
+    pub fn over(&self, mut settings: Settings) -> Settings {
+        settings.backend = self.backend.clone().or(settings.backend);
+        settings.pretend_hosts = self.pretend_hosts.clone().unwrap_or(settings.pretend_hosts);
+        settings
+    }
+
+    /// The same, for PEs in other processes.
+    pub fn variables(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let hosts = self.pretend_hosts.as_ref().map(PretendHosts::to_string);
+        let all = [("SHMEM_BACKEND", self.backend.clone()), ("SHMEM_PRETEND_HOSTS", hosts)];
+        all.into_iter().filter_map(|(name, value)| Some((name, value?)))
+    }
 }
 
 /// `n_pes` copies of one command.
@@ -74,7 +95,7 @@ pub struct Launcher {
 
 impl Launcher {
     pub fn new(options: Options) -> Result<Self> {
-        let placement = Placement::new(options, &shmem_api::Settings::from_env()?);
+        let placement = Placement::new(options, &Settings::from_env()?);
         let signals = Signals::catch().context("cannot catch signals")?;
         // Adopting orphans lets us reap them where the first process of a container would not.
         let _ = rustix::process::set_child_subreaper(Some(rustix::process::getpid()));

@@ -87,10 +87,12 @@ impl Placement {
     pub fn plan(&mut self, n_pes: usize, folder: &Path) -> Result<Plan> {
         let pytorch = pytorch::Variables::plan(n_pes, self.gpus.len());
         let mut plan = Plan { pytorch, ..Plan::default() };
-        if let Some(backend) = &self.options.backend {
-            plan.set("SHMEM_BACKEND", backend);
+        for (name, value) in self.options.variables() {
+            plan.set(name, value);
         }
-        let mut settings = self.settings.clone();
+        let mut settings = self.options.over(self.settings.clone());
+        // Each PE would refuse it too, but all at once.
+        settings.neighbourhood(0, n_pes)?;
         if !self.gpus.is_empty() {
             settings.share_gpu = n_pes > self.gpus.len();
         }

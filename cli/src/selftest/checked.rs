@@ -25,8 +25,12 @@ pub(super) fn is_wanted(backend: Option<&str>) -> Result<bool> {
 }
 
 /// Gives the report of the first schedule that has a failure, or else of the last.
-pub(super) fn run(suite: &Suite<AnyShmem>, n_pes: usize, full: bool) -> Result<Report> {
-    let mut settings = super::settings()?;
+pub(super) fn run(
+    suite: &Suite<AnyShmem>,
+    n_pes: usize,
+    full: bool,
+    mut settings: Settings,
+) -> Result<Report> {
     (settings.backend, settings.pes) = (Some(NAME.into()), n_pes);
     anyshmem::select(&settings)?;
     let seeds: Vec<_> = match settings.seed {

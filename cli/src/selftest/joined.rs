@@ -25,9 +25,10 @@ use shmem_conformance::{Job, JobEnd, Record, Report, Suite};
 
 use super::print;
 use super::worker::{ERROR, HEADING, TIMEOUTS_PER_CASE, longest_silence, stuck};
+use crate::launcher::Options;
 
-pub(super) fn run(suite: &Suite<AnyShmem>, launch: &Launch, backend: Option<&str>) -> Report {
-    let (rank, heading) = (Rank { launch, backend, has_finalized: false.into() }, Once::new());
+pub(super) fn run(suite: &Suite<AnyShmem>, launch: &Launch, options: &Options) -> Report {
+    let (rank, heading) = (Rank { launch, options, has_finalized: false.into() }, Once::new());
     suite.run_jobs(
         |job, report| {
             let end = rank.run(job, &heading, report);
@@ -39,7 +40,7 @@ pub(super) fn run(suite: &Suite<AnyShmem>, launch: &Launch, backend: Option<&str
 
 struct Rank<'a> {
     launch: &'a Launch,
-    backend: Option<&'a str>,
+    options: &'a Options,
     /// Whether this job can start no other world.
     has_finalized: AtomicBool,
 }
@@ -97,7 +98,7 @@ impl Rank<'_> {
         let path = format!("/proc/{}/fd/{}", std::process::id(), output.as_raw_fd());
         command.arg(subcommand).arg(path);
         command.args(arguments).stdin(Stdio::from(stdin));
-        command.envs(self.backend.map(|name| ("SHMEM_BACKEND", name)));
+        command.envs(self.options.variables());
         // SAFETY: between fork and exec the closure only makes a system call.
         unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
         let mut child = command.spawn().context("cannot start a PE")?;

@@ -69,10 +69,10 @@ pub fn main(Args { size, full, seed, list, options, filters }: Args) -> Result<E
     let launch = job_to_join(size.n_pes)?;
     let n_pes = size.n_pes.or(launch.as_ref().map(|launch| launch.n_pes())).unwrap_or(2);
     let report = if checked::is_wanted(options.backend.as_deref())? {
-        checked::run(&suite, n_pes, full)?
+        checked::run(&suite, n_pes, full, options.over(settings()?))?
     } else if let Some(launch) = launch {
         check_size(&launch, n_pes)?;
-        let report = joined::run(&suite, &launch, options.backend.as_deref());
+        let report = joined::run(&suite, &launch, &options);
         // Rank 0 speaks for all, unless a failure may have kept this rank's news from it.
         if launch.rank() != 0 && report.failed() == 0 {
             return Ok(ExitCode::SUCCESS);

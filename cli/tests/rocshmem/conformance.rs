@@ -46,6 +46,14 @@ fn unmapped_peers_pass_through_the_library() {
 
 #[test]
 #[ignore = "needs g++"]
+fn uneven_pretend_hosts_pass() {
+    let mut machine = Machine::with("usual");
+    machine.set("SHMEM_PRETEND_HOSTS", "1+2");
+    selftest(&mut machine, 3, &[], "peer access missing");
+}
+
+#[test]
+#[ignore = "needs g++"]
 fn teams_pass_on_two_islands_without_a_team_barrier() {
     let mut machine = Machine::with("lean");
     machine.set("ROCSHMEM_BACKEND", "gda").set("STAND_IN_MAPPED_GROUP", "2");

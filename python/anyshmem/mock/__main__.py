@@ -30,6 +30,7 @@ def _parser() -> argparse.ArgumentParser:
     add("-n", "--n-pes", type=int, default=2, help="how many PEs run it (default: 2)")
     add("--seeds", type=int, help="how many schedules to try (default: 32, or SHMEM_SEEDS)")
     add("--no-peer-access", dest="peer_access", action="store_false", help="as between hosts")
+    add("--pretend-hosts", default="1", metavar="HOSTS", help="how many, or sizes such as 3+5")
     add("--vary-reduction-order", action="store_true", help="as a vendor's reductions may")
     add("--heap-size", type=int, metavar="BYTES", help="of each PE's symmetric heap")
     add("--max-teams", type=int, help="that can exist at once")

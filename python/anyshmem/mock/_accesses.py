@@ -30,7 +30,7 @@ class Kind(enum.Enum):
 
 
 _FREE = {"_unsafe_view", "is_same_size", "is_pinned", "is_set_to", "set_", "_nested_tensor_size"}
-_FREE |= {"unsafe_split", "unsafe_split_with_sizes", "_has_same_storage_numel", "record_stream"}
+_FREE |= {"unsafe_split", "unsafe_split_with_sizes", "_has_same_storage_numel"}
 _UNWRITTEN = {"lift_fresh", "empty_permuted", "empty_strided", "new_empty_strided"}
 _UNWRITTEN |= {"empty", "empty_like", "new_empty"}
 
@@ -111,8 +111,10 @@ def tensors_in(value: object) -> Iterator[Tensor]:
 
 def arguments_of(plan: Plan, args: Any, kwargs: Any) -> list[tuple[Tensor, bool]]:
     """Each tensor, and whether it is written."""
+    # Its schema hides that it updates the running statistics.
+    also_written = (3, 4) if plan.name == "native_batch_norm" and args[5] else ()
     return [
-        (tensor, is_written)
+        (tensor, is_written or index in also_written)
         for index, name, is_written in plan.parameters
         for tensor in tensors_in(args[index] if index < len(args) else kwargs.get(name))
     ]

@@ -5,6 +5,7 @@ Simulated PEs share a process, but only one runs at a time, and puts its own in 
 
 from __future__ import annotations
 
+import importlib
 import os
 import random
 import sys
@@ -25,6 +26,9 @@ _GROUP_TABLES = (
     "_pg_to_tag",
 )
 
+_import_locks: dict[str, Any] = importlib._bootstrap._module_locks  # type: ignore[attr-defined]
+_numpy_random = importlib.import_module("numpy.random") if "numpy" in sys.modules else None
+
 
 class Globals:
     """Those that are in place now."""
@@ -35,6 +39,7 @@ class Globals:
         # A script's PE has its own copy of each module that it imports from the user's files.
         self.own_modules: dict[str, ModuleType] | None = None
         self._modules_before = 0
+        self._import_locks: dict[str, Any] = {}
         self._save()
 
     @classmethod
@@ -51,8 +56,7 @@ class Globals:
         new._environment = store | new._environment | encoded
         new._torch = torch.Generator().manual_seed(rank + 1).get_state()
         new._random = random.Random(rank + 1).getstate()
-        if new._numpy is not None:
-            new._numpy = sys.modules["numpy.random"].MT19937(rank + 1)
+        new._numpy = _numpy_random and _numpy_random.RandomState(rank + 1).get_state()
         return new
 
     def take_over(self, leaving: Globals) -> None:
@@ -63,10 +67,19 @@ class Globals:
         os.environ._data = self._environment  # type: ignore[attr-defined]
         torch.default_generator.set_state(self._torch)
         random.setstate(self._random)
-        if self._numpy is not None:
-            sys.modules["numpy.random"].set_bit_generator(self._numpy)
+        if _numpy_random is not None:
+            _numpy_random.set_state(self._numpy)
         sys.modules.update(self.own_modules or ())
+        _import_locks.update(self._import_locks)
         self._modules_before = len(sys.modules)
+
+    def undo_exports(self, pe: Globals) -> None:
+        """What a PE sets in `os.environ` also reaches the process, and so its later children."""
+        for name, _ in self._environment.items() ^ pe._environment.items():
+            if name in self._environment:
+                os.putenv(name, self._environment[name])
+            else:
+                os.unsetenv(name)
 
     def _save(self) -> None:
         self._groups = {name: getattr(c10d, name) for name in self._groups}
@@ -74,22 +87,22 @@ class Globals:
         self._environment = os.environ._data  # type: ignore[attr-defined]
         self._torch = torch.default_generator.get_state()
         self._random = random.getstate()
-        numpy = sys.modules.get("numpy.random")
-        self._numpy = numpy and numpy.get_bit_generator()
+        self._numpy = _numpy_random and _numpy_random.get_state(legacy=False)
 
     def _remove_own_modules(self) -> None:
         if self.own_modules is None:
             return
         if len(sys.modules) != self._modules_before:
             for name, module in list(sys.modules.items())[max(self._modules_before - 1, 0) :]:
-                if _is_users(name, module):
+                if isinstance(module, ModuleType) and is_users(name, vars(module).get("__file__")):
                     self.own_modules[name] = module
         for name in self.own_modules:
             sys.modules.pop(name, None)
+        locked = self.own_modules.keys() & _import_locks.keys()
+        self._import_locks = {name: _import_locks.pop(name) for name in locked}
 
 
-def _is_users(name: str, module: ModuleType) -> bool:
-    file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+def is_users(name: str, file: object) -> bool:
     is_source = isinstance(file, str) and os.path.isabs(file) and file.endswith(".py")
     is_library = name.partition(".")[0] in ("anyshmem", "torch", "triton", "numpy")
     return is_source and not is_library and not is_installed(str(file))

@@ -37,6 +37,9 @@ if TYPE_CHECKING:
 
 _BACKEND = DispatchKeySet(DispatchKey.CPU)
 
+# Finding the elements that an index picks takes time for each that it could pick.
+_MOST_TO_SELECT = 1 << 20
+
 
 class _Watcher(TorchDispatchMode):
     @classmethod
@@ -49,14 +52,14 @@ class _Watcher(TorchDispatchMode):
             # A wrapper such as a DTensor comes back here with its plain tensors.
             return NotImplemented
         pe, plan, kwargs = here.pe, plan_of(func), kwargs or {}
-        if pe is None:
+        if pe is None or here.is_in_shared_import:
             return func(*args, **kwargs)
         if plan.may_resize:
             for tensor, is_written in arguments_of(plan, args, kwargs):
                 if is_written and (plan.kind is Kind.FREE or not tensor.numel()):
                     pe.take_back(tensor.untyped_storage().data_ptr())
         if plan.kind is Kind.FREE:
-            return None if plan.name == "record_stream" else func(*args, **kwargs)
+            return func(*args, **kwargs)
         if plan.kind is Kind.COMPOSITE:
             with watching():
                 return func._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
@@ -85,7 +88,7 @@ def read_on_host(tensor: Tensor, name: str) -> None:
     """As a copy from a GPU does, it reads on the current stream and waits for that."""
     pe = here.pe
     with torch._C.DisableTorchFunction():
-        if pe is not None and has_memory(tensor):
+        if pe is not None and not here.is_in_shared_import and has_memory(tensor):
             line = pe.line(name)
             pe.note(tensor, line)
             _native.await_stream(pe.world, here.stream, line)
@@ -147,7 +150,8 @@ class _Operator:
     def _accesses(self) -> list[_Access]:
         accesses = [whole(*argument) for argument in self.arguments]
         if is_selective(self.plan) and has_memory(self.args[0]):
-            if _native.in_heaps(self.pe.world, [self.args[0].data_ptr()]):
+            may_be_shared = len(self.pe.streams) > 1 and self.args[0].numel() <= _MOST_TO_SELECT
+            if may_be_shared or _native.in_heaps(self.pe.world, [self.args[0].data_ptr()]):
                 accesses[:1] = selected(self.plan, self.func, self.args, self.kwargs)
         return accesses
 
@@ -207,7 +211,8 @@ class _Operator:
                 results = [it for it in tree_leaves(self._call()) if isinstance(it, Tensor)]
             finally:
                 generator.set_state(state)
-            pairs = [pair for pair in zip(outputs, results) if pair[0] is not None]
+            # The CPU leaves some results empty that only a backward pass would use.
+            pairs = [it for it in zip(outputs, results) if it[0] is not None and it[1].numel()]
             return self._accesses() + [whole(output.copy_(it), True) for output, it in pairs]  # type: ignore[union-attr]
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
+from typing import Any
 
 _LONGEST_SECONDS = 365 * 24 * 3600
 
@@ -17,6 +19,8 @@ class Options:
     """The schedules to try, or how many: 32, or SHMEM_SEEDS. SHMEM_SEED overrides it."""
     peer_access: bool = True
     """If false, no peer is mapped, as between hosts."""
+    pretend_hosts: int | list[int] | tuple[int, ...] | str = 1
+    """How many hosts there are, or each one's PEs. A PE maps only its own host's memory."""
     compare_results: bool = False
     """Whether a PE's result must be the same under every seed."""
     vary_reduction_order: bool = False
@@ -73,6 +77,16 @@ class Options:
         numbers = self.fail_allocation
         return list(numbers) if isinstance(numbers, Sequence) else [numbers]
 
+    def hosts(self, n_pes: int) -> str:
+        """As SHMEM_PRETEND_HOSTS has them."""
+        hosts = self.pretend_hosts
+        if not isinstance(hosts, (list, tuple)):
+            return str(hosts)
+        if sum(hosts) != n_pes:
+            raise ValueError(f"pretend_hosts is {hosts}, but must add up to the job's {n_pes} PEs")
+        # One size alone would be read as a number of hosts.
+        return "1" if len(hosts) == 1 else "+".join(map(str, hosts))
+
     @property
     def kills(self) -> list[tuple[int, int]]:
         return list(self.kill.items())
@@ -83,3 +97,14 @@ def check_count(name: str, value: object) -> None:
         raise TypeError(f"{name} takes whole numbers, not {value!r}")
     if not 0 <= value < 1 << 63:
         raise ValueError(f"{name} has {value}, but must be from 0 to 2**63 - 1")
+
+
+def has_run(result: Any) -> Any:
+    """Gives a function's result, unless that shows that its body is yet to run."""
+    if inspect.iscoroutine(result) or inspect.isgenerator(result) or inspect.isasyncgen(result):
+        getattr(result, "close", bool)()
+        raise TypeError(
+            f"calling {result.__name__} gave a {type(result).__name__} and ran none of it; use a "
+            "plain function, which may call asyncio.run or list"
+        )
+    return result

@@ -1,12 +1,14 @@
-"""Changes PyTorch and `threading` for as long as a check runs. Only a simulated PE's threads notice."""
+"""Changes PyTorch and the standard library for as long as a check runs. Only a simulated PE's threads notice."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -24,9 +26,10 @@ from .. import _native, _world
 from .._imports import when_imported
 from .._native import ShmemError
 from .._simulated import here
-from . import _streams
+from . import _streams, _threads
 from ._accesses import has_memory, tensors_in
-from ._operators import read_on_host, watching
+from ._globals import is_users
+from ._operators import read_on_host
 from ._pe import SimulatedPe
 
 _in_progress: list[contextlib.ExitStack] = []
@@ -37,9 +40,11 @@ def installed() -> Iterator[None]:
     # It remembers `torch.tensor`, which must be the real one.
     _device_constructors()
     with contextlib.ExitStack() as stack:
-        for owner, name, replacement in _replacements():
-            patched = _on_simulated_pes(getattr(owner, name, None), replacement)
-            stack.enter_context(mock.patch.object(owner, name, patched, create=True))
+        for replacement in _replacements():
+            _replace(stack, *replacement)
+        for name in "Stream", "Event":
+            stand_in = _streams.of_any_device(getattr(torch, name), getattr(torch.cpu, name))
+            stack.enter_context(mock.patch.object(torch, name, stand_in))
         stack.enter_context(mock.patch.object(sys, "excepthook", sys.excepthook))
         # The process may be a real PE too.
         stack.callback(_world.replace, _world.current)
@@ -52,11 +57,15 @@ def installed() -> Iterator[None]:
         torch.set_num_threads(1)
         _in_progress.append(stack)
         stack.callback(_in_progress.pop)
-        if "torch._dynamo" in sys.modules:
-            _compile_nothing(sys.modules["torch._dynamo"])
-        else:
-            _await_compiler()
+        for name, patch in ("torch._dynamo", _compile_nothing), ("triton", _interpret_kernels):
+            if name in sys.modules:
+                patch(sys.modules[name])
+            else:
+                _await_import(name, patch)
         yield
+
+
+_await_import = functools.cache(when_imported)
 
 
 def _compile_nothing(dynamo: ModuleType) -> None:
@@ -65,9 +74,31 @@ def _compile_nothing(dynamo: ModuleType) -> None:
         stack.enter_context(dynamo.set_stance("force_eager"))
 
 
-@functools.cache
-def _await_compiler() -> None:
-    when_imported("torch._dynamo", _compile_nothing)
+def _interpret_kernels(triton: ModuleType) -> None:
+    for stack in _in_progress:
+        _replace(stack, triton.JITFunction, "run", _launching)
+        _replace(stack, triton.runtime.Autotuner, "run", _tuning)
+
+
+def _launching(pe: SimulatedPe, kernel: Any, /, *args: Any, **kwargs: Any) -> None:
+    from ..triton._mock import launch
+
+    launch(kernel, args, kwargs)
+
+
+def _tuning(pe: SimulatedPe, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Nothing can be timed, so the seeds take the configurations in turn."""
+    named = tuner.nargs = dict(zip(tuner.arg_names, args))
+    configs = tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
+    config = tuner.best_config = configs[pe.seed.native.seed % len(configs)]
+    if config.pre_hook is not None:
+        config.pre_hook(named | kwargs | config.all_kwargs())
+    return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+
+
+def _replace(stack: contextlib.ExitStack, owner: Any, name: str, replacement: Any) -> None:
+    patched = _on_simulated_pes(getattr(owner, name, None), replacement)
+    stack.enter_context(mock.patch.object(owner, name, patched, create=True))
 
 
 def _on_simulated_pes(original: Any, replacement: Callable[..., Any]) -> Callable[..., Any]:
@@ -92,7 +123,13 @@ def _replacements() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
                 yield owner, name, method
     # It warns of a backend that this PyTorch lacks.
     yield c10d, "_get_default_timeout", lambda pe, backend: dist.default_pg_timeout
+    # The checker takes every new tensor for new memory.
+    yield Tensor, "record_stream", lambda pe, tensor, stream: None
+    yield torch.cuda, "set_device", _refusing_cuda
+    yield torch.cuda, "_lazy_init", _refusing_cuda
     for owner, name, wrapper in (
+        # A cached cast gives up the turn under a lock of the whole process.
+        (torch, "set_autocast_cache_enabled", lambda original, pe, is_on: original(False)),
         # No operator tells of these reads.
         (Tensor, "tolist", _reading),
         (Tensor, "__repr__", _reading),
@@ -103,13 +140,24 @@ def _replacements() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
         (torch, "tensor", _reading_elements),
         (torch, "as_tensor", _reading_elements),
         (torch.UntypedStorage, "resize_", _resizing),
-        (threading.Thread, "start", _starting_thread),
+        (threading.Thread, "start", _threads.starting),
+        (ThreadPoolExecutor, "submit", _threads.in_own_pool),
+        (ThreadPoolExecutor, "shutdown", _threads.in_own_pool),
+        (logging.Logger, "callHandlers", _logging),
+        (sys.modules["importlib._bootstrap"], "_load_unlocked", _importing),
         (torch.multiprocessing, "spawn", _spawning),
         (c10d, "rendezvous", _meeting),
         (c10d, "_new_process_group_helper", _making_group),
         (DeviceMesh, "__init__", _making_mesh),
     ):
         yield owner, name, functools.partial(wrapper, getattr(owner, name))
+
+
+def _refusing_cuda(pe: SimulatedPe, *args: Any, **kwargs: Any) -> None:
+    raise ShmemError(
+        "under the checker there is no CUDA; take the device from anyshmem.device(), and its "
+        "streams and set_device from torch.get_device_module(anyshmem.device())"
+    )
 
 
 def _reading(original: Any, pe: SimulatedPe, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -148,31 +196,21 @@ def _resizing(original: Any, pe: SimulatedPe, storage: Any, size: int) -> Any:
     return original(storage, size)
 
 
-def _starting_thread(original: Any, pe: SimulatedPe, thread: Any) -> None:
-    body = thread.run
-
-    def run() -> None:
-        here.pe = pe
-        try:
-            with watching():
-                body()
-        except Exception as error:
-            fail(pe, error)
-
-    thread.run = run
-    original(thread)
-    pe.seed.native.note_thread(thread.native_id)
+def _logging(original: Any, pe: SimulatedPe, logger: Any, record: logging.LogRecord) -> None:
+    """To format a tensor gives up the turn, and a handler does that under its lock."""
+    with contextlib.suppress(Exception):
+        record.msg, record.args = record.getMessage(), ()
+    original(logger, record)
 
 
-def fail(pe: SimulatedPe, error: BaseException) -> None:
-    """Ends the world for an exception, unless the world's end has raised it."""
-    if pe.seed.native.verdict() is None:
-        pe.seed.failures.append((pe.rank, error))
-    message = f"{type(error).__name__}: {error}".removesuffix(": ")
-    if hasattr(pe, "world"):
-        pe.world.abort(message)
-    else:
-        pe.seed.native.stop(message)
+def _importing(original: Any, pe: SimulatedPe, spec: Any) -> Any:
+    is_own = pe.variables.own_modules is not None and is_users(spec.name, spec.origin)
+    before = here.is_in_shared_import
+    here.is_in_shared_import = before or not is_own
+    try:
+        return original(spec)
+    finally:
+        here.is_in_shared_import = before
 
 
 def _spawning(
@@ -201,4 +239,5 @@ def _making_group(original: Any, pe: SimulatedPe, *args: Any, **kwargs: Any) -> 
 def _making_mesh(original: Any, pe: SimulatedPe, mesh: Any, *args: Any, **kwargs: Any) -> None:
     """DTensor's caches would take one PE's mesh for another's."""
     original(mesh, *args, **kwargs)
-    mesh._thread_id, mesh._hash = id(pe.world), None
+    mesh._thread_id, mesh._hash = pe.number, None
+    pe.seed.meshes[id(mesh)] = mesh

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import sys
+import threading
 import weakref
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 import torch
@@ -17,6 +22,8 @@ from .._simulated import here
 from .._tensors import dtype_name
 from ._globals import Globals
 
+_numbers = itertools.count(1)
+
 
 @dataclass
 class Seed:
@@ -24,14 +31,27 @@ class Seed:
 
     native: _native.Run
     n_pes: int
-    # Whose module variables are in place.
-    in_place: Globals
+    # Whose module variables are in place, unless they are being swapped.
+    in_place: Globals | None
+    swapping: threading.Lock = field(default_factory=threading.Lock)
     # By address: the storage that the checker knows there, and its size.
     storages: dict[int, tuple[weakref.ref[Any], int]] = field(default_factory=dict)
     # The kernels and operators that are queued. Each holds its tensors until it is cleared.
     queued: dict[int, list[Any]] = field(default_factory=dict)
     # With its PE, each exception that came before the world's end.
     failures: list[tuple[int, BaseException]] = field(default_factory=list)
+    has_threads: bool = False
+    meshes: weakref.WeakValueDictionary[int, Any] = field(
+        default_factory=weakref.WeakValueDictionary
+    )
+    is_over: bool = False
+
+    def put_in_place(self, variables: Globals, for_good: bool = False) -> None:
+        with self.swapping:
+            if not self.is_over:
+                leaving, self.in_place, self.is_over = self.in_place, None, for_good
+                variables.take_over(leaving or variables)
+                self.in_place = variables
 
 
 class SimulatedPe:
@@ -50,19 +70,20 @@ class SimulatedPe:
         self.events: weakref.WeakKeyDictionary[Any, _native.Event] = weakref.WeakKeyDictionary()
         # By a storage's address: the streams whose queued work may use it.
         self._users: dict[int, set[int]] = {}
+        # Those that a process would wait for as it exits.
+        self.threads: list[threading.Thread] = []
+        # What does each pool's work for this PE.
+        self.pools = weakref.WeakKeyDictionary[ThreadPoolExecutor, ThreadPoolExecutor]()
+        self.number = next(_numbers)
 
     def enter(self) -> None:
         """Makes this thread the PE's own."""
         here.pe = self
         self.world = self.seed.native.enter(self.rank, NOWHERE, _locate, _resume)
-        self.resume()
+        _resume()
+        # Reports number the streams in the order of their first calls.
+        _native.catch_up(self.world, 0, NOWHERE)
         self.teams.make_built_in()
-
-    def resume(self) -> None:
-        """Other PEs may have run since this one did."""
-        if self.seed.in_place is not self.variables:
-            self.variables.take_over(self.seed.in_place)
-            self.seed.in_place = self.variables
 
     def line(self, name: str | None = None) -> Line:
         return program_line(name or here.name, here.advice)
@@ -78,7 +99,6 @@ class SimulatedPe:
                 )
             number = self._numbers[stream] = len(self.streams)
             self.streams.append(stream)
-            # Reports number the streams in the order of their first calls.
             _native.catch_up(self.world, number, NOWHERE)
         return self._numbers[stream]
 
@@ -107,6 +127,7 @@ class SimulatedPe:
                     "has used it, waits for something that this PE has yet to queue; resize it later"
                 )
         self._users.pop(address, None)
+        self.seed.storages.pop(address, None)
 
     def synchronize(self) -> None:
         """Waits for the device."""
@@ -118,6 +139,16 @@ class SimulatedPe:
         while self.dropped_teams:
             _native.drop_team(self.world, self.dropped_teams.pop())
         return describing(name)
+
+    def fail(self, error: BaseException) -> None:
+        """Ends the world for an exception, unless the world's end has raised it."""
+        if self.seed.native.verdict() is None:
+            self.seed.failures.append((self.rank, error))
+        message = f"{type(error).__name__}: {error}".removesuffix(": ")
+        if hasattr(self, "world"):
+            self.world.abort(message)
+        else:
+            self.seed.native.stop(message)
 
     def init(self, rank: int | None, n_pes: int | None) -> None:
         if rank not in (None, self.rank) or n_pes not in (None, self.seed.n_pes):
@@ -145,8 +176,31 @@ def _locate() -> Line:
 
 
 def _resume() -> None:
-    assert here.pe is not None
-    here.pe.resume()
+    """Other PEs may have run since this one did."""
+    pe = here.pe
+    assert pe is not None
+    if pe.seed.in_place is not pe.variables:
+        if sys.getprofile() is _await_turn:
+            sys.setprofile(None)
+        pe.seed.put_in_place(pe.variables)
+    if pe.seed.has_threads:
+        keep_to_turns()
+
+
+def keep_to_turns() -> None:
+    """With threads, the checker goes on without one that sleeps or computes for long."""
+    if sys.getprofile() is None:
+        sys.setprofile(_await_turn)
+
+
+def _await_turn(frame: FrameType, event: str, argument: object) -> None:
+    """Stops a thread that finds another PE's variables in place."""
+    pe = here.pe
+    if pe and pe.seed.in_place is not pe.variables and frame.f_code is not _resume.__code__:
+        try:
+            _native.catch_up(pe.world, here.stream, NOWHERE)
+        except ShmemError:
+            sys.setprofile(None)
 
 
 @contextlib.contextmanager

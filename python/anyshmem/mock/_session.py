@@ -13,10 +13,10 @@ from torch._C import _distributed_c10d
 from .. import _native
 from .._native import ShmemError
 from .._simulated import here
-from . import _patches
+from . import _patches, _threads
 from ._globals import Globals
 from ._operators import watching
-from ._options import Options, check_count
+from ._options import Options, check_count, has_run
 from ._pe import Seed, SimulatedPe
 from ._report import report_of
 
@@ -42,7 +42,7 @@ def check(
         raise ShmemError("a checked run cannot start another; call anyshmem.mock.run outside it")
     first: tuple[int, list[_Result]] | None = None
     with _one_at_a_time, _patches.installed():
-        for run in _native.Session(n_pes, options):
+        for run in _native.Session(n_pes, options.hosts(n_pes), options):
             with around_seed():
                 results = _run_seed(run, n_pes, function)
                 first = first or (run.seed, results)
@@ -62,11 +62,13 @@ def _run_seed(run: _native.Run, n_pes: int, function: Callable[[], _Result]) -> 
         __tracebackhide__ = True
         try:
             pe.enter()
+            _threads.pass_on_daemon(False)
             with watching():
-                results[pe.rank] = function()
+                results[pe.rank] = has_run(function())
+            _threads.join_all(pe)
             pe.world.finish([])
         except BaseException as error:
-            _patches.fail(pe, error.with_traceback(error.__traceback__.tb_next))  # type: ignore[union-attr]
+            pe.fail(error.with_traceback(error.__traceback__.tb_next))  # type: ignore[union-attr]
         finally:
             _distributed_c10d._unregister_all_process_groups()
 
@@ -87,7 +89,12 @@ def _run_seed(run: _native.Run, n_pes: int, function: Callable[[], _Result]) -> 
         run.close()
         for held in list(seed.queued.values()):
             held.clear()
-        outside.take_over(seed.in_place)
+        # DTensor's caches keep a mesh for good, and its groups would keep the world.
+        for mesh in seed.meshes.values():
+            vars(mesh).get("_pg_registry", {}).clear()
+        seed.put_in_place(outside, for_good=True)
+        for pe in pes:
+            outside.undo_exports(pe.variables)
     if verdict is not None:
         raise report_of(verdict) from (seed.failures[0][1] if seed.failures else None)
     if seed.failures:

@@ -20,6 +20,14 @@ class Module:
         return pe.streams[here.stream]
 
     @staticmethod
+    def default_stream(pe: SimulatedPe, device: object = None) -> Any:
+        return pe.streams[0]
+
+    @staticmethod
+    def set_stream(pe: SimulatedPe, stream: Any) -> None:
+        here.stream = pe.number_of(stream)
+
+    @staticmethod
     def synchronize(pe: SimulatedPe, device: object = None) -> None:
         pe.synchronize()
 
@@ -38,6 +46,16 @@ class Stream:
     @staticmethod
     def __init__(pe: SimulatedPe, stream: Any, *options: object, **named: object) -> None:
         pe.number_of(stream)
+
+    @staticmethod
+    def __enter__(pe: SimulatedPe, stream: Any) -> Any:
+        here.outer_streams += (here.stream,)
+        here.stream = pe.number_of(stream)
+        return stream
+
+    @staticmethod
+    def __exit__(pe: SimulatedPe, stream: Any, *exception: object) -> None:
+        here.stream, here.outer_streams = here.outer_streams[-1], here.outer_streams[:-1]
 
     @staticmethod
     def record_event(pe: SimulatedPe, stream: Any, event: Any = None) -> Any:
@@ -92,3 +110,21 @@ class Event:
         if event not in pe.events or end_event not in pe.events:
             raise ValueError("both events must be recorded before their elapsed time is asked for")
         return 1000 * pe.events[end_event].seconds_since(pe.world, pe.events[event])
+
+
+def of_any_device(generic: type, own: type) -> type:
+    """Stands for `torch.Stream` or `torch.Event`, whose methods cannot be replaced."""
+
+    class StandIn(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            if cls is not stand_in:
+                return super().__call__(*args, **kwargs)
+            return generic(*args, **kwargs) if here.pe is None else own()
+
+        def __instancecheck__(cls, value: object) -> bool:
+            if cls is not stand_in:
+                return super().__instancecheck__(value)
+            return isinstance(value, generic if here.pe is None else (generic, own))
+
+    stand_in = StandIn(generic.__name__, (generic,), {})
+    return stand_in

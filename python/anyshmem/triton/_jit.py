@@ -45,8 +45,7 @@ class _Kernel(triton.JITFunction):
         if device == "cpu":
             from ._mock import launch
 
-            grid, is_warmup = kwargs.pop("grid"), kwargs.pop("warmup")
-            return None if is_warmup else launch(self, grid, args, kwargs)
+            return launch(self, args, kwargs)
         ours = _library_of(_world.backend_name(), device)
         current = f"cuda:{triton.runtime.driver.active.get_current_device()}"
         if current != device:

@@ -42,6 +42,21 @@ def test_a_script_is_checked_as_it_is(mock_jobs):
         assert part in output
 
 
+def test_a_pe_may_wait_inside_an_import(mock_jobs):
+    library = mock_jobs.folder / "site-packages"
+    library.mkdir()
+    (library / "tables.py").write_text("import torch; [torch.ones(1) for _ in range(600)]")
+    (mock_jobs.folder / "state.py").write_text("import anyshmem; inbox = anyshmem.zeros(4)")
+    program = f"""
+        import sys, anyshmem
+        sys.path.append({str(library)!r})
+        anyshmem.init()
+        import tables, state
+    """
+    status, output = check(mock_jobs, program, "--seeds", "2", "--wall-limit", "10")
+    assert status == 0, output
+
+
 def test_a_script_that_spawns_its_ranks(mock_jobs):
     program = """
         import torch.distributed as dist, torch.multiprocessing as mp

@@ -4,8 +4,6 @@ import os
 import pickle
 import random
 import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
 
 import anyshmem
 import anyshmem.moe
@@ -94,6 +92,14 @@ def test_the_order_of_sums_can_vary():
     assert report_of(3, add, compare_results=True, vary_reduction_order=True).kind == "Unstable"
 
 
+def test_pretend_hosts_have_their_own_teams():
+    def teams():
+        return anyshmem.node().members, anyshmem.shared().members
+
+    for hosts, expected in (2, [(0, 1), (0, 1), (2,)]), ([1, 2], [(0,), (1, 2), (1, 2)]):
+        assert run(3, teams, pretend_hosts=hosts, seeds=2) == [(it, it) for it in expected]
+
+
 def test_limits_and_injected_faults():
     def allocate():
         return [anyshmem.zeros(1 << 20) for _ in range(2)]
@@ -132,6 +138,8 @@ def test_limits_and_injected_faults():
         (2, {"kill": (1, 3)}, "kill must map"),
         (2, {"peer_access": "no"}, "True or False"),
         (2, {"wall_limit": float("nan")}, "wall_limit is nan"),
+        (2, {"pretend_hosts": "2+1"}, "add up to the job's 2 PEs"),
+        (4, {"pretend_hosts": [2]}, "add up to the job's 4 PEs"),
         (2, {"seed": 3}, "'seed'"),
     ],
 )
@@ -254,6 +262,7 @@ def backward(x):
         lambda x: x.clone().add_(1).t_()[torch.tensor([2, 0])],
         lambda x: torch.mul(x, 2, out=torch.empty(3, 4)),
         lambda x: torch.nn.functional.dropout(x, 0.5).ge(0),
+        lambda x: torch.nn.functional.batch_norm(x, torch.zeros(4), torch.ones(4)),
         backward,
     ],
 )
@@ -274,7 +283,7 @@ def test_a_host_that_waits_for_such_a_stream_is_a_deadlock():
         (numpy.from_dlpack, "cannot see what NumPy"),
         (lambda box: anyshmem.zeros_array(1), "use zeros"),
         (lambda box: anyshmem.all_reduce(numpy.ones(1)), "pass a torch.Tensor"),
-        (lambda box: anyshmem.barrier(stream=torch.Stream("cpu")), "must be a torch.cpu.Stream"),
+        (lambda box: anyshmem.barrier(stream=torch._C.Stream("cpu")), "must be a torch.cpu.Stream"),
         (lambda box: behind_a_wait(lambda x: (x + 1).resize_(99)), "cannot follow a storage"),
         (lambda box: run(1, anyshmem.barrier), "cannot start another"),
         (lambda box: dist.init_process_group(world_size=3), "as many PEs as it expects"),
@@ -360,23 +369,41 @@ def test_an_indexing_operator_touches_only_its_elements(touch):
     assert "element 2 of" in str(report_of(2, lambda: program(2)))
 
 
-def test_threads_of_a_pe_are_ordered_by_a_queue_and_fail_the_run():
-    def reduce(x, stream):
-        time.sleep(0.002)
-        anyshmem.all_reduce(x, stream=stream)
-        stream.synchronize()
+def test_a_batch_norm_writes_its_statistics_only_in_training():
+    def program(training):
+        mean = anyshmem.zeros(3)
+        anyshmem.get(torch.zeros(3), mean, 1 - anyshmem.rank())
+        torch.nn.functional.batch_norm(torch.ones(2, 3), mean, torch.ones(3), training=training)
 
+    assert run(2, lambda: program(False), seeds=2) == [None] * 2
+    assert report_of(2, lambda: program(True)).kind == "Race"
+
+
+@pytest.mark.parametrize("make", [lambda: gpu().Stream(), lambda: torch.Stream("cpu")])
+def test_a_stream_is_a_context_and_the_default_is_stream_0(make):
+    def program(waits):
+        with make() as side:
+            rows = torch.ones(4, 2)
+        rows.record_stream(gpu().default_stream())
+        if waits:
+            gpu().current_stream().wait_event(side.record_event(torch.Event()))
+        picked, placed = torch.tensor([0, 1]), torch.tensor([3])
+        side.wait_stream(gpu().current_stream())
+        with side:
+            rows[placed] = 2
+        return rows[picked].sum().item()
+
+    assert run(1, lambda: program(True), seeds=4) == [4]
+    assert "stream 1: `" in str(report_of(1, lambda: program(False))).split("-->")[1]
+
+
+def test_a_peers_new_buffer_is_named():
     def program():
-        x = torch.ones(2)
-        gpu().synchronize()
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(reduce, x, gpu().Stream()).result()
-            return x.tolist()
+        theirs = anyshmem.peer_tensor(anyshmem.zeros(4), 1)
+        if anyshmem.rank() == 0:
+            with gpu().Stream():
+                theirs.fill_(1)
+            theirs.fill_(2)
 
-    def failing():
-        worker = threading.Thread(target=lambda: 1 / 0)
-        worker.start()
-        worker.join()
-
-    assert run(2, program, seeds=6) == [[2, 2]] * 2
-    assert isinstance(report_of(1, failing).__cause__, ZeroDivisionError)
+    for seed in range(6):
+        assert "4 x float32" in str(report_of(2, program, seeds=range(seed, seed + 1)))

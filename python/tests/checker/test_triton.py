@@ -89,6 +89,23 @@ def test_only_so_many_programs_run_at_once():
         run(1, lambda: program(1))
 
 
+@triton.autotune([triton.Config({"BLOCK": 4}), triton.Config({"BLOCK": 8})], key=[])
+@triton.jit
+def fill_blocks_of_four(out, BLOCK: tl.constexpr):
+    tl.store(out + 4 * tl.program_id(0) + tl.arange(0, BLOCK), 1.0)
+
+
+def test_the_seeds_try_each_configuration_of_a_plain_kernel():
+    def program():
+        out = torch.zeros(12)
+        fill_blocks_of_four[(2,)](out)
+        return out.sum().item()
+
+    assert run(1, program, seeds=1) == [8]
+    with pytest.raises(Report, match="data race"):
+        run(1, program, seeds=2)
+
+
 def test_a_kernel_may_be_defined_inside_the_function():
     def program():
         @triton.jit

@@ -122,3 +122,16 @@ def programs_wait_for_later_ones():
     turn, order = sample(1, torch.int32).zero_(), sample(6, torch.int32)
     take_turns[(6,)](turn, order)
     assert order.tolist() == [5, 4, 3, 2, 1, 0]
+
+
+@shmem.jit
+def multiples(out, count):
+    for index in range(count.to(tl.int64)):
+        tl.store(out + index, index * (1 << 30))
+
+
+@case
+def a_loops_variable_has_the_type_of_its_bounds():
+    out = torch.zeros(4, dtype=torch.int64, device=anyshmem.device())
+    multiples[(1,)](out, 4)
+    assert out.tolist() == [index << 30 for index in range(4)]

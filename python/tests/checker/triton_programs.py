@@ -225,3 +225,15 @@ def count_arrivals(arrived, expected):
 @fault("Deadlock", kernels=[count_arrivals])
 def wait_counts_elements_for_programs(fixed):
     count_arrivals[(3,)](signals(), 3 if fixed else 24)
+
+
+@shmem.jit
+def count_programs(counter, FIXED: tl.constexpr):
+    tl.atomic_add(counter, 1, scope="gpu" if FIXED else "cta")  # <-
+
+
+@fault(n_pes=1, kernels=[count_programs])
+def an_atomic_reaches_only_its_own_program(fixed):
+    counter = ordinary(1, dtype=torch.int32)
+    count_programs[(4,)](counter, fixed)
+    assert counter.item() == 4

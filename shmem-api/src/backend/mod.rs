@@ -19,6 +19,7 @@ mod stream;
 mod team;
 
 pub use crate::atomic_op::Arithmetic;
+pub use crate::settings::Neighbourhood;
 pub use any_memory::{AnyCollective, Norm, Parts, Scaling, Sizes};
 pub use heap::{PrivateMemory, SymmetricAlloc};
 pub(crate) use kernel::no_kernels;

@@ -34,6 +34,8 @@ pub(super) struct Engine<T> {
     pub transport: T,
     pub rank: usize,
     pub timeout: Duration,
+    /// Or why the settings do not fit the world.
+    pub pretend_host: Result<std::ops::Range<usize>>,
     pub poller: Poller,
     /// What the collectives of the team in each slot run on.
     pub channels: Box<[Lock<Option<Channel>>]>,
@@ -61,6 +63,9 @@ impl<T: Transport> Engine<T> {
         Self {
             rank: transport.rank(),
             timeout: settings.timeout,
+            pretend_host: settings
+                .neighbourhood(transport.rank(), transport.n_pes())
+                .map(|it| it.host),
             poller: Poller::new(transport.n_pes()),
             transport,
             channels: slots.clone().map(|_| Lock::new(None)).collect(),

@@ -29,6 +29,7 @@ pub(super) struct Started {
 impl<T: Transport> HostTeam<T> {
     /// Makes the world, node and shared teams. Collective.
     pub fn builtin(engine: &Arc<Engine<T>>) -> Result<Started> {
+        let host = engine.pretend_host.clone()?;
         let (rendezvous, transport) = (Lock::new(engine.reserve()?), &engine.transport);
         // SAFETY: each scope has a slot of its own, and its members exist.
         let team = |scope: Scope, members: Vec<usize>| unsafe {
@@ -38,7 +39,7 @@ impl<T: Transport> HostTeam<T> {
         transport.barrier()?;
 
         let mut sync = world.sync.lock();
-        let neighbours = Neighbours::discover(&mut sync, &**engine, &world.members, |pe| {
+        let neighbours = Neighbours::discover(&mut sync, &**engine, &world.members, &host, |pe| {
             transport.base(pe).is_some()
         })?;
         let node = team(Scope::Node, neighbours.node(engine.rank))?;

@@ -1,5 +1,6 @@
 //! The settings of a job, and the environment variables that carry them.
 
+mod hosts;
 pub mod variables;
 
 use std::path::PathBuf;
@@ -7,6 +8,7 @@ use std::time::Duration;
 
 use crate::platform::Requirement;
 use crate::{Error, Result};
+pub use hosts::{Neighbourhood, PretendHosts};
 use variables::{expand, is_default, unquoted};
 
 /// Which implementation of the collectives a GPU backend uses.
@@ -118,6 +120,11 @@ settings! {
     "SHMEM_PEER_ACCESS" ("on") => peer_access: bool = true,
     switch, "on or off";
 
+    /// Cuts a job into hosts that do not map each other's memory, to try on one machine what several run.
+    "SHMEM_PRETEND_HOSTS" ("1") => pretend_hosts: PretendHosts = PretendHosts::Count(1),
+    |text: &str| optional(text, |text| text.parse().ok()).map(|it| it.unwrap_or(1.into())),
+    "a number of hosts, or each one's PEs, such as 3+5", PretendHosts::is_valid;
+
     /// Lets several PEs use one GPU. `anyshmem run` sets it when it must.
     "SHMEM_SHARE_GPU" ("off") => share_gpu: bool = false,
     switch, "on or off";
@@ -188,11 +195,25 @@ impl Settings {
     }
 
     /// The settings that must be equal on all PEs, as numbers, each with a way to show one.
-    pub(crate) fn shared(&self) -> [(&'static str, u64, Show); 4] {
+    pub(crate) fn shared(&self) -> [(&'static str, u64, Show); 5] {
         let size: Show = |bytes| if bytes == 0 { "unset".into() } else { bytes.to_string() };
         let route: Show = |is_vendor| if is_vendor == 0 { "auto" } else { "vendor" }.into();
         let switch: Show = |is_on| if is_on == 0 { "off" } else { "on" }.into();
+        // A list of sizes is told by a digest.
+        let hosts = match &self.pretend_hosts {
+            &PretendHosts::Count(hosts) => hosts as u64,
+            PretendHosts::Sizes(sizes) => {
+                sizes
+                    .iter()
+                    .fold(0, |sum: u64, &size| sum.wrapping_mul(1031).wrapping_add(size as u64))
+                    | 1 << 63
+            }
+        };
+        let list: Show = |hosts| {
+            if hosts >> 63 == 0 { hosts.to_string() } else { format!("list {:x}", hosts << 1) }
+        };
         [
+            (hosts::NAME, hosts, list),
             ("SHMEM_SYMMETRIC_SIZE", self.symmetric_size.unwrap_or(0) as u64, size),
             ("SHMEM_MAX_TEAMS", self.max_teams as u64, |teams| teams.to_string()),
             ("SHMEM_COLLECTIVES", u64::from(self.collectives == Collectives::Vendor), route),

@@ -209,8 +209,8 @@ fn peer_pointers_agree_with_the_table_of_bases(pe: &Tester<impl Shmem>) -> Resul
         let expected = offset.filter(|_| base != 0).map(|offset| base.wrapping_add(offset));
         pe.check_eq(format_args!("the pointer to PE {peer}"), address(peer)?, expected);
         let is_other = peer != pe.rank();
-        if is_other && !pe.settings.peer_access {
-            pe.check_eq(format_args!("PE {peer}'s base with peer access off"), base, 0);
+        if !pe.settings.neighbourhood(pe.rank(), pe.n_pes())?.mapped.contains(&peer) {
+            pe.check_eq(format_args!("PE {peer}'s base, which the settings hide"), base, 0);
         }
         if is_other
             && (pe.supports(PeerAccess) == Support::Native || pe.shared().rank_of(peer).is_some())
@@ -225,21 +225,17 @@ fn views_read_and_write_mapped_peers(pe: &Tester<impl Shmem>) -> Result<()> {
     let mut layout = Layout::default();
     let [src, pulled, pushed, read, written] = [1, 0, 3, 0, 2].map(|skew| layout.place(999, skew));
     let ((buffer, mut arena), stream) = (Arena::noisy::<u16>(pe, layout.len())?, pe.stream()?);
-    // Where the neighbour is not mapped, a PE takes the view of itself that it always has.
-    let peer = if pe.peer_view(&buffer, pe.right())?.is_some() { pe.right() } else { pe.rank() };
-    let view = pe.peer_view(&buffer, peer)?.ok_or(Error::other("a PE has no view of itself"))?;
-    let peers = pe.all_gather(pe.world(), &[peer])?;
+    // A PE that maps no other takes the view of itself that it always has.
+    let (members, me) = (pe.shared().members(), pe.shared().rank().0);
+    let [peer, writer] = [1, members.len() - 1].map(|step| members[(me + step) % members.len()]);
+    let view = pe.peer_view(&buffer, peer)?.ok_or(Error::other("the shared team is not mapped"))?;
     let [own, theirs] = [buffer.slice(src.clone())?, buffer.slice(pulled.clone())?];
-    if (0..pe.n_pes()).any(|rank| !peers.contains(&rank)) {
-        return pe.skip("only some PEs have their neighbour mapped");
-    }
 
     stream.copy(&theirs, &view.slice(src.clone())?)?;
     stream.copy(&view.slice(pushed.clone())?, &own)?;
     pe.write(&buffer.slice(read.clone())?, &pe.to_vec(&view.slice(src.clone())?)?)?;
     pe.write(&view.slice(written.clone())?, &pe.to_vec(&own)?)?;
     pe.land(&stream)?;
-    let writer = if peer == pe.rank() { peer } else { pe.left() };
     arena.expect_from(pulled, peer, src.start, "copy from a view".into());
     arena.expect_from(pushed, writer, src.start, "copy to a view".into());
     arena.expect_from(read, peer, src.start, "read of a view".into());

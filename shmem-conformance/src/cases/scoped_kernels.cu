@@ -106,8 +106,7 @@ __global__ void several_words(int32_t* words, int* cell, uint64_t* go, int* foun
 }
 
 // Passes each thread's word to the right, or to this PE if that one is not mapped, under two flags of the kernel's own.
-__global__ void own_flags(int* words, uint32_t* flag, uint64_t* count, int* seen) {
-  const int pe = peer_ptr(words, right()) ? right() : my_pe();
+__global__ void own_flags(int* words, uint32_t* flag, uint64_t* count, int* seen, int pe) {
   peer_ptr(words, pe)[threadIdx.x] = my_pe() + threadIdx.x;
   __syncthreads();
   if (threadIdx.x == 0) store_release(peer_ptr(flag, pe), 1);

@@ -202,15 +202,11 @@ fn a_test_and_waits_for_several_words_vouch_for_puts(pe: &Tester<impl Shmem>) ->
 
 fn a_kernels_own_flags_vouch_for_its_stores(pe: &Tester<impl Shmem>) -> Result<()> {
     let (runner, words) = (runner(pe)?, pe.alloc::<i32>(THREADS)?);
-    let is_mapped = [u8::from(pe.peer_ptr(&words, pe.right())?.is_some())];
-    let all_mapped = pe.all_gather(pe.world(), &is_mapped)?;
-    if all_mapped.iter().any(|&other| other != is_mapped[0]) {
-        return pe.skip("only some PEs are mapped");
-    }
+    let (members, me) = (pe.shared().members(), pe.shared().rank().0);
+    let [peer, writer] = [1, members.len() - 1].map(|step| members[(me + step) % members.len()]);
     let (flag, count, seen) =
         (pe.alloc::<u32>(1)?, pe.alloc_from(&[3_u64])?, pe.alloc_local::<i32>(THREADS)?);
-    runner.run(pe, "own_flags", BLOCK, &[&words, &flag, &count, &seen])?;
-    let writer = if is_mapped == [1] { pe.left() } else { pe.rank() };
+    runner.run(pe, "own_flags", BLOCK, &[&words, &flag, &count, &seen, &(peer as i32)])?;
     pe.check_each("the words", &pe.to_vec(&seen)?, |at| (writer + THREADS - 1 - at) as i32);
     pe.check_eq("the wide flag", pe.to_vec(&count)?, vec![3 + (1 << 40)]);
     Ok(())

@@ -58,8 +58,13 @@ fn the_built_in_teams_are_consistent(pe: &Tester<impl Shmem>) -> Result<()> {
             (0..pe.n_pes()).filter(|&it| leaders[it] == leaders[pe.rank()]).collect();
         check_team(pe, Some(team), &members)?;
     }
-    if !pe.settings.peer_access {
-        pe.check_eq("the shared team with peer access off", pe.shared().members(), &[pe.rank()]);
+    let allowed = pe.settings.neighbourhood(pe.rank(), pe.n_pes())?;
+    for (team, allowed) in [(pe.node(), allowed.host), (pe.shared(), allowed.mapped)] {
+        let is_within = team.members().iter().all(|member| allowed.contains(member));
+        pe.check(
+            is_within,
+            format_args!("the settings allow {allowed:?}, but {team:?} has {:?}", team.members()),
+        );
     }
     if pe.supports(shmem_api::Operation::PeerAccess) == shmem_api::Support::Native {
         pe.check_eq("the shared team with all PEs mapped", pe.shared().size(), pe.n_pes());

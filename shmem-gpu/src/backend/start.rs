@@ -92,6 +92,7 @@ fn allocate_scratch(
     settings: &Settings,
 ) -> Result<Context> {
     let LibraryFacts { name, rank, n_pes, .. } = library.facts();
+    let mapped = settings.neighbourhood(rank, n_pes)?.mapped;
     let layout = Layout::new(n_pes, settings.max_teams);
     let waiting_for = format!("{name}'s first allocation");
     let deadline =
@@ -112,7 +113,7 @@ fn allocate_scratch(
     let base_of = |pe| match pe == rank {
         true => Some(base),
         // SAFETY: the address is symmetric, and the PE exists.
-        false => unsafe { library.peer_address(base, pe) }.filter(|_| settings.peer_access),
+        false => unsafe { library.peer_address(base, pe) }.filter(|_| mapped.contains(&pe)),
     };
     Ok(Context {
         name,

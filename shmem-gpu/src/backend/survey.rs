@@ -54,7 +54,9 @@ impl Survey<'_> {
         let (context, world) = (&*self.health.context, &self.health.context.everyone());
         self.check_versions()?;
         let is_mapped = |pe: usize| context.bases[pe].is_some();
-        let neighbours = Neighbours::discover(self.sync_area, self.health, world, is_mapped)?;
+        let host = settings.neighbourhood(context.rank, world.len())?.host;
+        let neighbours =
+            Neighbours::discover(self.sync_area, self.health, world, &host, is_mapped)?;
         let device = context.driver.facts();
         let mine = Facts {
             device: device.id,
@@ -73,8 +75,8 @@ impl Survey<'_> {
         }
 
         let sharers_of = |pe: usize| -> Vec<_> {
-            let node = neighbours.node(pe).into_iter();
-            node.filter(|&other| all[other].device == all[pe].device).collect()
+            let machine = neighbours.machine(pe).into_iter();
+            machine.filter(|&other| all[other].device == all[pe].device).collect()
         };
         let unwilling = world.iter().filter(|&&pe| all[pe].may_share == 0);
         if let Some(pes) = unwilling.map(|&pe| sharers_of(pe)).find(|pes| pes.len() > 1) {

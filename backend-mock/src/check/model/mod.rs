@@ -26,7 +26,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use shmem_api::backend::{Scope, Site};
+use shmem_api::backend::{Neighbourhood, Scope, Site};
 use shmem_api::{Collectives, Operation, Result, Settings};
 
 use self::accesses::Flag;
@@ -141,7 +141,7 @@ pub struct World {
 }
 
 impl World {
-    pub fn new(settings: &Settings, seed: u64) -> Result<Self> {
+    pub fn new(settings: &Settings, neighbourhoods: &[Neighbourhood], seed: u64) -> Result<Self> {
         let (n_pes, slots) = (settings.pes, Scope::SLOTS + settings.max_teams);
         let reserved = slots * STAGING;
         let mut order = Order::default();
@@ -171,7 +171,7 @@ impl World {
             writes: 0,
             steps: 0,
         };
-        world.add_builtin_teams(settings.peer_access);
+        world.add_builtin_teams(neighbourhoods);
         Ok(world)
     }
 

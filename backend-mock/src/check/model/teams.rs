@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use shmem_api::backend::{Collective, CollectiveKind as Kind, Norm, Scope, Signature, Sizes};
+use shmem_api::backend::{
+    Collective, CollectiveKind as Kind, Neighbourhood, Norm, Scope, Signature, Sizes,
+};
 use shmem_api::internal::{Normaliser, Reducer};
 use shmem_api::{DType, Error, Operation, ReduceOp};
 
@@ -113,12 +115,13 @@ impl World {
         self.add_team_without_slot(members)
     }
 
-    pub(super) fn add_builtin_teams(&mut self, peer_access: bool) {
-        let everyone: Arc<[usize]> = (0..self.hosts.len()).collect();
-        self.add_team(everyone.clone(), Scope::World as usize);
-        self.add_team(everyone.clone(), Scope::Node as usize);
-        for members in everyone.chunks(if peer_access { everyone.len() } else { 1 }) {
-            self.add_team(members.into(), Scope::Shared as usize);
+    pub(super) fn add_builtin_teams(&mut self, neighbourhoods: &[Neighbourhood]) {
+        self.add_team((0..self.hosts.len()).collect(), Scope::World as usize);
+        for hosts in neighbourhoods.chunk_by(|one, next| one.host == next.host) {
+            self.add_team(hosts[0].host.clone().collect(), Scope::Node as usize);
+        }
+        for mapped in neighbourhoods.chunk_by(|one, next| one.mapped == next.mapped) {
+            self.add_team(mapped[0].mapped.clone().collect(), Scope::Shared as usize);
         }
     }
 

@@ -338,7 +338,10 @@ impl World {
 
     /// The elements that `bytes` cover, and their allocation.
     fn name_bytes(&self, pe: Option<usize>, bytes: Range<usize>) -> (String, String) {
-        let Some((start, block)) = self.block_at(pe, bytes.start) else {
+        // A peer can reach a new buffer before its owner's allocation has returned.
+        let owners = [pe].into_iter().chain((0..pe.map_or(0, |_| self.hosts.len())).map(Some));
+        let mut blocks = owners.filter_map(|owner| self.block_at(owner, bytes.start));
+        let Some((start, block)) = blocks.next() else {
             return (format!("bytes {bytes:#x?}"), "memory of unknown origin".into());
         };
         let (first, end) =
@@ -420,6 +423,7 @@ fn option_behind(error: &Error) -> Option<String> {
     let option = match variable {
         "SHMEM_PES" => "the argument `n_pes`",
         "SHMEM_SYMMETRIC_SIZE" => "`Checker::heap_size`",
+        "SHMEM_PRETEND_HOSTS" => "`Checker::pretend_hosts`",
         "SHMEM_MAX_TEAMS" => "`Checker::max_teams`",
         _ => return None,
     };

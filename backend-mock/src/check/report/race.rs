@@ -84,6 +84,7 @@ impl World {
             }
             if earlier.point.landing.is_none() && now.call.site.bound().is_some() {
                 finding.note("note", "a flag of your own needs an atomic that releases and one that acquires, between PEs with `scope=\"sys\"`");
+                finding.note("note", "an atomic counts as a plain store if its scope is `\"cta\"`, or on a peer's memory if it is not `\"sys\"`");
             } else if earlier.point.landing.is_none() {
                 finding.note("note", "a volatile flag needs a fence before its store and one after its load, each of which reaches the other thread; a vendor's signal needs the first");
             }
@@ -151,7 +152,7 @@ fn explain_one_pe(finding: &mut Finding, one: &Access, other: &Access) {
     if let Some(advice) = [one, other].iter().find_map(|it| it.call.site.bound()?.advice.as_ref()) {
         return finding.note("help", advice);
     }
-    if one.call.thread != other.call.thread {
+    if one.call.thread != other.call.thread && one.call.stream.and(other.call.stream).is_none() {
         finding.note("note", "no join, lock or channel orders these two threads' calls");
     }
     let (queued, host) = match (one.call.stream, other.call.stream) {

@@ -5,6 +5,7 @@ Each program is a block of the engine's, on a thread of its own, and so can wait
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
 import math
@@ -30,7 +31,10 @@ _OPTIONS |= {"enable_fp_fusion", "launch_cooperative_grid", "launch_pdl", "sanit
 _OPTIONS |= {"waves_per_eu", "matrix_instr_nonkdim", "kpack", "schedule_hint"}
 
 
-def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def launch(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    grid = kwargs.pop("grid")
+    if kwargs.pop("warmup"):
+        return
     if triton.knobs.runtime.interpret:
         raise ShmemError(
             "TRITON_INTERPRET is set, but the mock interprets kernels itself; unset it"
@@ -54,8 +58,8 @@ def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     with interpreting():
         values = {name: _convert(parameters[name], it) for name, it in bound.arguments.items()}
 
-    # The checker keeps `body` to its end, which must not keep the tensors.
-    held: list[Any] = [values, storages]
+    # The checker keeps `body` to its end, which must not keep the tensors or the script.
+    held: list[Any] = [functools.partial(function, **values), storages]
     ended, pe = itertools.count(1), here.pe
     queued = {} if pe is None else pe.seed.queued
     queued[id(held)] = held
@@ -66,7 +70,7 @@ def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         running.program = Running(program, sizes[:3])
         try:
             with interpreting(), np.errstate(all="ignore"):
-                function(**held[0])
+                held[0]()
         except Exception as error:
             mistake = f"{type(error).__name__}: {error}".removesuffix(": ")
             program.refuse(mistake, raising_line(error))

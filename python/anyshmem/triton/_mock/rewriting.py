@@ -11,6 +11,7 @@ from types import CellType, CodeType, FunctionType
 from typing import Any
 
 import triton.language as tl
+from triton.runtime import interpreter
 
 _HELPERS = "_anyshmem_"
 
@@ -29,7 +30,7 @@ class _Rewriter(ast.NodeTransformer):
     def visit_For(self, node: ast.For) -> ast.AST:
         self.generic_visit(node)
         if isinstance(node.iter, ast.Call) and "static_range" not in ast.unparse(node.iter.func):
-            node.iter = _helper("counting", node.iter)
+            node.iter.func = _helper("counting", node.iter.func)
         return node
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
@@ -72,11 +73,16 @@ class _Helpers:
         return tl.core.to_tensor(number) if isinstance(number, (bool, int, float)) else value
 
     @staticmethod
-    def counting(values: Any) -> Iterator[Any]:
-        if not isinstance(values, range):
-            return iter(values)
-        is_wide = max(abs(values.start), abs(values.stop)) >= 1 << 31
-        return (tl.full((), it, tl.int64 if is_wide else tl.int32) for it in values)
+    def counting(function: Any) -> Any:
+        def count(*bounds: Any, **options: Any) -> Iterator[Any]:
+            if not isinstance(values := function(*bounds, **options), range):
+                return iter(values)
+            given = [it for it in (*bounds[:3], options.get("step"), 1) if it is not None]
+            dtypes = (_Helpers.variable(it).dtype for it in given)
+            dtype = functools.reduce(interpreter.interpreter_semantic.integer_promote_impl, dtypes)
+            return (tl.full((), it, dtype) for it in values)
+
+        return count
 
     @staticmethod
     def negation(value: Any) -> Any:
