@@ -103,4 +103,14 @@ mod other_pages {
     struct Operations;
     #[doc = include_str!("../docs/platform.md")]
     struct Platform;
+    #[doc = include_str!("../docs/tutorial/put.md")]
+    struct FirstPut;
+    #[doc = include_str!("../docs/tutorial/signal.md")]
+    struct Signal;
+    #[doc = include_str!("../docs/tutorial/race.md")]
+    struct Race;
+    #[doc = include_str!("../docs/tutorial/collective.md")]
+    struct Collective;
+    #[doc = include_str!("../docs/tutorial/kernel.md")]
+    struct Kernel;
 }
