@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import os
 import threading
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from .mock._pe import SimulatedPe
+from typing import Any
 
 
 class _Here(threading.local):
-    # None outside `anyshmem.mock`.
-    pe: SimulatedPe | None = None
+    # A `SimulatedPe` of `anyshmem.mock`, which is built on the modules that ask. None outside it.
+    pe: Any = None
     # The number of the thread's current stream.
     stream = 0
     # Those that `with` blocks have set aside.

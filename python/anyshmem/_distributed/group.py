@@ -29,7 +29,8 @@ from .call import Call
 from .collectives import Collectives
 from .host_queue import HostQueue
 from .pairs import Pairs
-from .queue import DONE, new_queue
+from .queue import DONE
+from .queues import new_queue
 from .teams import LONGEST_TIMEOUT, LazyTeam, Member, TeamMaker, is_timeout_set
 from .terms import Terms, terms_of
 from .untraced import untraced_methods

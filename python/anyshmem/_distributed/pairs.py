@@ -18,7 +18,8 @@ from .._simulated import here
 from .arguments import admit, check_rank, only
 from .call import Call
 from .host_queue import HostQueue
-from .queue import Queue, new_queue
+from .queue import Queue
+from .queues import new_queue
 from .teams import LazyTeam, TeamMaker
 from .work import JointWork, Work
 

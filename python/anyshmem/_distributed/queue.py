@@ -8,7 +8,6 @@ from datetime import timedelta
 import torch
 from torch import Tensor
 
-from .._simulated import here
 from .._tensors import is_capturing
 from .call import Call
 from .gpu_queue import GpuQueue, idle_stream
@@ -98,14 +97,6 @@ class Queue:
                 call.write_back(outputs)
 
         return self._endings.submit(end, call.outputs)
-
-
-def new_queue(team: LazyTeam, device: torch.device, host: HostQueue) -> Queue:
-    if here.pe is None:
-        return Queue(team, device, host)
-    from .checked_queue import CheckedQueue
-
-    return CheckedQueue(team, device, host)
 
 
 @untraced_methods

@@ -16,8 +16,10 @@ from typing import Any
 import torch
 
 from .. import _native, _teams
+from .._collectives import barrier
 from .._lines import NOWHERE, program_line
 from .._native import Line, ShmemError, World
+from .._one_sided import synchronize
 from .._simulated import here
 from .._tensors import dtype_name
 from ._globals import Globals
@@ -161,8 +163,6 @@ class SimulatedPe:
 
     def finalize(self) -> None:
         """The world itself ends only with the function, which may `init` again."""
-        from .. import barrier, synchronize
-
         for stream in self.streams:
             synchronize(stream=stream)
         barrier()

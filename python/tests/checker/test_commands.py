@@ -85,7 +85,9 @@ def test_an_interrupt_ends_a_check(mock_jobs):
         while True:
             anyshmem.barrier()
     """
-    process = mock_jobs.start(sys.executable, "-m", "anyshmem.mock", mock_jobs.script(program))
+    # A shell's background job inherits an ignored SIGINT.
+    command = "env", "--default-signal=INT", sys.executable, "-m", "anyshmem.mock"
+    process = mock_jobs.start(*command, mock_jobs.script(program))
     assert process.stdout.readline() == "started\n"
     process.send_signal(signal.SIGINT)
     assert mock_jobs.finish(process)[0] == -signal.SIGINT

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import threading
 from collections.abc import Iterator
 from types import SimpleNamespace
@@ -22,6 +23,9 @@ from .. import _calls
 from .builder import Builder, running
 from .floats import is_narrow
 from .rewriting import interpretable
+
+# It remembers the language's functions, which must be the real ones.
+importlib.import_module("triton.compiler.code_generator")
 
 _builder = Builder()
 semantic = TritonSemantic(_builder)
