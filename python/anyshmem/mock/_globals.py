@@ -56,7 +56,8 @@ class Globals:
         new._environment = store | new._environment | encoded
         new._torch = torch.Generator().manual_seed(rank + 1).get_state()
         new._random = random.Random(rank + 1).getstate()
-        new._numpy = _numpy_random and _numpy_random.RandomState(rank + 1).get_state()
+        if _numpy_random is not None:
+            new._numpy = _numpy_random.MT19937(rank + 1), {"has_gauss": False}
         return new
 
     def take_over(self, leaving: Globals) -> None:
@@ -68,7 +69,11 @@ class Globals:
         torch.default_generator.set_state(self._torch)
         random.setstate(self._random)
         if _numpy_random is not None:
-            _numpy_random.set_state(self._numpy)
+            generator, state = self._numpy
+            _numpy_random.set_bit_generator(generator)
+            # That has dropped a spare Gaussian. Setting the state every time would be slow.
+            if state["has_gauss"]:
+                _numpy_random.set_state(state)
         sys.modules.update(self.own_modules or ())
         _import_locks.update(self._import_locks)
         self._modules_before = len(sys.modules)
@@ -87,7 +92,8 @@ class Globals:
         self._environment = os.environ._data  # type: ignore[attr-defined]
         self._torch = torch.default_generator.get_state()
         self._random = random.getstate()
-        self._numpy = _numpy_random and _numpy_random.get_state(legacy=False)
+        if _numpy_random is not None:
+            self._numpy = _numpy_random.get_bit_generator(), _numpy_random.get_state(legacy=False)
 
     def _remove_own_modules(self) -> None:
         if self.own_modules is None:
