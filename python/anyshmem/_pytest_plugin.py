@@ -20,7 +20,7 @@ import pytest
 import anyshmem
 
 from ._tensors import require_torch
-from .mock._options import has_run
+from .mock._options import Options, has_run
 
 # Set in the PEs of a real job: the test to run, and the folder for their reports.
 _JOB = "ANYSHMEM_PYTEST_JOB"
@@ -40,7 +40,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
         "shmem(n_pes=2, **options): run the test on each of that many PEs, under anyshmem's checker "
-        "with the options of anyshmem.mock.Options, or with --shmem-processes as real processes",
+        "with the options of anyshmem.mock.run, or with --shmem-processes as real processes",
     )
 
 
@@ -48,8 +48,8 @@ def _job() -> dict[str, str] | None:
     return json.loads(os.environ.get(_JOB, "null"))  # type: ignore[no-any-return]
 
 
-def _read_mark(n_pes: int = 2, **options: Any) -> tuple[int, anyshmem.mock.Options]:
-    return n_pes, anyshmem.mock.Options(**options)
+def _read_mark(n_pes: int = 2, **options: Any) -> tuple[int, Options]:
+    return n_pes, Options(**options)
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
@@ -80,7 +80,7 @@ def pytest_runtest_call(item: pytest.Item) -> None:
     item.obj = on_all_pes
 
 
-def _check(item: pytest.Item, test: Any, n_pes: int, options: anyshmem.mock.Options) -> None:
+def _check(item: pytest.Item, test: Any, n_pes: int, options: Options) -> None:
     __tracebackhide__ = True
     try:
         named = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
@@ -107,7 +107,7 @@ def _run_as_pe(test: Any) -> None:
     anyshmem.finalize()
 
 
-def _start_processes(item: pytest.Item, n_pes: int, options: anyshmem.mock.Options) -> None:
+def _start_processes(item: pytest.Item, n_pes: int, options: Options) -> None:
     __tracebackhide__ = True
     if (launcher := shutil.which("anyshmem")) is None:
         message = "--shmem-processes needs the command `anyshmem`; run `cargo install --path cli`"

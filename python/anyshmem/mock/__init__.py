@@ -10,19 +10,19 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from .._tensors import require_torch
-from ._options import Options
+from . import _options
 from ._report import Report
 
 _Result = TypeVar("_Result")
 
-__all__ = ["Options", "Report", "run"]
+__all__ = ["Report", "run"]
 
 
 def run(n_pes: int, function: Callable[[], _Result], **options: Any) -> list[_Result]:
     """Calls `function` on each of `n_pes` simulated PEs, once for each seed.
 
     It gives each PE's result under the first seed, or raises the `Report` of the first seed that has
-    one. Inside, every call works with no `init`. `options` are the fields of `Options`.
+    one. Inside, every call works with no `init`. docs/testing-python.md lists the `options`.
     """
     __tracebackhide__ = True
     if not callable(function):
@@ -30,4 +30,4 @@ def run(n_pes: int, function: Callable[[], _Result], **options: Any) -> list[_Re
     require_torch()
     from ._session import check
 
-    return check(n_pes, function, Options(**options))
+    return check(n_pes, function, _options.Options(**options))
