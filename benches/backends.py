@@ -1,4 +1,4 @@
-"""The commands `gloo` and `nccl`: the calls of torch.distributed on that backend and on ours."""
+"""The commands `gloo`, `nccl` and `hosts`: torch.distributed on another backend and on ours."""
 
 import argparse
 import os
@@ -20,6 +20,7 @@ CPU_SIZES = (4, 64, 1 << 10, 16 << 10, 256 << 10, 4 << 20, 64 << 20)
 GRAPH_OPS = ("all_reduce", "all_gather", "reduce_scatter")
 GPU_OPS = (*GRAPH_OPS, *(f"{op}_host" for op in (*GRAPH_OPS, "all_reduce_async")))
 GPU_SIZES = (1 << 10, 16 << 10, 256 << 10, 4 << 20, 64 << 20)
+HOSTS_SIZES = (1 << 10, 16 << 10, 256 << 10, 2 << 20, 16 << 20, 128 << 20)
 
 
 def add_gloo(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +34,11 @@ def add_nccl(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=against_nccl)
 
 
+def add_hosts(parser: argparse.ArgumentParser) -> None:
+    add_nccl(parser)
+    parser.set_defaults(pes=4, hosts=2, ops=GRAPH_OPS, sizes=HOSTS_SIZES)
+
+
 def add_common(
     parser: argparse.ArgumentParser, ops: tuple[str, ...], sizes: tuple[int, ...], rounds: int
 ) -> None:
@@ -41,13 +47,14 @@ def add_common(
     parser.add_argument("--limit", type=float, default=300, help="the seconds that a side may take")
     parser.add_argument("--sizes", type=int, nargs="+", default=sizes, metavar="BYTES")
     parser.add_argument("--ops", type=some_of(ops), default=ops, metavar="OP,...")
+    parser.set_defaults(hosts=1)
 
 
 def side(name: str, device: str, args: argparse.Namespace, variables: dict[str, str]) -> Side:
     settings = {"OMP_NUM_THREADS": "1", "SHMEM_TIMEOUT": os.environ.get("SHMEM_TIMEOUT", "60")}
     environment = ["env", *(f"{key}={value}" for key, value in (settings | variables).items())]
     program = [sys.executable, str(PEERS / "distributed.py"), name.lower(), device]
-    where = ["--backend", "mock"] if device == "cpu" else []
+    where = ["--backend", "mock"] if device == "cpu" else ["--pretend-hosts", str(args.hosts)]
     launcher = [args.anyshmem, "run", *where, "-n", str(args.pes), "--"]
     command = [*launcher, *environment, *program, ",".join(args.ops), *map(str, args.sizes)]
     return Side(name, lambda _: command)
@@ -67,7 +74,9 @@ def against_nccl(args: argparse.Namespace) -> None:
         rivals.unpack_nccl(args.folder, Path(scratch))
         most = str(jobs.NCCL_MOST_BLOCKS[args.pes])
         common = jobs.NCCL_VARIABLES | {"LD_PRELOAD": f"{scratch}/{rivals.NCCL}"}
-        sides = [side(OURS, "cuda", args, {})] + [
+        # Between hosts, both sides use the same NCCL in the same way.
+        ours = common | {"NCCL_MAX_CTAS": most} if args.hosts > 1 else {}
+        sides = [side(OURS, "cuda", args, ours)] + [
             side("NCCL", "cuda", args, common | dict.fromkeys(bounds, most))
             for bounds in (["NCCL_MAX_CTAS"], ["NCCL_MAX_CTAS", "NCCL_MIN_CTAS"])
         ]

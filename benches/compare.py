@@ -33,6 +33,7 @@ def main() -> None:
         ("cpu", operations.add_options, "each operation, against OpenSHMEM, Open MPI and MPICH"),
         ("gloo", backends.add_gloo, "torch.distributed on the CPU, against its Gloo backend"),
         ("nccl", backends.add_nccl, "torch.distributed on one GPU, against its NCCL backend"),
+        ("hosts", backends.add_hosts, "the same on two pretend hosts, with sockets between them"),
     ):
         comparison = commands.add_parser(name, help=purpose)
         add_options(comparison)

@@ -21,8 +21,9 @@ use shmem_api::platform::{Arch, Requirement};
 use shmem_api::{Error, Operation, Result, Settings, Support};
 use shmem_gpu::GpuShmem;
 use shmem_gpu::internal::bootstrap::device_for;
+use shmem_gpu::internal::nccl::Nccl;
 use shmem_gpu::internal::{Compiler, Toolchain, interfaces};
-use shmem_platform::internal::environment;
+use shmem_platform::internal::{environment, search};
 
 use crate::cuda::driver::CudaDriver;
 use crate::cuda::gpu::Gpu;
@@ -88,7 +89,12 @@ impl Provider for Nvshmem {
         check_interface()?;
         let (path, gpus, driver) = (found.path.display(), cuda.gpus, cuda.release());
         let plural = if gpus == 1 { "" } else { "s" };
-        Ok(format!("{} at {path}, CUDA {driver} driver, {gpus} GPU{plural}", found.release()))
+        let nccl = locate::nccl(&found.path, cuda.major());
+        let nccl = nccl.map_or("no NCCL".into(), |file| format!("NCCL at {}", file.display()));
+        Ok(format!(
+            "{} at {path}, CUDA {driver} driver, {gpus} GPU{plural}, {nccl}",
+            found.release()
+        ))
     }
 
     fn version(&self, _settings: &Settings) -> Option<String> {
@@ -130,8 +136,11 @@ fn start_pe(device: usize, id: Id, place: (usize, usize), settings: &Settings) -
         prebuilt_basic: Some(compiler::PREBUILT_BASIC.as_bytes()),
         tuned_sizes: &[2, 4, 8],
     };
-    // SAFETY: all three are the vendor's own, started on this device.
-    unsafe { shmem_gpu::internal::start(gpu, Box::new(library), toolchain, settings) }
+    // SAFETY: all four are the vendor's own, and the first two have started on this device.
+    unsafe {
+        let nccl = || Nccl::open("NCCL", &locate::nccl(&found.path, cuda.major())?, search::open);
+        shmem_gpu::internal::start(gpu, Box::new(library), toolchain, nccl, settings)
+    }
 }
 
 /// The driver and the library. A failure is not remembered, so that a notebook can install what

@@ -43,7 +43,6 @@ void* rocshmem_ptr(const void* dest, int pe);
 void rocshmem_barrier_all();
 int rocshmem_team_split_strided(rocshmem_team_t parent, int start, int stride, int size,
                                 const rocshmem_team_config_t* config, long config_mask, rocshmem_team_t* new_team);
-void rocshmem_team_destroy(rocshmem_team_t team);
 
 void rocshmem_putmem_on_stream(void* dest, const void* source, size_t nelems, int pe, hipStream_t stream);
 void rocshmem_getmem_on_stream(void* dest, const void* source, size_t nelems, int pe, hipStream_t stream);

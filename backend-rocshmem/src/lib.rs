@@ -23,8 +23,9 @@ use shmem_api::platform::{Arch, Generation, Requirement};
 use shmem_api::{Error, Operation, Result, Settings, Support};
 use shmem_gpu::GpuShmem;
 use shmem_gpu::internal::bootstrap::device_for;
+use shmem_gpu::internal::nccl::Nccl;
 use shmem_gpu::internal::{Toolchain, interfaces};
-use shmem_platform::internal::environment;
+use shmem_platform::internal::{environment, search};
 
 use crate::error::NAME;
 use crate::hip::gpu::Gpu;
@@ -91,7 +92,11 @@ impl Provider for Rocshmem {
             _ => "no device bitcode".into(),
         };
         let (release, (major, minor, _), gpus) = (found.library.release(), hip.version, hip.gpus);
-        Ok(format!("{release} at {path}, HIP {major}.{minor}, {gpus} x {target}, {bitcode}"))
+        let rccl =
+            locate::rccl().map_or("no RCCL".into(), |file| format!("RCCL at {}", file.display()));
+        Ok(format!(
+            "{release} at {path}, HIP {major}.{minor}, {gpus} x {target}, {bitcode}, {rccl}"
+        ))
     }
 
     fn version(&self, settings: &Settings) -> Option<String> {
@@ -123,8 +128,11 @@ impl Provider for Rocshmem {
         // No AMD GPU has shown that kernels for a team's size would repay their compile time.
         let toolchain =
             Toolchain { compiler: Ok(Box::new(compiler)), prebuilt_basic: None, tuned_sizes: &[] };
-        // SAFETY: all three are the vendor's own, started on this device.
-        unsafe { shmem_gpu::internal::start(gpu, Box::new(library), toolchain, settings) }
+        // SAFETY: all four are the vendor's own, and the first two have started on this device.
+        unsafe {
+            let rccl = || Nccl::open("RCCL", &locate::rccl()?, search::open);
+            shmem_gpu::internal::start(gpu, Box::new(library), toolchain, rccl, settings)
+        }
     }
 }
 

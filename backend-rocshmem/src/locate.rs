@@ -68,6 +68,15 @@ pub fn hip() -> Result<PathBuf> {
     })
 }
 
+/// RCCL, or what to do about its absence. One beside the HIP runtime in use, such as PyTorch's, is built for that.
+pub fn rccl() -> Result<PathBuf, String> {
+    let mut search = Search::new(&["librccl.so.1", "librccl.so"]);
+    (search.loaded())
+        .or_else(|| search.under(hip().ok()?.parent(), &["."]))
+        .or_else(|| in_rocm(&mut search))
+        .ok_or_else(|| "RCCL was not found; install ROCm's rccl package, or set ROCM_PATH".into())
+}
+
 /// The hiprtc beside the loaded HIP runtime. Another release's code might not load.
 pub fn hiprtc() -> Result<PathBuf> {
     let (runtime, mut search) = (hip()?, Search::new(HIPRTC));

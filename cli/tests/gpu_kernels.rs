@@ -32,8 +32,6 @@ const UNMAPPED: &str = "collectives emulated, peer access missing";
 
 fn machine(variables: &[(&str, &str)]) -> Machine {
     let mut machine = Machine::with("usual");
-    // A case that waits its deadline out takes a tenth of this.
-    machine.set("SHMEM_TIMEOUT", "50");
     for (name, value) in variables {
         machine.set(name, value);
     }
@@ -42,11 +40,10 @@ fn machine(variables: &[(&str, &str)]) -> Machine {
 
 /// `cases` are the words that `anyshmem selftest` takes.
 #[track_caller]
-fn passes(n_pes: usize, variables: &[(&str, &str)], heading: &str, cases: &str) {
-    if compiler::is_missing() {
-        return;
-    }
-    let (mut machine, chosen) = (machine(variables), env::var("CASES").ok());
+fn conforms(mut machine: Machine, n_pes: usize, heading: &str, cases: &str) -> String {
+    // A case that waits its deadline out takes a tenth of this.
+    machine.set("SHMEM_TIMEOUT", "50");
+    let chosen = env::var("CASES").ok();
     for (name, value) in env::vars_os().filter(|_| chosen.is_some()) {
         let name = name.to_string_lossy();
         if name.starts_with("SHMEM_") || name.starts_with("STAND_IN_") {
@@ -54,7 +51,14 @@ fn passes(n_pes: usize, variables: &[(&str, &str)], heading: &str, cases: &str) 
         }
     }
     let cases: Vec<_> = chosen.as_deref().unwrap_or(cases).split_whitespace().collect();
-    machine.conforms(n_pes, &cases, heading, &[]);
+    machine.conforms(n_pes, &cases, heading, &[])
+}
+
+#[track_caller]
+fn passes(n_pes: usize, variables: &[(&str, &str)], heading: &str, cases: &str) {
+    if !compiler::is_missing() {
+        conforms(machine(variables), n_pes, heading, cases);
+    }
 }
 
 #[test]
@@ -170,6 +174,29 @@ fn three_unmapped_pes() {
         "{EVERY_SIZE} a_sync_holds halves_accumulate parts_arrive uneven::views a_reduce_writes ordinary_transfers::"
     );
     passes(3, &[("ROCSHMEM_BACKEND", "gda")], UNMAPPED, &cases);
+}
+
+#[track_caller]
+fn passes_among_hosts(n_pes: usize, hosts: &str, has_rccl: bool, cases: &str) {
+    if !compiler::is_missing() {
+        let mut machine = Machine::among_hosts(hosts, has_rccl);
+        machine.set("STAND_IN_TRACE", "1");
+        let output = conforms(machine, n_pes, UNMAPPED, cases);
+        assert_eq!(output.contains("RCCL sends"), has_rccl);
+        assert_eq!(output.contains("RCCL was not found; install"), !has_rccl);
+    }
+}
+
+#[test]
+fn two_hosts_with_rccl() {
+    passes_among_hosts(4, "2", true, &format!("{EVERY_SIZE} halves_accumulate stay_in_their_rows"));
+}
+
+#[test]
+fn three_uneven_hosts_with_rccl_and_without() {
+    for has_rccl in [true, false] {
+        passes_among_hosts(5, "1+3+1", has_rccl, "short_lengths_work little_scratch");
+    }
 }
 
 #[test]

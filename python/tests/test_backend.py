@@ -29,6 +29,13 @@ def test_training_and_compiling(jobs):
     jobs.check_in_job(4, "test_backend_training.py", "test_backend_compile.py", start="backend")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("nccl", ["on", "off"])
+def test_training_on_pretend_hosts(gpu_jobs, nccl):
+    gpu_jobs.environment |= {"SHMEM_PRETEND_HOSTS": "2", "SHMEM_NCCL": nccl}
+    gpu_jobs.check_in_job(4, "test_backend_training.py", start="backend")
+
+
 def test_a_dead_peer_is_named_in_a_backward_pass(jobs):
     program = """
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4).to(x.device))

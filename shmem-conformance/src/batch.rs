@@ -7,7 +7,7 @@ use shmem_api::{
     ReduceOp, Result, Shmem, SourceFor, TeamRank, View,
 };
 
-use crate::arena::{Arena, GUARD, Layout};
+use crate::arena::{Arena, Cycle, GUARD, Layout};
 use crate::numbers::{Reduction, Values, with_type};
 use crate::tester::{Tester, mix};
 
@@ -359,7 +359,8 @@ impl Batch {
         self.arena.upload(pe)?;
         if let Some(team) = &self.team {
             for (index, placed) in self.calls.iter().enumerate() {
-                expect(&mut self.arena, team, placed, reduction(index, placed));
+                let result = reduction(index, placed).map(|it| it.result(&pe.by_host(team)));
+                expect(&mut self.arena, team, placed, result);
             }
         }
         Ok(())
@@ -382,7 +383,7 @@ fn lay_out(team: Option<&PeTeam>, calls: &[Call]) -> (Vec<Placed>, usize) {
     (calls, layout.len())
 }
 
-fn expect(arena: &mut Arena, team: &PeTeam, placed: &Placed, reduction: Option<Reduction>) {
+fn expect(arena: &mut Arena, team: &PeTeam, placed: &Placed, reduced: Option<(Cycle, Vec<f64>)>) {
     let Placed { call, dst: Side { range: dst, .. }, sources, .. } = placed;
     let Call { kind, count, placing, memory, except, .. } = call;
     let (members, mine) = (team.members(), team.rank().0 * count);
@@ -392,9 +393,9 @@ fn expect(arena: &mut Arena, team: &PeTeam, placed: &Placed, reduction: Option<R
         format!(", {memory:?} except {except:?}")
     };
     let label = format!("{kind:?} of {count} a piece, {placing:?}{views}, on PEs {members:?}");
-    if let Some(reduction) = reduction {
+    if let Some(result) = reduced {
         let from = if matches!(kind, Kind::ReduceScatter(_)) { mine } else { 0 };
-        return arena.expect_reduced(dst.clone(), reduction.result(members), from, label);
+        return arena.expect_reduced(dst.clone(), result, from, label);
     }
     if let Kind::Broadcast(root) = kind {
         let root = root % members.len();

@@ -130,9 +130,10 @@ impl Job {
         let settings = cases[0].setup.apply(settings, &self.options);
         let endings = Mutex::new(Vec::new());
         let ended = start(&settings, &|pe| {
+            let hosts = crate::tester::hosts(pe)?;
             for case in &cases {
                 let seed = case.name.bytes().map(usize::from).fold(self.options.seed, mix);
-                let pe = Tester::new(pe, &settings, &start, self.options.full, seed);
+                let pe = Tester::new(pe, &settings, &hosts, &start, self.options.full, seed);
                 let attempt = Attempt {
                     case: &case.name,
                     rank: pe.rank(),

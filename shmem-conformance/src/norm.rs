@@ -139,7 +139,7 @@ impl Problem {
         Self {
             form,
             src: sum.input_of(pe.rank()).to_vec(len * dtype.size()),
-            sums: unpack(dtype, &sum.result(team.members()).0.to_vec(len * dtype.size())),
+            sums: unpack(dtype, &sum.result(&pe.by_host(team)).0.to_vec(len * dtype.size())),
             residual: draw(len, 8.0),
             weight: draw(form.row, 2.0),
             // The largest results saturate.

@@ -174,14 +174,15 @@ impl Reduction {
         self.pack(self.period_of(pe))
     }
 
-    /// The result, and for each element of its period how far off it may be, if at all.
-    pub fn result(&self, members: &[usize]) -> (Cycle, Vec<f64>) {
-        let inputs: Vec<_> = members.iter().map(|&pe| self.period_of(pe)).collect();
+    /// The result, and for each element of its period how far off it may be, if at all. The members of each group
+    /// are combined first.
+    pub fn result(&self, groups: &[Vec<usize>]) -> (Cycle, Vec<f64>) {
+        let inputs: Vec<_> = groups.iter().flatten().map(|&pe| self.period_of(pe)).collect();
         let column = |index: usize| inputs.iter().map(move |input| input[index]);
         let results: Vec<_> = (0..inputs[0].len())
-            .map(|index| {
-                let combine = if self.dtype.is_float() { Self::floats } else { Self::integers };
-                combine(self, &mut column(index))
+            .map(|index| match self.dtype.is_float() {
+                true => self.floats(&mut column(index), groups),
+                false => self.integers(&mut column(index)),
             })
             .collect();
         let tolerances = (results.iter().enumerate().filter(|_| self.rounds_freely()))
@@ -206,7 +207,7 @@ impl Reduction {
         (to_integer(self.dtype, wrapped) / divisor as i128) as u64
     }
 
-    fn floats(&self, inputs: &mut dyn ExactSizeIterator<Item = u64>) -> u64 {
+    fn floats(&self, inputs: &mut dyn ExactSizeIterator<Item = u64>, groups: &[Vec<usize>]) -> u64 {
         // An f64 has over twice the digits of an f32, so rounding in two steps changes nothing.
         let round = |value: f64| if self.dtype == DType::F64 { value } else { value as f32 as f64 };
         let is_below = |a: f64, b: f64| a < b || a == b && a.is_sign_negative();
@@ -218,7 +219,10 @@ impl Reduction {
             _ => b,
         };
         let members = inputs.len() as f64;
-        let total = inputs.map(|bits| to_float(self.dtype, bits)).reduce(step).unwrap_or(0.0);
+        let mut values = inputs.map(|bits| to_float(self.dtype, bits));
+        let partials =
+            groups.iter().filter_map(|group| values.by_ref().take(group.len()).reduce(step));
+        let total = partials.reduce(step).unwrap_or(0.0);
         let scaled = match self.op {
             ReduceOp::Avg => total / members,
             ReduceOp::ScaledSum(factor) => total * round(factor.get()),
@@ -258,8 +262,9 @@ mod tests {
     #[test]
     fn the_reference_gives_known_answers() {
         let floats = |dtype, op, inputs: &[f64]| {
+            let members = Vec::from_iter(0..inputs.len());
             let mut inputs = inputs.iter().map(|&value| from_float(dtype, value));
-            to_float(dtype, reduction(dtype, op, Values::Random).floats(&mut inputs))
+            to_float(dtype, reduction(dtype, op, Values::Random).floats(&mut inputs, &[members]))
         };
         assert_eq!(floats(DType::Bf16, ReduceOp::Sum, &[256.0, 1.0, 1.0, 1.0, 1.0]), 260.0);
         assert_eq!(floats(DType::F32, ReduceOp::Sum, &[1e8, 1.0, -1e8, 1.0]), 1.0);
@@ -288,9 +293,9 @@ mod tests {
                             .map(bits_of)
                             .collect()
                     };
-                    let (expected, tolerances) = reduction.result(&[0, 1, 2, 3, 4, 5, 6, 7]);
+                    let (expected, tolerances) = reduction.result(&[Vec::from_iter(0..8)]);
                     let (expected, found) =
-                        (elements(expected), elements(reduction.result(members).0));
+                        (elements(expected), elements(reduction.result(&[members.to_vec()]).0));
                     let fits = |i: usize| {
                         found[i] == expected[i]
                             || is_close(dtype, found[i], expected[i], Some(tolerances[i]))

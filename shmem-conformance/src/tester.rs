@@ -10,7 +10,8 @@ use std::time::Duration;
 use fastrand::Rng;
 use parking_lot::Mutex;
 use shmem_api::{
-    Device, Error, Operation, Pe, PeStream, PeTeam, Result, Settings, Shmem, Support, TeamRank,
+    Collectives, Device, Error, Operation, Pe, PeStream, PeTeam, Result, Settings, Shmem, Support,
+    TeamRank,
 };
 
 use crate::job::{PeMain, Start};
@@ -49,11 +50,28 @@ pub(crate) fn mix(seed: u64, salt: usize) -> u64 {
     Rng::with_seed(seed ^ (salt as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)).u64(..)
 }
 
+fn is_spread_over_gpus(pe: &Pe<impl Shmem>) -> bool {
+    pe.device() != Device::Cpu && pe.supports(Operation::AllReduce) == Support::Emulated
+}
+
+fn is_built_in(pe: &Pe<impl Shmem>) -> bool {
+    matches!(pe.backend_name(), "nvshmem" | "rocshmem")
+}
+
+/// For each PE, a number that it shares with those whose inputs a reduction combines first. Collective.
+pub(crate) fn hosts(pe: &Pe<impl Shmem>) -> Result<Vec<usize>> {
+    match is_spread_over_gpus(pe) && is_built_in(pe) {
+        true => pe.all_gather(pe.world(), &pe.shared().members()[..1]),
+        false => Ok(vec![0; pe.n_pes()]),
+    }
+}
+
 pub(crate) struct Tester<'a, B: Shmem> {
     pe: &'a Pe<B>,
     pub settings: &'a Settings,
     pub is_full: bool,
     pub findings: Arc<Mutex<Findings>>,
+    hosts: &'a [usize],
     start: Start<'a, B>,
     seeds: RefCell<Rng>,
 }
@@ -70,12 +88,13 @@ impl<'a, B: Shmem> Tester<'a, B> {
     pub fn new(
         pe: &'a Pe<B>,
         settings: &'a Settings,
+        hosts: &'a [usize],
         start: Start<'a, B>,
         is_full: bool,
         seed: u64,
     ) -> Self {
         let seeds = RefCell::new(Rng::with_seed(seed));
-        Self { pe, settings, is_full, findings: Arc::default(), start, seeds }
+        Self { pe, settings, is_full, findings: Arc::default(), hosts, start, seeds }
     }
 
     /// A new seed, which is the same on all PEs as long as all of them ask.
@@ -95,8 +114,22 @@ impl<'a, B: Shmem> Tester<'a, B> {
         self.rank() + 1 == self.n_pes()
     }
 
+    /// Whether a stream may reduce floats in any order.
     pub fn uses_vendor_collectives(&self) -> bool {
-        self.device() != Device::Cpu && self.supports(Operation::AllReduce) == Support::Emulated
+        let is_chosen = self.settings.collectives == Collectives::Vendor;
+        is_spread_over_gpus(self) && (is_chosen || !is_built_in(self))
+    }
+
+    /// The members as a stream otherwise reduces them: host by host, and within each in rank order.
+    pub fn by_host(&self, team: &PeTeam) -> Vec<Vec<usize>> {
+        let mut groups = Vec::<Vec<usize>>::new();
+        for &pe in team.members() {
+            match groups.iter_mut().find(|group| self.hosts[group[0]] == self.hosts[pe]) {
+                Some(group) => group.push(pe),
+                None => groups.push(vec![pe]),
+            }
+        }
+        groups
     }
 
     /// A host barrier of the world.

@@ -28,8 +28,9 @@ pub(crate) const INBOUND_BUFFERS: usize = 16;
 /// A team has one for each member and each stripe of a message.
 pub(crate) const MAILBOX_BYTES: usize = 56;
 const MOST_STRIPES: usize = 16;
-/// The vendors have few teams, so only those in the first slots can be theirs.
-pub const VENDOR_TEAMS: usize = 24;
+/// The slots whose teams can cross between hosts by NCCL: the world's, and the four largest others.
+pub(crate) const NCCL_SLOTS: [usize; 5] =
+    [Scope::World as usize, Scope::SLOTS, Scope::SLOTS + 1, Scope::SLOTS + 2, Scope::SLOTS + 3];
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -39,8 +40,10 @@ const BESIDE_RING: usize = 64 << 10;
 const TABLES_PER_MEMBER: usize = 2 * size_of::<Signature>() + 8 + MAILBOX_BYTES;
 /// The counts beside the tables, and their padding.
 const TABLES_OVERHEAD: usize = 2 * KIB;
-/// Collectives made of puts keep this much for each member in the work area.
+/// An all-to-all-v made of gets keeps this much for each member at the start of the work area.
 pub(crate) const WORK_PER_MEMBER: usize = 64;
+/// The shortest step of a two-level collective needs at most this much more.
+const STEP_PER_MEMBER: usize = 192;
 
 /// The sizes of a slot's parts. Teams take the first free slot, so the first few get the most.
 struct Tier {
@@ -49,6 +52,7 @@ struct Tier {
     work: usize,
     ring: usize,
     tables: usize,
+    arrivals: usize,
 }
 
 impl Tier {
@@ -59,8 +63,8 @@ impl Tier {
         work: 2 * MIB,
         ring: 4 * MIB,
         tables: 96 * KIB,
+        arrivals: 16 * KIB,
     };
-    /// A vendor's reduction passes through the work area in steps, which must not fill the launch queue.
     const MEDIUM: Self = Self { work: MIB, ring: MIB, ..Self::SMALL };
     const SMALL: Self = Self {
         sync_capacity: SyncArea::LEAST_CAPACITY,
@@ -68,6 +72,7 @@ impl Tier {
         work: 32 * KIB,
         ring: 64 * KIB,
         tables: 24 * KIB,
+        arrivals: KIB,
     };
 
     fn of(slot: usize) -> Self {
@@ -75,8 +80,8 @@ impl Tier {
             None if slot == Scope::World as usize => Self::LARGEST,
             Some(..2) => Self::LARGEST,
             None | Some(2..4) => Self::LARGE,
-            Some(4..VENDOR_TEAMS) => Self::MEDIUM,
-            Some(VENDOR_TEAMS..) => Self::SMALL,
+            Some(4..24) => Self::MEDIUM,
+            Some(24..) => Self::SMALL,
         }
     }
 }
@@ -86,20 +91,27 @@ impl Tier {
 pub(crate) struct Slot {
     /// For the host's collectives, and its capacity.
     pub sync_area: (usize, usize),
-    /// For direct collectives; `work` follows it. A short one ends within the blocks' progress.
+    /// For direct collectives. A short one ends within the blocks' progress.
     pub channel: Range<usize>,
-    /// The inboxes of direct collectives, or room to convert and pack for the vendor's.
-    pub work: Range<usize>,
-    /// The team's `KernelTeam`; it follows `work`.
+    /// The team's `KernelTeam`.
     pub kernel_team: usize,
-    /// For handshakes by puts; they come next.
-    pub inboxes: [Inbox; 2],
-    /// The team's `Turns`; it follows the inboxes.
+    /// The count of the other collectives' handshakes, and their two inboxes of a signature from each member.
+    pub epoch: usize,
+    pub inboxes: usize,
+    /// The team's `Turns`.
     pub turns: usize,
-    /// The world rank of each member, as words; it comes next.
+    /// The world rank of each member, as words.
     pub members: usize,
     /// The rest of the tables' room.
     pub mailboxes: Range<usize>,
+    /// The words of `Hosts::starts` and `Hosts::ranks`, and then how far from this PE's heap each neighbour's is mapped.
+    pub hosts: usize,
+    /// Two words from each host, for those handshakes.
+    pub digests: usize,
+    /// The barriers of a two-level collective's blocks.
+    pub arrivals: Range<usize>,
+    /// The inboxes of direct collectives, or room for the others to work in. `staging` follows it.
+    pub work: Range<usize>,
     /// What the typed layer stages through. Direct collectives take most of it as their ring.
     pub staging: Range<usize>,
 }
@@ -112,20 +124,22 @@ impl Slot {
         // For the timeout.
         heap.take(8);
         let channel = heap.take(tier.channel);
-        let work = heap.take(tier.work.max(WORK_PER_MEMBER * n_pes));
         let tables = heap.take(tier.tables.max(TABLES_OVERHEAD + TABLES_PER_MEMBER * n_pes));
         let mut free = Cursor(tables.start);
         let mut take = |bytes| free.take(bytes).start;
         Self {
             sync_area,
             channel,
-            work,
             kernel_team: take(KERNEL_TEAM_BYTES),
-            inboxes: [(); 2]
-                .map(|()| Inbox { epoch: take(8), rows: take(size * size_of::<Signature>()) }),
+            epoch: take(8),
+            inboxes: take(2 * size * size_of::<Signature>()),
             turns: take(TURNS_BYTES),
             members: take(8 * size),
             mailboxes: free.0..tables.end,
+            hosts: heap.take(16 * (n_pes + 1)).start,
+            digests: heap.take(16 * n_pes).start,
+            arrivals: heap.take(tier.arrivals.max(8 * (n_pes + 1))),
+            work: heap.take(tier.work.max((WORK_PER_MEMBER + STEP_PER_MEMBER) * n_pes)),
             staging: heap.take(tier.ring.max(16 * n_pes).next_multiple_of(256) + BESIDE_RING),
         }
     }
@@ -148,13 +162,6 @@ impl Slot {
     pub fn most_blocks(&self, size: usize) -> usize {
         ((self.channel.len() - CHANNEL_HEAD) / (8 * size)).max(1)
     }
-}
-
-/// A count of the handshakes made here, and a signature from each member.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Inbox {
-    pub epoch: usize,
-    pub rows: usize,
 }
 
 /// The end of what has been laid out.
@@ -233,12 +240,19 @@ mod tests {
                     slot.sync_area.0 + SyncArea::bytes(slot.sync_area.1),
                     slot.timeout(),
                     slot.channel.end,
-                    slot.work.start + WORK_PER_MEMBER * size,
                     slot.kernel_team,
-                    slot.inboxes[0].epoch,
+                    slot.inboxes + 2 * size * size_of::<Signature>(),
                     slot.members + 8 * size,
                     slot.mailboxes.start,
                     slot.mailboxes.start + MAILBOX_BYTES * size * slot.most_stripes(size).max(1),
+                    slot.hosts,
+                    slot.hosts + 16 * (size + 1),
+                    slot.digests,
+                    slot.digests + 16 * size,
+                    slot.arrivals.start,
+                    slot.arrivals.start + 8 * (size + 1),
+                    slot.work.start,
+                    slot.work.start + (WORK_PER_MEMBER + STEP_PER_MEMBER) * size,
                     slot.staging.start,
                     slot.staging.end,
                     layout.slots.get(index + 1).copied().unwrap_or(layout.bytes),

@@ -1,12 +1,13 @@
 //! What anyshmem's CUDA and HIP backends share. Only [`GpuShmem`], as a `Shmem`, is public API: the
 //! rest may change in any release.
 
-// In layers, of which each uses only those before it: vendor, layout, topology, kernels, device, failure,
+// In layers, of which each uses only those before it: vendor, layout, hosts, topology, kernels, device, failure,
 // modules, one_sided, messages, collectives, backend.
 mod backend;
 mod collectives;
 mod device;
 mod failure;
+mod hosts;
 mod kernels;
 mod layout;
 mod messages;
@@ -22,6 +23,6 @@ pub use backend::GpuShmem;
 pub mod internal {
     pub use crate::backend::{Toolchain, expected_support, source, start};
     pub use crate::kernels::Builder;
-    pub use crate::layout::{VENDOR_TEAMS, scratch_bytes};
+    pub use crate::layout::scratch_bytes;
     pub use crate::vendor::*;
 }

@@ -2,6 +2,7 @@
 
 use shmem_api::internal::Neighbours;
 
+use crate::hosts::Hosts;
 use crate::vendor::Atomics;
 
 /// The largest team that direct collectives serve: an NVLink rack.
@@ -10,13 +11,14 @@ pub(crate) const MAX_MEMBERS: usize = 72;
 /// The PEs agree on it at the start.
 pub(crate) struct Topology {
     pub neighbours: Neighbours,
+    /// The world's.
+    pub hosts: Hosts,
+    /// For each PE, how many come before it on its rail.
+    pub ranks_on_rails: Vec<usize>,
     /// Whether every PE is mapped over a link with atomics. If so, no one-sided work is the vendor's.
     pub has_atomics: bool,
     /// Those that work, if need be by the vendor's device calls.
     pub atomics: Atomics,
-    /// Whether collectives that are not direct are made of puts, in place of the vendor's. Those cannot
-    /// be left when a member fails, and under MPS a kernel left spinning harms the GPU's other users.
-    pub collects_by_puts: bool,
     /// Whether any work on a stream may be the vendor's.
     pub uses_vendor: bool,
     /// Whether this PE can store to a GPU other than its own.
@@ -42,8 +44,13 @@ impl Topology {
             && self.neighbours.are_mapped(members)
     }
 
-    /// Whether the collectives of such a team are the vendor's.
-    pub fn needs_vendor(&self, members: &[usize]) -> bool {
-        !self.can_be_direct(members) || self.prefers_vendor && members.len() > 1
+    pub fn hosts_of(&self, members: &[usize]) -> Hosts {
+        Hosts::new(members.iter().map(|&pe| self.hosts.places[pe].0 as u64))
+    }
+
+    /// Whether the PEs map all on their own machine, or pretend host, and there are others.
+    pub fn has_network(&self) -> bool {
+        let nodes = Hosts::new((0..self.gpus.len()).map(|pe| self.neighbours.names(pe).node));
+        self.hosts.count() > 1 && nodes.places == self.hosts.places
     }
 }

@@ -33,7 +33,7 @@ const LAYERS: &[(&str, &[&str])] = &[
         "shmem-gpu",
         &[
             "vendor",
-            "layout",
+            "layout hosts",
             "topology",
             "kernels",
             "device",

@@ -163,6 +163,10 @@ impl Driver for Gpu {
         }
     }
 
+    fn while_current(&self, work: &mut dyn FnMut()) -> Result<()> {
+        self.enter().map(|_current| work())
+    }
+
     fn synchronize_device(&self) -> Result<()> {
         within!(self, cuCtxSynchronize())
     }

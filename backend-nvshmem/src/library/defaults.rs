@@ -20,9 +20,14 @@ const NO_IDLE_PROXY: Variable = ("NVSHMEM_DISABLE_LOCAL_ONLY_PROXY", "1");
 /// Where multicast cannot be set up, the start fails. Only NVSHMEM's own collectives gain from it.
 const NO_MULTICAST: Variable = ("NVSHMEM_DISABLE_NVLS", "1");
 
+/// Otherwise each of its teams gets a communicator, and its start hangs if only some hosts have NCCL.
+const NO_NCCL: Variable = ("NVSHMEM_DISABLE_NCCL", "1");
+
 pub fn any_job(settings: &Settings) -> Vec<Variable> {
-    let multicast = (settings.collectives != Collectives::Vendor).then_some(NO_MULTICAST);
-    [NO_IDLE_PROXY].into_iter().chain(multicast).collect()
+    match settings.collectives {
+        Collectives::Vendor => vec![NO_IDLE_PROXY],
+        _ => vec![NO_IDLE_PROXY, NO_MULTICAST, NO_NCCL],
+    }
 }
 
 /// A one-host job has no use for a network, unless an adapter can do the atomics that its GPUs'

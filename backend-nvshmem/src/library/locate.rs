@@ -44,6 +44,24 @@ pub fn host_library(cuda: i32) -> Result<PathBuf> {
     })
 }
 
+/// NCCL, or what to do about its absence. It loads nothing, since most jobs have no use for it.
+pub fn nccl(nvshmem: &Path, cuda: i32) -> Result<PathBuf, String> {
+    const IN_PYTHON: &[&str] = &["nvidia/nccl/lib"];
+    let mut search = Search::new(&["libnccl.so.2"]);
+    let path = (search.loaded())
+        .or_else(|| search.under(search::folder_in("NCCL_HOME"), &["lib", "lib64", "."]))
+        // PyTorch would load this one, and two copies in a process clash.
+        .or_else(|| search.under(site_packages(nvshmem), IN_PYTHON))
+        .or_else(|| search.pip(IN_PYTHON))
+        .or_else(|| search.conda(IN_PYTHON))
+        .or_else(|| search.under(search::folders_in("LD_LIBRARY_PATH"), &["."]))
+        // The HPC SDK has it beside NVSHMEM.
+        .or_else(|| search.under(nvshmem.ancestors().nth(3), &["nccl/lib"]))
+        .or_else(|| search.under(["/usr"], &["local/lib", "lib64", "lib/*-linux-gnu"]));
+    let wheel = format!("nvidia-nccl-cu{}", cuda.clamp(12, 13));
+    path.ok_or_else(|| format!("NCCL was not found; run `pip install {wheel}`, or set NCCL_HOME"))
+}
+
 pub fn bitcode(arch: Arch) -> Result<PathBuf> {
     // A running job has loaded its copy, which is found first whatever the CUDA version.
     let library = host_library(13)?;

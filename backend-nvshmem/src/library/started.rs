@@ -198,15 +198,6 @@ impl Library for Started {
         Ok(Some(RawTeam(team as isize)))
     }
 
-    unsafe fn destroy(&mut self, team: RawTeam) {
-        // Without its device NVSHMEM would end the process. The next call reports the failure.
-        if let Ok(_current) = self.gpu.enter() {
-            // SAFETY: the caller vouches for the team.
-            unsafe { (self.found.api.nvshmem_team_destroy)(team.0 as _) };
-            self.live_teams -= 1;
-        }
-    }
-
     unsafe fn put(
         &self,
         dst: usize,

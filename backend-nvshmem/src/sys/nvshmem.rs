@@ -192,7 +192,6 @@ pub struct Nvshmem {
         config_mask: ::core::ffi::c_long,
         new_team: *mut nvshmem_team_t,
     ) -> ::core::ffi::c_int,
-    pub nvshmem_team_destroy: unsafe extern "C" fn(team: nvshmem_team_t),
     pub nvshmem_barrier_all: unsafe extern "C" fn(),
     pub nvshmemx_alltoallmem_on_stream: unsafe extern "C" fn(
         team: nvshmem_team_t,
@@ -298,8 +297,6 @@ impl Nvshmem {
             __library.get(b"nvshmem_team_split_strided\0")
         }
             .map(|sym| *sym)?;
-        let nvshmem_team_destroy = unsafe { __library.get(b"nvshmem_team_destroy\0") }
-            .map(|sym| *sym)?;
         let nvshmem_barrier_all = unsafe { __library.get(b"nvshmem_barrier_all\0") }
             .map(|sym| *sym)?;
         let nvshmemx_alltoallmem_on_stream = unsafe {
@@ -370,7 +367,6 @@ impl Nvshmem {
             nvshmem_team_n_pes,
             nvshmem_team_translate_pe,
             nvshmem_team_split_strided,
-            nvshmem_team_destroy,
             nvshmem_barrier_all,
             nvshmemx_alltoallmem_on_stream,
             nvshmemx_barrier_on_stream,

@@ -145,8 +145,10 @@ fn multicast_that_would_fail_unnoticed_is_off_unless_the_vendors_collectives_are
                 settings.collectives = Collectives::Vendor;
                 Nvshmem::prepare(&settings, is_one_host);
                 assert_eq!(env::var_os("NVSHMEM_DISABLE_NVLS"), None);
+                assert_eq!(env::var_os("NVSHMEM_DISABLE_NCCL"), None);
                 assert_eq!(env::var("NVSHMEM_DISABLE_LOCAL_ONLY_PROXY").as_deref(), Ok("1"));
                 Nvshmem::prepare(&Settings::default(), is_one_host);
+                assert_eq!(env::var("NVSHMEM_DISABLE_NCCL").as_deref(), Ok("1"));
                 start();
             })
         },

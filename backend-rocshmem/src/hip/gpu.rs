@@ -117,6 +117,10 @@ impl Driver for Gpu {
         *id == self.facts.id || CStr::from_bytes_until_nul(id).is_ok_and(|id| ask(id) == Ok(true))
     }
 
+    fn while_current(&self, work: &mut dyn FnMut()) -> Result<()> {
+        self.enter().map(|_current| work())
+    }
+
     fn synchronize_device(&self) -> Result<()> {
         on!(self, hipDeviceSynchronize())
     }

@@ -3,7 +3,6 @@
 //! Its host-side transfers, atomics and collectives abort or never return on some transport, so data
 //! moves only through the calls that queue a kernel on a stream.
 
-use std::collections::HashMap;
 use std::ffi::c_int;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
@@ -32,8 +31,6 @@ pub struct Started {
     rank: usize,
     n_pes: usize,
     world: RawTeam,
-    /// The world ranks of each live team's members.
-    members: HashMap<isize, Vec<usize>>,
     /// The most of the heap that our allocations and their padding can have taken.
     used: usize,
     /// Two symmetric words for each PE, which nobody reads.
@@ -85,8 +82,7 @@ impl Started {
     ) -> Result<Self> {
         // SAFETY: the start is over.
         let world = RawTeam(unsafe { found.world() } as isize);
-        let members = [(world.0, (0..n_pes).collect())].into();
-        let mut library = Self { found, gpu, rank, n_pes, world, members, used: 0, scratch: 0 };
+        let mut library = Self { found, gpu, rank, n_pes, world, used: 0, scratch: 0 };
         library.scratch = library.malloc(2 * n_pes * WORD, WORD)?.ok_or_else(|| Error::Vendor {
             call: "rocshmem_align",
             message: "the heap is full from the start; raise SHMEM_SYMMETRIC_SIZE".into(),
@@ -159,28 +155,14 @@ impl Library for Started {
 
     unsafe fn split(&mut self, parent: RawTeam, ranks: Strided) -> Result<Option<RawTeam>> {
         let Strided { start, stride, size } = ranks;
-        let members = self.members[&parent.0][start..].iter().copied().step_by(stride).take(size);
-        let (members, mut team) = (members.collect(), null_mut());
+        let mut team = null_mut();
         let (parent, start, stride, size) = (parent.0 as _, start as _, stride as _, size as _);
         let (config, made) = (null(), &mut team);
         let status =
             call!(self.rocshmem_team_split_strided(parent, start, stride, size, config, 0, made));
         // The start raised the limit on teams above ours. Other PEs may not fail, so this is fatal.
         check("rocshmem_team_split_strided", status)?;
-        if team.is_null() {
-            return Ok(None);
-        }
-        self.members.insert(team as isize, members);
-        Ok(Some(RawTeam(team as isize)))
-    }
-
-    unsafe fn destroy(&mut self, team: RawTeam) {
-        // Without its device rocSHMEM would end the process. The next call reports the failure.
-        if let Ok(_current) = self.gpu.enter() {
-            // SAFETY: the caller vouches for the team.
-            unsafe { (self.found.api.rocshmem_team_destroy)(team.0 as _) };
-            self.members.remove(&team.0);
-        }
+        Ok((!team.is_null()).then_some(RawTeam(team as isize)))
     }
 
     unsafe fn put(
@@ -263,7 +245,8 @@ impl Library for Started {
             queue!(self.rocshmem_broadcastmem_on_stream(team.0, dst, src, bytes, root, on.0))
         })?;
         // Some releases leave the root's own destination alone.
-        if self.members[&team.0][root] == self.rank {
+        // Its teams start at PE 0, so their ranks are the world's.
+        if root == self.rank {
             // SAFETY: these are the caller's buffers.
             unsafe { self.gpu.copy(dst, src, bytes, on) }?;
         }

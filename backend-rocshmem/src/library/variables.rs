@@ -14,6 +14,9 @@ const HEAP_SIZE: &str = "ROCSHMEM_HEAP_SIZE";
 const MAX_TEAMS: &str = "ROCSHMEM_MAX_NUM_TEAMS";
 const DEFAULT_HEAP: usize = 1 << 30;
 const DEFAULT_TEAMS: usize = 40;
+/// Each PE tests the limit alone, and the others then wait for it for ever. So it must be above our built-in
+/// teams and rocSHMEM's two.
+const TEAMS_NEEDED: usize = Scope::SLOTS + 2;
 /// What a program that names no size gets, however much the teams' scratch takes.
 const DEFAULT_CAPACITY: usize = 960 << 20;
 
@@ -40,19 +43,11 @@ fn heap_needed(settings: &Settings, capacity: usize, n_pes: usize) -> usize {
     needed.checked_next_multiple_of(2 << 20).unwrap_or(needed)
 }
 
-/// Each PE tests the limit alone, and the others then wait for it for ever. So it must be above
-/// the teams that we ask of it, our built-in ones, and rocSHMEM's two.
-fn teams_needed(settings: &Settings) -> usize {
-    settings.max_teams.min(shmem_gpu::internal::VENDOR_TEAMS) + Scope::SLOTS + 2
-}
-
 pub fn for_any_job(settings: &Settings) -> Vec<(&'static str, String)> {
     let heap = heap_planned(settings, settings.symmetric_size.unwrap_or(DEFAULT_CAPACITY));
-    let (heap, teams) = ([(HEAP_SIZE, heap.to_string())], teams_needed(settings));
-    let teams = (teams > DEFAULT_TEAMS).then(|| (MAX_TEAMS, teams.to_string()));
     let fixed =
         [BOOTSTRAP_TIMEOUT].into_iter().chain((!settings.share_gpu).then_some(queues::RAISED));
-    fixed.map(|(name, value)| (name, value.into())).chain(heap).chain(teams).collect()
+    fixed.map(|(name, value)| (name, value.into())).chain([(HEAP_SIZE, heap.to_string())]).collect()
 }
 
 /// Sets what is still unset. The program's own size replaces the one that a launcher gave for want of any.
@@ -90,7 +85,7 @@ impl Limits {
         let heap = heap_needed(settings, settings.symmetric_size.unwrap_or(0), n_pes);
         let needs = [
             (HEAP_SIZE, self.heap, heap, "SHMEM_SYMMETRIC_SIZE and our scratch"),
-            (MAX_TEAMS, self.teams, teams_needed(settings), "SHMEM_MAX_TEAMS"),
+            (MAX_TEAMS, self.teams, TEAMS_NEEDED, "the built-in teams"),
         ];
         if let Some((name, value, needed, what)) = needs.into_iter().find(|need| need.1 < need.2) {
             let expected = format!(

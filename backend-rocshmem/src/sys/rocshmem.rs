@@ -99,7 +99,6 @@ pub struct Rocshmem {
         config_mask: ::core::ffi::c_long,
         new_team: *mut rocshmem_team_t,
     ) -> ::core::ffi::c_int,
-    pub rocshmem_team_destroy: unsafe extern "C" fn(team: rocshmem_team_t),
     pub rocshmem_putmem_on_stream: unsafe extern "C" fn(
         dest: *mut ::core::ffi::c_void,
         source: *const ::core::ffi::c_void,
@@ -193,10 +192,6 @@ impl Rocshmem {
                 )
         }
             .map(|sym| *sym)?;
-        let rocshmem_team_destroy = unsafe {
-            __library.get(b"_ZN8rocshmem21rocshmem_team_destroyEPm\0")
-        }
-            .map(|sym| *sym)?;
         let rocshmem_putmem_on_stream = unsafe {
             __library
                 .get(b"_ZN8rocshmem25rocshmem_putmem_on_streamEPvPKvmiP12ihipStream_t\0")
@@ -249,7 +244,6 @@ impl Rocshmem {
             rocshmem_ptr,
             rocshmem_barrier_all,
             rocshmem_team_split_strided,
-            rocshmem_team_destroy,
             rocshmem_putmem_on_stream,
             rocshmem_getmem_on_stream,
             rocshmem_putmem_signal_on_stream,

@@ -19,12 +19,22 @@ use crate::say;
 const WORK_QUEUES: &str = "8";
 const MOST_PES_WITH_MORE_QUEUES: usize = 8;
 
+/// Between pretend hosts NCCL then uses sockets, and nothing leaves the machine.
+const NCCL_OVER_LOOPBACK: [(&str, &str); 4] = [
+    ("NCCL_NET", "Socket"),
+    ("NCCL_SOCKET_IFNAME", "lo"),
+    ("NCCL_IB_DISABLE", "1"),
+    ("NCCL_RAS_ENABLE", "0"),
+];
+
 /// What one job's PEs are started with.
 #[derive(Debug, Default)]
 pub(super) struct Plan {
     /// A variable with no value is removed.
     pub env: Vec<(&'static str, Option<OsString>)>,
     pub pytorch: Option<pytorch::Variables>,
+    /// By rank, the first PE of its pretend host, if there are several.
+    hosts: Vec<usize>,
     /// The CPUs for the PEs of each GPU. PE `r` uses GPU `r` modulo their number.
     cpus: Vec<Option<CpuSet>>,
 }
@@ -32,6 +42,11 @@ pub(super) struct Plan {
 impl Plan {
     pub fn cpus(&self, rank: usize) -> Option<CpuSet> {
         self.cpus[rank.checked_rem(self.cpus.len())?]
+    }
+
+    /// NCCL tells hosts apart by this.
+    pub fn host_id(&self, rank: usize) -> Option<(&'static str, String)> {
+        self.hosts.get(rank).map(|first| ("NCCL_HOSTID", format!("pretend-host-of-pe-{first}")))
     }
 
     fn set(&mut self, name: &'static str, value: impl Into<OsString>) {
@@ -92,7 +107,11 @@ impl Placement {
         }
         let mut settings = self.options.over(self.settings.clone());
         // Each PE would refuse it too, but all at once.
-        settings.neighbourhood(0, n_pes)?;
+        if settings.neighbourhood(0, n_pes)?.host.len() < n_pes {
+            let first = |rank| settings.neighbourhood(rank, n_pes).map(|around| around.host.start);
+            plan.hosts = (0..n_pes).map(first).collect::<Result<_, _>>()?;
+            NCCL_OVER_LOOPBACK.into_iter().for_each(|(name, value)| plan.suggest(name, value));
+        }
         if !self.gpus.is_empty() {
             settings.share_gpu = n_pes > self.gpus.len();
         }

@@ -19,7 +19,9 @@ pub(super) fn start(job: &Job, plan: &Plan, notes: &JobFolder, rank: usize) -> i
             None => command.env_remove(name),
         };
     }
-    command.envs(plan.pytorch.iter().flat_map(|variables| variables.of(rank)));
+    command
+        .envs(plan.pytorch.iter().flat_map(|variables| variables.of(rank)))
+        .envs(plan.host_id(rank));
     command.envs(job.env.iter().cloned()).envs(notes.variables(rank, job.n_pes));
     if rank != 0 {
         command.stdin(Stdio::null());

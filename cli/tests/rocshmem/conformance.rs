@@ -38,7 +38,7 @@ fn eight_pes_scatter_at_every_size() {
 
 #[test]
 #[ignore = "needs g++"]
-fn unmapped_peers_pass_through_the_library() {
+fn unmapped_peers_pass_by_the_librarys_puts() {
     let mut machine = Machine::with("usual");
     machine.set("ROCSHMEM_BACKEND", "gda");
     selftest(&mut machine, 3, &[], "collectives emulated, peer access missing");
@@ -46,10 +46,8 @@ fn unmapped_peers_pass_through_the_library() {
 
 #[test]
 #[ignore = "needs g++"]
-fn uneven_pretend_hosts_pass() {
-    let mut machine = Machine::with("usual");
-    machine.set("SHMEM_PRETEND_HOSTS", "1+2");
-    selftest(&mut machine, 3, &[], "peer access missing");
+fn uneven_pretend_hosts_pass_with_rccl() {
+    selftest(&mut Machine::among_hosts("1+2", true), 3, &[], "peer access missing");
 }
 
 #[test]
@@ -57,14 +55,20 @@ fn uneven_pretend_hosts_pass() {
 fn teams_pass_on_two_islands_without_a_team_barrier() {
     let mut machine = Machine::with("lean");
     machine.set("ROCSHMEM_BACKEND", "gda").set("STAND_IN_MAPPED_GROUP", "2");
+    machine.set("SHMEM_COLLECTIVES", "vendor");
     selftest(&mut machine, 4, &["teams::", "signals::"], "peer access missing");
 }
 
-/// The other teams here have sizes that rocSHMEM does not reduce for.
 #[test]
 #[ignore = "needs g++"]
-fn reductions_pass_through_a_release_that_gets_them_right() {
+fn the_librarys_collectives_pass_in_a_release_whose_reductions_are_right() {
     let mut machine = Machine::with("usual");
     machine.set("ROCSHMEM_BACKEND", "gda").set("STAND_IN_VERSION", "30700");
-    selftest(&mut machine, 4, &["reduc"], "collectives emulated");
+    machine.set("SHMEM_COLLECTIVES", "vendor");
+    selftest(
+        &mut machine,
+        4,
+        &["reduc", "broadcast_works_at", "all_to_all_works_at"],
+        "collectives emulated",
+    );
 }

@@ -76,7 +76,7 @@ fn one_gpu_fences_if_told_to_assume_separate_ones() {
     );
 }
 
-/// The library's quiet fences by itself, which leaves the signal, the sync and the barrier. Its barrier
+/// The library's quiet fences by itself, which leaves the signal, the sync and the barrier. Our handshake
 /// acquires by itself, which leaves the stream's wait and the host's.
 #[test]
 #[ignore = "needs g++"]

@@ -7,6 +7,7 @@ mod conformance;
 mod exports;
 mod fences;
 mod fewer_atomics;
+mod hosts;
 mod loading;
 #[path = "../stand_in/machine.rs"]
 mod machine;

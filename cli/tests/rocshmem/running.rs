@@ -62,7 +62,7 @@ fn a_start_that_rocshmem_would_not_survive_is_refused() {
         (("STAND_IN_GPUS", "2"), &["3 PEs", "2 are visible", "SHMEM_SHARE_GPU"][..]),
         (("SHMEM_SYMMETRIC_SIZE", "17G"), &["17179869184 free", "lower SHMEM_SYMMETRIC_SIZE"]),
         (("ROCSHMEM_HEAP_SIZE", "1000000"), &["ROCSHMEM_HEAP_SIZE=\"1000000\"", "at least"]),
-        (("ROCSHMEM_MAX_NUM_TEAMS", "8"), &["ROCSHMEM_MAX_NUM_TEAMS=\"8\"", "at least 29"]),
+        (("ROCSHMEM_MAX_NUM_TEAMS", "4"), &["ROCSHMEM_MAX_NUM_TEAMS=\"4\"", "at least 5"]),
         (("ROCSHMEM_BACKEND", "ro"), &["ROCSHMEM_BACKEND=ro needs Open MPI"]),
         (("ROCSHMEM_BOOTSTRAP_SOCKET_IFNAME", "absent0"), &["\"absent0\"", "this host has"]),
         (("STAND_IN_SINGLETON", "1"), &["of 3, but rocSHMEM made it PE 0 of 1"]),
@@ -350,8 +350,11 @@ fn rocshmem_reduces_only_for_the_teams_that_it_gets_right() {
         (4, "30700", true),
     ];
     for &(n_pes, version, is_used) in &cases[..if is_pe() { 1 } else { cases.len() }] {
-        let variables =
-            [("ROCSHMEM_BACKEND", "gda"), ("STAND_IN_VERSION", version), ("STAND_IN_TRACE", "1")];
+        let variables = [
+            ("SHMEM_COLLECTIVES", "vendor"),
+            ("STAND_IN_VERSION", version),
+            ("STAND_IN_TRACE", "1"),
+        ];
         on_pes(
             n_pes,
             || machine("usual", &variables),
@@ -405,7 +408,16 @@ fn two_gibibytes_are_not_dropped() {
     const SAMPLES: [usize; 4] = [0, LEN / 2 - 1, LEN / 2, LEN - 1];
     on_pes(
         2,
-        || machine("usual", &[("ROCSHMEM_BACKEND", "gda"), ("SHMEM_SYMMETRIC_SIZE", "4097M")]),
+        || {
+            machine(
+                "usual",
+                &[
+                    ("ROCSHMEM_BACKEND", "gda"),
+                    ("SHMEM_COLLECTIVES", "vendor"),
+                    ("SHMEM_SYMMETRIC_SIZE", "4097M"),
+                ],
+            )
+        },
         || {
             anyshmem::run(|pe| {
                 let (dst, src) = (pe.alloc::<i32>(LEN)?, pe.alloc::<i32>(LEN)?);

@@ -35,7 +35,7 @@ fn register(pe: &Pe) -> Result<()> {
     unsafe { pe.register_host_memory(memory.as_mut_ptr(), memory.len(), memory) }.map(drop)
 }
 
-const IN_LIBRARY: [&str; 4] = ["allocation", "split", "barrier", "shutdown"];
+const IN_LIBRARY: [&str; 3] = ["allocation", "barrier", "shutdown"];
 const IN_DRIVER: [&str; 4] = ["finish", "freeing", "pinning", "unpinning"];
 
 #[test]
@@ -48,7 +48,6 @@ fn each_wait_inside_the_library_or_driver_ends_in_a_timeout_and_the_process_can_
         let pe = join_and_stick_in(&call);
         let error = match &*call {
             "allocation" => allocate(&pe),
-            "split" => pe.split_strided(pe.world(), TeamRank(0), 1, 2).map(drop),
             "freeing" => pe
                 .alloc_local::<u8>(1)
                 .map(drop)
@@ -74,6 +73,19 @@ fn each_wait_inside_the_library_or_driver_ends_in_a_timeout_and_the_process_can_
             scope.spawn(move || on_pes(2, prepare, body, check));
         }
     });
+}
+
+/// The library's split would wait for the device, and so for the stream.
+#[test]
+#[ignore = "needs g++"]
+fn a_split_does_not_call_the_library() {
+    let body = || {
+        let pe = join_and_stick_in("split");
+        let team = pe.split_strided(pe.world(), TeamRank(0), 1, 2).unwrap().unwrap();
+        assert_eq!(team.members(), [0, 1]);
+        pe.finish().unwrap();
+    };
+    on_pes(2, || machine("60"), body, |_| {});
 }
 
 #[test]

@@ -63,6 +63,7 @@ pub fn built(file: &str) -> PathBuf {
         ),
         HIP => (&[], r#"-shared "$SOURCES/hip.cpp" -Wl,-soname,libamdhip64.so.7 -ldl"#),
         "libhiprtc.so.7" => (&[], r#"-shared "$SOURCES/hiprtc.cpp""#),
+        "rccl.so" => (&[HIP], r#"-shared "$SOURCES/rccl.cpp""#),
         "rocshmem.o" => (&[], r#"-c "$SOURCES/rocshmem.cpp""#),
         "usual.so" => (&["rocshmem.o", HIP], "-shared"),
         "lean.so" => (&[HIP], r#"-shared -DLEAN -DOLD_NAMES "$SOURCES/rocshmem.cpp""#),
@@ -134,6 +135,16 @@ impl Machine {
         machine
     }
 
+    /// The same as one of several pretend hosts, with or without RCCL.
+    pub fn among_hosts(hosts: &str, has_rccl: bool) -> Self {
+        let mut machine = Self::with("usual");
+        if has_rccl {
+            machine.link("rccl.so", "rocm/lib/librccl.so.1");
+        }
+        machine.set("SHMEM_PRETEND_HOSTS", hosts);
+        machine
+    }
+
     /// A path below the machine's root. Its folder is made.
     pub fn path(&self, relative: &str) -> String {
         let path = self.root.path().canonicalize().unwrap().join(relative);
@@ -166,7 +177,13 @@ impl Machine {
 
     /// Runs `anyshmem selftest`, which must print `heading`, and pass every case but those it `may_skip`.
     #[track_caller]
-    pub fn conforms(&self, n_pes: usize, arguments: &[&str], heading: &str, may_skip: &[&str]) {
+    pub fn conforms(
+        &self,
+        n_pes: usize,
+        arguments: &[&str],
+        heading: &str,
+        may_skip: &[&str],
+    ) -> String {
         // The stand-in for the device bitcode is the library itself.
         let library = self.path("rocm/lib/librocshmem.so");
         symlink(library, self.path("rocm/lib/librocshmem_device_gfx942.bc")).unwrap();
@@ -178,6 +195,7 @@ impl Machine {
         for line in output.lines().filter(|line| line.starts_with("skip")) {
             assert!(may_skip.iter().any(|it| line.contains(it)), "{line}");
         }
+        output
     }
 
     pub fn info(&self) -> Value {

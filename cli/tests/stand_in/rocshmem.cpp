@@ -262,8 +262,6 @@ int rocshmem_team_split_strided(rocshmem_team_t from, int start, int stride, int
   return teams.insert(*made = (rocshmem_team_t) new Team(team)), 0;
 }
 
-void rocshmem_team_destroy(rocshmem_team_t team) { live(team), teams.erase(team), hipFree(nullptr); }
-
 void rocshmem_putmem_on_stream(void* dst, const void* src, size_t bytes, int pe, hipStream_t stream) {
   launch(stream, bytes, [=] {
     const char* from = at(src, bytes, me);

@@ -23,7 +23,7 @@ pub use failure::{LAST_WORDS, OwnFailure, as_fatal, last_words, peer_failed, tim
 pub use inventory;
 pub use kernels::{Kernels, Prepared, kernel_message};
 pub use last_call::{LastCall, comparison, comparison_number, last_calls, pack_wait, unpack_wait};
-pub use neighbours::Neighbours;
+pub use neighbours::{Names, Neighbours};
 pub use norm::{Normaliser, Places};
 pub use poll::Poller;
 pub use private::alloc_on_host;

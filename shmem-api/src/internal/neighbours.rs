@@ -11,8 +11,19 @@ use crate::{Operation, Result};
 /// Which PEs share a host, and which have each other mapped.
 #[derive(Debug)]
 pub struct Neighbours {
-    /// By PE: a name for its host, one for the set of PEs that it has mapped, and one for its real machine.
-    places: Vec<[u64; 3]>,
+    places: Vec<Names>,
+}
+
+/// Each is equal for two PEs exactly if they have that in common.
+#[derive(Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Names {
+    /// The host.
+    pub node: u64,
+    /// The set of PEs that are mapped.
+    pub mapped: u64,
+    /// The real machine, whatever hosts the job pretends to have.
+    pub machine: u64,
 }
 
 impl Neighbours {
@@ -32,36 +43,36 @@ impl Neighbours {
             digest((name("/proc/sys/kernel/hostname"), name("/proc/sys/kernel/random/boot_id")));
         let mapped: Vec<_> =
             world.iter().filter(|&&pe| pe == wire.rank() || is_mapped(pe)).collect();
-        let mut places = vec![[0; 3]; world.len()];
+        let mut places = vec![Names::default(); world.len()];
         let call = Signature::new(Operation::Start);
-        let mine = [digest((machine, pretend_host)), digest(mapped), machine];
+        let mine = Names { node: digest((machine, pretend_host)), mapped: digest(mapped), machine };
         sync.exchange(wire, world, &call, bytes_of(&mine), cast_slice_mut(&mut places))?;
         Ok(Self { places })
     }
 
     /// The PEs on `pe`'s host.
     pub fn node(&self, pe: usize) -> Vec<usize> {
-        self.alike(pe, 0)
+        self.alike(pe, |names| names.node)
     }
 
-    /// The same, whatever hosts the job pretends to have.
-    pub fn machine(&self, pe: usize) -> Vec<usize> {
-        self.alike(pe, 2)
+    /// What `pe` has in common with others.
+    pub fn names(&self, pe: usize) -> Names {
+        self.places[pe]
     }
 
     /// The PEs that have the same PEs mapped as `pe`. Each counts itself, so they have each other.
     pub fn shared(&self, pe: usize) -> Vec<usize> {
-        self.alike(pe, 1)
+        self.alike(pe, |names| names.mapped)
     }
 
     /// Whether all of these PEs have each other mapped.
     pub fn are_mapped(&self, pes: &[usize]) -> bool {
-        pes.iter().all(|&pe| self.places[pe][1] == self.places[pes[0]][1])
+        pes.iter().all(|&pe| self.places[pe].mapped == self.places[pes[0]].mapped)
     }
 
-    fn alike(&self, pe: usize, aspect: usize) -> Vec<usize> {
+    fn alike(&self, pe: usize, name: fn(Names) -> u64) -> Vec<usize> {
         (0..self.places.len())
-            .filter(|&other| self.places[other][aspect] == self.places[pe][aspect])
+            .filter(|&other| name(self.places[other]) == name(self.places[pe]))
             .collect()
     }
 }

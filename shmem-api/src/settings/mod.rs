@@ -15,10 +15,10 @@ use variables::{expand, is_default, unquoted};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Collectives {
-    /// Our kernels where every member of the team is mapped, and the vendor's elsewhere.
+    /// Our kernels, in two levels where a team spans hosts.
     #[default]
     Auto,
-    /// Always the vendor's.
+    /// The vendor's, on the world, node and shared teams.
     Vendor,
 }
 
@@ -104,9 +104,13 @@ settings! {
     "SHMEM_MAX_TEAMS" ("256") => max_teams: usize = 256,
     count, "a whole number from 0 to 1024", |n| *n <= 1024;
 
-    /// Whether a GPU uses its vendor's collectives even where ours would do.
+    /// Whether a GPU uses its vendor's collectives on the world, node and shared teams.
     "SHMEM_COLLECTIVES" ("auto") => collectives: Collectives = Collectives::Auto,
     collectives, "auto or vendor";
+
+    /// Whether a GPU's collectives cross between hosts by NCCL or RCCL, where that is installed.
+    "SHMEM_NCCL" ("on") => nccl: bool = true,
+    switch, "on or off";
 
     /// The algorithm that a GPU uses for every collective that it can run, to compare it with the others.
     "SHMEM_ALGORITHM" ("auto") => algorithm: Option<String> = None,
@@ -195,7 +199,7 @@ impl Settings {
     }
 
     /// The settings that must be equal on all PEs, as numbers, each with a way to show one.
-    pub(crate) fn shared(&self) -> [(&'static str, u64, Show); 5] {
+    pub(crate) fn shared(&self) -> [(&'static str, u64, Show); 6] {
         let size: Show = |bytes| if bytes == 0 { "unset".into() } else { bytes.to_string() };
         let route: Show = |is_vendor| if is_vendor == 0 { "auto" } else { "vendor" }.into();
         let switch: Show = |is_on| if is_on == 0 { "off" } else { "on" }.into();
@@ -217,6 +221,7 @@ impl Settings {
             ("SHMEM_SYMMETRIC_SIZE", self.symmetric_size.unwrap_or(0) as u64, size),
             ("SHMEM_MAX_TEAMS", self.max_teams as u64, |teams| teams.to_string()),
             ("SHMEM_COLLECTIVES", u64::from(self.collectives == Collectives::Vendor), route),
+            ("SHMEM_NCCL", u64::from(self.nccl), switch),
             ("SHMEM_PEER_ACCESS", u64::from(self.peer_access), switch),
         ]
     }

@@ -144,7 +144,7 @@ fn host_slices_have_every_type_and_operator(pe: &Tester<impl Shmem>) -> Result<(
             let range = all.len()..all.len() + len;
             all.extend(bytemuck::pod_collect_to_vec::<u8, T>(&input));
             pe.all_reduce(pe.world(), &mut all[range.clone()], op)?;
-            let expected = reduction.result(pe.world().members());
+            let expected = reduction.result(&[pe.world().members().into()]);
             arena.expect_reduced(range, expected, 0, format!("{op} on the host"));
         }
         pe.write(&results, &all)?;

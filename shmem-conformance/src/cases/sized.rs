@@ -234,7 +234,7 @@ impl<T: Element> Calls<'_, T> {
                 Reduction { dtype, op, values: Values::Random, len, seed, in_any_order };
             self.arena.set(src.clone(), &reduction.input_of(pe.rank()), 0);
             if team.rank().0 == call.root {
-                results.push((dst.clone(), reduction.result(team.members())));
+                results.push((dst.clone(), reduction.result(&pe.by_host(team))));
             }
         }
         self.arena.upload(pe)?;

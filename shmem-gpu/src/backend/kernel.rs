@@ -10,7 +10,6 @@ use shmem_api::{Grid, Operation, Result};
 
 use super::Gpu;
 use super::stream::own;
-use crate::layout::VENDOR_TEAMS;
 use crate::modules::Registered;
 use crate::vendor::{KernelFacts, Program, RawModule, RawStream};
 
@@ -121,8 +120,8 @@ impl GpuKernel {
             Some(vendor) => Ok(vendor.raw.0),
             None => {
                 let reason = format!(
-                    "the kernel takes the vendor's teams, which has none for PEs {:?}; use one of the \
-                     first {VENDOR_TEAMS} splits under SHMEM_COLLECTIVES=vendor, or take an anyshmem::Team",
+                    "the kernel takes the vendor's teams, which has none for PEs {:?}; pass the \
+                     world, or take an anyshmem::Team",
                     team.members
                 );
                 Err(context.unsupported(Operation::Kernel, reason))

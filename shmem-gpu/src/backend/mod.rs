@@ -3,6 +3,7 @@
 mod drain;
 mod heap;
 mod kernel;
+mod rails;
 mod recycler;
 mod registered;
 mod shmem;
@@ -13,7 +14,6 @@ mod support;
 mod survey;
 mod team;
 mod toolchain;
-mod vendor_teams;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -41,7 +41,6 @@ struct Gpu {
     collectives: Collectives,
     recycler: recycler::Recycler,
     registered: registered::Registered,
-    vendor_teams: vendor_teams::VendorTeams,
     /// Whether the finish must leave the library running, because its heap is exported.
     keeps_heap: AtomicBool,
     /// The complement of the last launch's stream, or zero if a collective has been queued since.

@@ -170,6 +170,8 @@ unsafe impl Shmem for GpuShmem {
         self.gpu.health.first.abort();
         if *error == Error::Finished {
             self.gpu.health.first.release_streams();
+        } else {
+            self.gpu.collectives.close();
         }
     }
 
@@ -188,6 +190,7 @@ unsafe impl Shmem for GpuShmem {
         gpu.health.wait_in_driver("the finish", OWN_WORK, |driver| driver.synchronize_device())?;
         gpu.health.host_barrier()?;
         gpu.recycler.destroy_streams_and_graphs(gpu.driver())?;
+        gpu.collectives.close();
         gpu.recycler.free_memory(&gpu.health)?;
         gpu.registered.end_all(&gpu.health)?;
         if !gpu.keeps_heap.load(std::sync::atomic::Ordering::Relaxed) {

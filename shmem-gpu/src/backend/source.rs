@@ -4,10 +4,10 @@ use crate::kernels::prelude;
 pub use crate::kernels::{c_headers, primitives, vendor_definitions, vendor_shim};
 use crate::{collectives, device, messages, one_sided};
 
-/// Transfers, atomics, waits, messages, and what surrounds the vendor's collectives. Every job needs these.
+/// Transfers, atomics, waits, messages, and the collectives of several launches. Every job needs these.
 pub fn basic() -> String {
     let transfers = device::source() + &one_sided::source() + &messages::source(false);
-    prelude() + &transfers + &collectives::basic_source()
+    prelude() + &transfers + &collectives::exchange_source(false)
 }
 
 /// The name and source of each module that is loaded at the start: [`basic`], and then the collectives over
@@ -19,5 +19,5 @@ pub fn unlinked(tuned_sizes: &[usize]) -> Vec<(String, String)> {
 
 /// What needs the vendor's device calls, for [`Builder::linked`](crate::kernels::Builder::linked).
 pub fn linked() -> String {
-    one_sided::linked_source() + &messages::source(true) + &collectives::linked_source()
+    one_sided::linked_source() + &messages::source(true) + &collectives::exchange_source(true)
 }

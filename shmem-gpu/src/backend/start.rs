@@ -13,7 +13,7 @@ use shmem_api::{Error, Result, Settings};
 use super::heap::Heap;
 use super::survey::Survey;
 use super::team::GpuTeam;
-use super::{Gpu, GpuShmem, Toolchain, source};
+use super::{Gpu, GpuShmem, Toolchain, rails, source};
 use crate::collectives::{Collectives, forced_row};
 use crate::device::{Context, MemoryKernels, Teams};
 use crate::failure::Health;
@@ -23,13 +23,14 @@ use crate::messages::Messages;
 use crate::modules::Modules;
 use crate::one_sided::OneSided;
 use crate::vendor::deadline::{COMPILING, Deadline};
+use crate::vendor::nccl::Nccl;
 use crate::vendor::{Driver, Library, LibraryFacts};
 
 /// How long a failed stream waits for the program to hear of the error: see `hold_stream` in `failure.cuh`.
 const LONGEST_HOLD: Duration = Duration::from_secs(5);
 
 /// Loads our kernels and agrees with the other PEs on how to reach each other. Collective, once the
-/// vendor's library has started on this driver's device.
+/// vendor's library has started on this driver's device. `load_nccl` is called only in a job on several hosts.
 ///
 /// # Safety
 /// The driver, the library and the toolchain do what their traits say: their addresses and code are
@@ -41,6 +42,7 @@ pub unsafe fn start(
     driver: Arc<dyn Driver>,
     library: Box<dyn Library>,
     toolchain: Toolchain,
+    load_nccl: impl FnOnce() -> Result<Nccl, String>,
     settings: &Settings,
 ) -> Result<GpuShmem> {
     let forced = settings.algorithm.as_deref().map(forced_row).transpose()?;
@@ -63,19 +65,27 @@ pub unsafe fn start(
     context.topology.get_or_init(|| topology);
     let modules = Modules::new(health.clone(), toolchain.compiler, cache);
     let linked = link(&mut survey, &modules).inspect_err(|error| health.fail(error))?;
+    let nccl =
+        rails::connect(&mut survey, settings, load_nccl).inspect_err(|error| health.fail(error))?;
     health.has_started.store(true, Relaxed);
 
     let one_sided = Arc::new(OneSided::new(context.clone(), &basic, &linked));
     let gpu = Arc::new(Gpu {
         messages: Messages::new(one_sided.clone(), &basic, linked.as_ref().ok()),
-        collectives: Collectives::new(one_sided.clone(), basic, direct.ok(), linked.ok(), forced),
+        collectives: Collectives::new(
+            one_sided.clone(),
+            basic,
+            direct.ok(),
+            linked.ok(),
+            nccl,
+            forced,
+        ),
         context,
         health,
         modules,
         one_sided,
         recycler: Default::default(),
         registered: Default::default(),
-        vendor_teams: Default::default(),
         keeps_heap: false.into(),
         may_start_early_on: 0.into(),
     });

@@ -27,14 +27,12 @@ impl GpuStream {
     pub fn create(gpu: &Arc<Gpu>) -> Result<Self> {
         gpu.recycler.destroy_streams_and_graphs(gpu.driver())?;
         let raw = gpu.driver().create_stream(false)?;
-        gpu.vendor_teams.streams.lock().push(raw);
         Ok(Self { gpu: gpu.clone(), raw, is_adopted: false, is_shared: false.into() })
     }
 
     /// # Safety
     /// `raw` is a stream of this device, and is live until it is idle and disowned.
     pub unsafe fn adopt(gpu: &Arc<Gpu>, raw: RawStream) -> Self {
-        gpu.vendor_teams.streams.lock().push(raw);
         gpu.health.first.hold_failed_streams();
         Self { gpu: gpu.clone(), raw, is_adopted: true, is_shared: true.into() }
     }
@@ -55,17 +53,8 @@ impl GpuStream {
 impl Drop for GpuStream {
     fn drop(&mut self) {
         if !self.is_adopted {
-            let mut held = self.gpu.vendor_teams.streams.lock();
-            forget_one(&mut held, self.raw);
             self.gpu.recycler.streams.lock().push(self.raw);
         }
-    }
-}
-
-/// A stream is listed once for each time that it was made or adopted.
-fn forget_one(streams: &mut Vec<RawStream>, raw: RawStream) {
-    if let Some(index) = streams.iter().position(|&stream| stream == raw) {
-        streams.swap_remove(index);
     }
 }
 
@@ -216,12 +205,6 @@ unsafe impl Stream for GpuStream {
         // SAFETY: the stream is live.
         self.is_shared.load(Relaxed)
             && unsafe { self.gpu.driver().is_capturing(self.raw) } == Ok(true)
-    }
-
-    fn disown(&self) {
-        if self.is_adopted {
-            forget_one(&mut self.gpu.vendor_teams.streams.lock(), self.raw);
-        }
     }
 
     fn note_shared(&self) {

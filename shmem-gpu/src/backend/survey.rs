@@ -1,13 +1,16 @@
 //! How the PEs agree on their topology.
 
+use std::sync::Arc;
+
 use bytemuck::{Pod, Zeroable, bytes_of, cast_slice_mut};
 use shmem_api::backend::Signature;
-use shmem_api::internal::{Neighbours, SyncArea};
+use shmem_api::internal::{Neighbours, SyncArea, digest};
 use shmem_api::warnings::warn;
 use shmem_api::{Collectives, Error, Operation, Result, Settings};
 
 use crate::device::Context;
 use crate::failure::Health;
+use crate::hosts::Hosts;
 use crate::kernels::MAX_BLOCKS;
 use crate::topology::Topology;
 use crate::vendor::Atomics;
@@ -30,7 +33,7 @@ struct Facts {
 
 /// The PEs at the start, which tell each other things through the world's sync area.
 pub(super) struct Survey<'a> {
-    pub health: &'a Health,
+    pub health: &'a Arc<Health>,
     pub sync_area: &'a mut SyncArea,
 }
 
@@ -40,7 +43,7 @@ impl Survey<'_> {
         let (world, call) = (self.health.context.everyone(), Signature::new(Operation::Start));
         let mut all = vec![mine; world.len()];
         let received = cast_slice_mut(&mut all);
-        self.sync_area.exchange(self.health, &world, &call, bytes_of(&mine), received)?;
+        self.sync_area.exchange(&**self.health, &world, &call, bytes_of(&mine), received)?;
         Ok(all)
     }
 
@@ -56,7 +59,7 @@ impl Survey<'_> {
         let is_mapped = |pe: usize| context.bases[pe].is_some();
         let host = settings.neighbourhood(context.rank, world.len())?.host;
         let neighbours =
-            Neighbours::discover(self.sync_area, self.health, world, &host, is_mapped)?;
+            Neighbours::discover(self.sync_area, &**self.health, world, &host, is_mapped)?;
         let device = context.driver.facts();
         let mine = Facts {
             device: device.id,
@@ -74,10 +77,10 @@ impl Survey<'_> {
             return Err(Error::Launch { reason });
         }
 
-        let sharers_of = |pe: usize| -> Vec<_> {
-            let machine = neighbours.machine(pe).into_iter();
-            machine.filter(|&other| all[other].device == all[pe].device).collect()
-        };
+        let gpus = Hosts::new(
+            world.iter().map(|&pe| digest((neighbours.names(pe).machine, all[pe].device))),
+        );
+        let sharers_of = |pe: usize| gpus.on(gpus.places[pe].0);
         let unwilling = world.iter().filter(|&&pe| all[pe].may_share == 0);
         if let Some(pes) = unwilling.map(|&pe| sharers_of(pe)).find(|pes| pes.len() > 1) {
             let reason = format!(
@@ -89,21 +92,28 @@ impl Survey<'_> {
         let (has_atomics, atomics) = self.atomics(&all)?;
         let prefers_vendor = all.iter().any(|facts| facts.wants_vendor != 0);
 
-        let on_this_gpu = sharers_of(context.rank);
         let are_separate = all.iter().any(|facts| facts.assumes_separate_gpus != 0);
-        let is_elsewhere = |pe| pe != context.rank && (are_separate || !on_this_gpu.contains(&pe));
-        let sharers = on_this_gpu.len();
+        let is_elsewhere = |pe: usize| {
+            pe != context.rank && (are_separate || gpus.places[pe].0 != gpus.places[context.rank].0)
+        };
+        let sharers = sharers_of(context.rank).len();
         let is_time_sliced = all.iter().any(|facts| facts.is_time_sliced != 0);
         let has_links = world.iter().any(|&pe| is_elsewhere(pe));
         let most =
             settings.max_sms.unwrap_or(if has_links { BLOCKS_FOR_LINKS } else { usize::MAX });
         let room =
             share_of(device.multiprocessors, if is_time_sliced { 1 } else { sharers }).min(most);
-        let mut topology = Topology {
+        let hosts = Hosts::new(world.iter().map(|&pe| neighbours.names(pe).mapped));
+        let mut ranks_on_rails = vec![0; world.len()];
+        for (rank, pe) in (0..hosts.widest).flat_map(|rail| hosts.rail(rail).enumerate()) {
+            ranks_on_rails[pe] = rank;
+        }
+        let topology = Topology {
+            hosts,
+            ranks_on_rails,
             has_atomics,
             atomics,
-            collects_by_puts: !prefers_vendor && world.iter().any(|&pe| sharers_of(pe).len() > 1),
-            uses_vendor: true,
+            uses_vendor: !has_atomics || prefers_vendor && world.len() > 1,
             maps_other_gpus: world.iter().any(|&pe| is_elsewhere(pe) && is_mapped(pe)),
             has_remote_gpus: world.iter().any(|&pe| is_elsewhere(pe) && !is_mapped(pe)),
             gpus: world
@@ -116,7 +126,6 @@ impl Survey<'_> {
             prefers_vendor,
             neighbours,
         };
-        topology.uses_vendor = !topology.has_atomics || topology.needs_vendor(world);
         admit(context, &topology, direct, is_time_sliced)?;
         Ok(topology)
     }
@@ -167,13 +176,9 @@ fn admit(
     let name = context.name;
     let no_kernels = direct.err().map_or("another PE has none".into(), Error::to_string);
     if is_time_sliced && topology.uses_vendor {
-        let cause = match topology.has_direct_kernels {
-            true => "SHMEM_COLLECTIVES=vendor, SHMEM_PEER_ACCESS=off or an unmapped peer".into(),
-            false => format!("the lack of a kernel compiler ({no_kernels})"),
-        };
         let reason = format!(
-            "{name}'s own collectives end the process when PEs share a GPU without MPS, and {cause} calls for them; \
-                 start the job with `anyshmem run`, which sets MPS up"
+            "{name}'s own collectives end the process when PEs share a GPU without MPS, and SHMEM_COLLECTIVES=vendor, \
+             SHMEM_PEER_ACCESS=off or an unmapped peer calls for them; start the job with `anyshmem run`, which sets MPS up"
         );
         return Err(Error::Launch { reason });
     }
@@ -181,7 +186,7 @@ fn admit(
         "PEs share a GPU without MPS, so they take turns and each wait costs milliseconds".into()
     } else if !topology.has_direct_kernels && !topology.prefers_vendor {
         format!(
-            "using {name}'s slower collectives, because ours could not be compiled: {no_kernels}"
+            "using slower collectives, because the fast ones could not be compiled: {no_kernels}"
         )
     } else {
         return Ok(());

@@ -1,4 +1,4 @@
-//! Teams: a slot of scratch memory, and the vendor's team where its collectives are needed.
+//! Teams. One is only a slot of scratch memory, so making it never waits for the device.
 
 use std::array;
 use std::ops::Range;
@@ -8,14 +8,15 @@ use std::time::Duration;
 use bytemuck::Zeroable;
 use parking_lot::Mutex;
 use shmem_api::backend::{Scope, Signature, Site};
-use shmem_api::internal::{SyncArea, TeamTimeout, Wire, check_slot};
+use shmem_api::internal::{Names, SyncArea, TeamTimeout, Wire, check_slot};
 use shmem_api::{DType, ReduceOp, Result, Team};
 
 use super::Gpu;
-use crate::device::{TeamState, VendorTeam};
+use crate::device::{Context, Rail, Spread, TeamState, VendorTeam};
+use crate::hosts::Hosts;
 use crate::kernels::KernelTeam;
-use crate::layout::VENDOR_TEAMS;
-use crate::vendor::RawTeam;
+use crate::layout::NCCL_SLOTS;
+use crate::vendor::{Library, RawTeam, Strided};
 
 pub(super) struct GpuTeam {
     pub gpu: Arc<Gpu>,
@@ -27,30 +28,34 @@ impl GpuTeam {
     /// Makes the world, node and shared teams. Collective; `sync_area` is the world's.
     pub fn builtin(gpu: &Arc<Gpu>, sync_area: SyncArea) -> Result<[Arc<Self>; Scope::SLOTS]> {
         let (topology, everyone) = (gpu.context.topology(), gpu.context.everyone());
-        let has_vendor = topology.needs_vendor(&everyone)
-            && !topology.collects_by_puts
-            && gpu.context.library()?.has_collectives_for(&everyone);
-        let vendor = has_vendor.then_some(gpu.context.library()?.world());
+        let is_vendors = |members: &[usize]| -> Result<bool> {
+            let is_wanted = topology.prefers_vendor && members.len() > 1;
+            Ok(is_wanted && gpu.context.library()?.has_collectives_for(members))
+        };
+        let vendor = is_vendors(&everyone)?.then_some(gpu.context.library()?.world());
         // SAFETY: the world's slot is free, apart from the sync area that we are given.
         let world =
             unsafe { Self::new(gpu, Scope::World as usize, everyone, vendor, Some(sync_area)) }?;
 
-        let make = |scope: Scope, members_of: &dyn Fn(usize) -> Vec<usize>| {
-            let mut mine = None;
+        let make = |scope: Scope, name: fn(Names) -> u64| {
+            let names = (0..gpu.context.bases.len()).map(|pe| name(topology.neighbours.names(pe)));
+            let (teams, mut mine) = (Hosts::new(names), None);
             // The vendor splits the world once for each such team, with all PEs taking part.
-            for first in (0..gpu.context.bases.len()).filter(|&pe| members_of(pe)[0] == pe) {
-                let members = members_of(first);
-                let stride = members.get(1).map_or(1, |second| second - first);
-                if members.iter().enumerate().all(|(rank, &pe)| pe == first + rank * stride) {
+            for members in (0..teams.count()).map(|index| teams.on(index)) {
+                let Some((parent, ranks)) = vendor.zip(Strided::of(members)) else { continue };
+                if is_vendors(members)? {
                     // SAFETY: those are ranks of the world.
-                    mine = unsafe { world.split_vendor(&members, first, stride) }?.or(mine);
+                    let split =
+                        move |library: &mut dyn Library| unsafe { library.split(parent, ranks) };
+                    mine = gpu.health.wait_in_library("team split", split)?.or(mine);
                 }
             }
+            let members = teams.on(teams.places[gpu.context.rank].0).into();
             // SAFETY: each scope has a slot of its own.
-            unsafe { Self::new(gpu, scope as usize, members_of(gpu.context.rank), mine, None) }
+            unsafe { Self::new(gpu, scope as usize, members, mine, None) }
         };
-        let node = make(Scope::Node, &|pe| topology.neighbours.node(pe))?;
-        let shared = make(Scope::Shared, &|pe| topology.neighbours.shared(pe))?;
+        let node = make(Scope::Node, |names| names.node)?;
+        let shared = make(Scope::Shared, |names| names.mapped)?;
         Ok([world, node, shared])
     }
 
@@ -79,13 +84,23 @@ impl GpuTeam {
                 .map_or_else(|| SyncArea::new(&**health, offset, capacity), Ok)?
                 .within(&timeout)
         };
-        let base_of = |&pe: &usize| context.bases[pe].expect("a direct team's members are mapped");
+        let base_of = |&pe: &usize| context.bases[pe].expect("a neighbour is mapped");
         let bases = (context.topology().can_be_direct(&members))
             .then(|| array::from_fn(|rank| members.get(rank).map_or(0, base_of)));
         let gpus = &context.topology().gpus;
         let has_links = members.iter().any(|&pe| gpus[pe] != gpus[members[0]]);
         let limits = context.library()?.limits(members.len());
         let vendor = vendor.map(|raw| VendorTeam { raw, limits });
+        let spread =
+            (bases.is_none() || vendor.is_some()).then(|| spread(context, slot, &members, rank));
+        if let Some(Spread { hosts, .. }) = &spread {
+            let neighbours = hosts.on(hosts.places[rank].0).iter();
+            let offsets =
+                neighbours.map(|&rank| base_of(&members[rank]).wrapping_sub(context.base));
+            let tables = [hosts.starts.clone(), hosts.ranks.clone(), offsets.collect()].concat();
+            // SAFETY: the slot has room for them.
+            unsafe { health.post(scratch.hosts, bytemuck::cast_slice(&tables)) }?;
+        }
         let state = Arc::new(TeamState {
             members,
             rank,
@@ -94,6 +109,7 @@ impl GpuTeam {
             bases,
             has_links,
             vendor,
+            spread,
             timeout,
             turns: 0.into(),
         });
@@ -104,6 +120,19 @@ impl GpuTeam {
     pub fn gather(&self, call: &Signature, mine: &[u8], all: &mut [u8]) -> Result<()> {
         self.sync_area.lock().exchange(&*self.gpu.health, self.members(), call, mine, all)
     }
+}
+
+fn spread(context: &Context, slot: usize, members: &[usize], rank: usize) -> Spread {
+    let (topology, hosts) = (context.topology(), context.topology().hosts_of(members));
+    let pes_on = |rail| hosts.rail(rail).map(|rank| members[rank]);
+    let is_of_world = |rail| {
+        let mut indices = pes_on(rail).map(|pe| topology.hosts.places[pe].1);
+        indices.next().is_some_and(|first| indices.all(|index| index == first))
+    };
+    let is_served = hosts.count() > 1 && (0..hosts.rails).all(is_of_world);
+    let communicator = NCCL_SLOTS.iter().position(|&it| it == slot).filter(|_| is_served);
+    let ranks = pes_on(hosts.places[rank].1).map(|pe| topology.ranks_on_rails[pe]).collect();
+    Spread { rail: communicator.map(|communicator| Rail { communicator, ranks }), hosts }
 }
 
 // SAFETY: it touches only its own slot.
@@ -127,7 +156,7 @@ unsafe impl Team for GpuTeam {
     }
 
     fn takes_any_memory(&self) -> bool {
-        self.state.bases.is_some() && self.state.vendor.is_none()
+        self.state.vendor.is_none()
     }
 
     unsafe fn exchange(
@@ -161,22 +190,10 @@ unsafe impl Team for GpuTeam {
         check_slot(slot, self.gpu.context.layout.slots.len())?;
         let members: Vec<_> =
             self.members()[start..].iter().copied().step_by(stride).take(size).collect();
+        if !members.contains(&self.gpu.context.rank) {
+            return Ok(None);
+        }
         // SAFETY: the caller says that those ranks exist, and that the slot is free.
-        unsafe {
-            let vendor = match slot < Scope::SLOTS + VENDOR_TEAMS {
-                true => self.split_vendor(&members, start, stride)?,
-                false => None,
-            };
-            if !members.contains(&self.gpu.context.rank) {
-                return Ok(None);
-            }
-            Ok(Some(Self::new(&self.gpu, slot, members, vendor, None)?))
-        }
-    }
-
-    unsafe fn destroy(&self) {
-        if let Some(vendor) = self.state.vendor {
-            self.gpu.vendor_teams.retired.lock().push((vendor.raw, self.state.members.clone()));
-        }
+        Ok(Some(unsafe { Self::new(&self.gpu, slot, members, None, None) }?))
     }
 }

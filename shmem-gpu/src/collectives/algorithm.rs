@@ -41,9 +41,9 @@ pub(crate) enum Method {
     },
     /// Calls of the vendor's library and kernels, between handshakes.
     Exchange {
-        /// Its kernels, for [`Exchange::launch`].
-        source: fn() -> String,
-        /// Whether they make the vendor's device calls.
+        /// Its kernels for [`Exchange::launch`], in the module that has the vendor's device calls or in the other.
+        source: fn(bool) -> String,
+        /// Whether it needs those calls.
         is_linked: bool,
         queue: unsafe fn(&Exchange, &Collective) -> Result<()>,
     },

@@ -2,7 +2,7 @@
 
 use bytemuck::Zeroable;
 use shmem_api::Result;
-use shmem_api::backend::{Collective, CollectiveKind, Sizes};
+use shmem_api::backend::{Collective, CollectiveKind, Norm, Sizes};
 use shmem_api::internal::with_placement;
 
 use super::algorithm::{CallArgs, Entry, Kind, Method, Request};
@@ -40,6 +40,8 @@ pub(super) struct Resolved<'a> {
     pub dst: usize,
     pub src: usize,
     pub norm: NormArgs,
+    /// What `norm` was made from.
+    pub rows: Option<&'a Norm>,
     /// Those that an all-to-all-v sends and receives.
     pub counts: (usize, usize),
     /// These take their place, if the host knows them.
@@ -86,7 +88,7 @@ impl Direct {
         &self,
         context: &Context,
         team: &TeamState,
-        (&Resolved { call, ref request, dst, src, ref norm, counts, sizes }, row): (
+        (&Resolved { call, ref request, dst, src, ref norm, counts, sizes, .. }, row): (
             &Resolved,
             usize,
         ),

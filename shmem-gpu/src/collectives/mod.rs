@@ -8,6 +8,7 @@ mod algorithm;
 mod algorithms;
 mod direct;
 mod exchange;
+mod nccl;
 mod norm;
 mod operator;
 mod queue;
@@ -18,5 +19,6 @@ mod turns;
 
 pub(crate) use algorithm::{Kind, Request, TeamFacts};
 pub(crate) use algorithms::{forced_row, support};
+pub(crate) use nccl::Communicators;
 pub(crate) use queue::Collectives;
-pub(crate) use source::{basic_source, direct_sources, linked_source};
+pub(crate) use source::{direct_sources, exchange_source};

@@ -1,11 +1,11 @@
 //! The arguments of `norm.cuh`.
 
 use bytemuck::Zeroable;
-use shmem_api::backend::{Norm, Scaling};
+use shmem_api::backend::{Norm, Place, Scaling};
 use shmem_api::{Operation, Result};
 
 use crate::device::Context;
-use crate::kernels::{codes, defines, reciprocal, shared_structs};
+use crate::kernels::{THREADS, codes, defines, reciprocal, shared_structs};
 
 /// The most in a tile of several rows, for a block's shared memory.
 const TILE_UNITS: usize = 2048;
@@ -46,6 +46,30 @@ pub(super) fn source() -> String {
 pub(super) fn rows_in_tile(row: usize, bytes: usize) -> usize {
     let units = row.div_ceil(16);
     bytes.div_ceil(row).min(TILE_UNITS / units).min(CHUNKS / units.div_ceil(32)).max(1)
+}
+
+impl NormAloneArgs {
+    pub fn new(
+        context: &Context,
+        norm: &Norm,
+        dst: Place,
+        (sums, rows): (Place, usize),
+    ) -> Result<Self> {
+        let ((dst, sums), row) = (context.copy_ends(dst, sums)?, norm.row_bytes());
+        let (bytes, tile) = (rows * row, rows_in_tile(row, 16 * THREADS) * row);
+        Ok(Self {
+            dst,
+            sums,
+            bytes,
+            tile,
+            dtype: norm.dtype as usize,
+            norm: NormArgs::new(context, norm)?,
+        })
+    }
+
+    pub fn threads(&self) -> usize {
+        self.bytes.div_ceil(self.tile) * THREADS
+    }
 }
 
 impl NormArgs {

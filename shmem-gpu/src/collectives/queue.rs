@@ -12,10 +12,11 @@ use super::algorithm::{Kind, Method, Request, TeamFacts};
 use super::algorithms::{PLAN, plan};
 use super::direct::{Direct, Resolved};
 use super::exchange::Exchange;
-use super::norm::{NormAloneArgs, NormArgs, rows_in_tile};
+use super::nccl::Communicators;
+use super::norm::{NormAloneArgs, NormArgs};
 use super::turns::{Turn, TurnOrder};
 use crate::device::{Context, TeamState};
-use crate::kernels::{KernelTable, THREADS};
+use crate::kernels::KernelTable;
 use crate::layout::CHANNEL_BYTES;
 use crate::one_sided::OneSided;
 use crate::vendor::RawStream;
@@ -27,6 +28,7 @@ pub(crate) struct Collectives {
     basic: KernelTable,
     direct: Option<Direct>,
     linked: Option<KernelTable>,
+    nccl: Option<Arc<Communicators>>,
     /// The row of the plan that `SHMEM_ALGORITHM` names.
     forced: Option<usize>,
     has_run_forced: AtomicBool,
@@ -38,6 +40,7 @@ impl Collectives {
         basic: KernelTable,
         direct: Option<KernelTable>,
         linked: Option<KernelTable>,
+        nccl: Option<Arc<Communicators>>,
         forced: Option<usize>,
     ) -> Self {
         let context = one_sided.context.clone();
@@ -50,9 +53,15 @@ impl Collectives {
             basic,
             direct,
             linked,
+            nccl,
             forced,
             has_run_forced: false.into(),
         }
+    }
+
+    /// Releases NCCL, once the world has ended.
+    pub fn close(&self) {
+        self.nccl.iter().for_each(|nccl| nccl.close());
     }
 
     /// The name of the forced algorithm, if no collective suited it.
@@ -115,7 +124,7 @@ impl Collectives {
                 resolved.counts = context.copy_ends(sent, received)?;
             }
             if let Some(norm) = &any.norm {
-                resolved.norm = NormArgs::new(context, norm)?;
+                (resolved.norm, resolved.rows) = (NormArgs::new(context, norm)?, Some(norm));
                 (resolved.request.kind, resolved.request.row) =
                     (Kind::Norm, resolved.norm.row as usize);
             }
@@ -131,7 +140,7 @@ impl Collectives {
         &self,
         norm: &Norm,
         dst: Place,
-        (sums, rows): (Place, usize),
+        sums: (Place, usize),
         turn: backend::Turn,
         on: RawStream,
     ) -> Result<()> {
@@ -140,20 +149,8 @@ impl Collectives {
         unsafe {
             self.in_turn(turn, on, |_, turn| {
                 self.turns.mark(turn.start(), on)?;
-                let ((dst, sums), dtype, norm) = (
-                    context.copy_ends(dst, sums)?,
-                    norm.dtype as usize,
-                    NormArgs::new(context, norm)?,
-                );
-                let row = norm.row as usize;
-                let (bytes, tile) = (rows * row, rows_in_tile(row, 16 * THREADS) * row);
-                let args = NormAloneArgs { dst, sums, bytes, tile, dtype, norm };
-                context.launch(
-                    self.basic.get("norm"),
-                    bytes.div_ceil(tile) * THREADS,
-                    &args,
-                    on,
-                )?;
+                let args = NormAloneArgs::new(context, norm, dst, sums)?;
+                context.launch(self.basic.get("norm"), args.threads(), &args, on)?;
                 self.turns.mark(turn.end(), on)
             })
         }
@@ -178,7 +175,16 @@ impl Collectives {
             }
             _ => (0, 0),
         };
-        Ok(Resolved { call, request, dst, src, norm: NormArgs::zeroed(), counts, sizes: None })
+        Ok(Resolved {
+            call,
+            request,
+            dst,
+            src,
+            norm: NormArgs::zeroed(),
+            rows: None,
+            counts,
+            sizes: None,
+        })
     }
 
     /// If `queue` fails, it must have opened the turn if it was to, and not have closed it.
@@ -259,6 +265,7 @@ impl Collectives {
                         return Ok(());
                     }
                     open().and_then(|()| launch(0))?;
+                    self.turns.mark(turn.end(), on)
                 }
                 Method::Exchange { queue, .. } => {
                     let exchange = Exchange {
@@ -269,14 +276,15 @@ impl Collectives {
                         on,
                         basic: &self.basic,
                         linked: self.linked.as_ref(),
+                        nccl: self.nccl.as_deref(),
                         resolved,
-                        turn: turn.start(),
+                        turn: Cell::new(turn),
                         handshakes: Cell::new(0),
                     };
-                    queue(&exchange, call)?;
+                    queue(&exchange, call).and(exchange.end())?;
+                    self.turns.mark(exchange.turn.get().end(), on)
                 }
             }
-            self.turns.mark(turn.end(), on)
         }
     }
 }

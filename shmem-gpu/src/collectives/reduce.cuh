@@ -150,10 +150,13 @@ template <bool SCALES> struct AnyReduction {
 
   INLINE explicit AnyReduction(Operator how) : operand(how.operand), dtype(how.dtype), op(how.op) {}
 
+  // Folds in the totals of another reduction of a half type.
+  INLINE void merge(bool is_first, Wide wide) { totals = is_first ? wide : combine<f32>(op, totals, wide); }
+
   INLINE void fold(bool is_first, Widest unit) {
     if (dtype == DTYPE_F16 || dtype == DTYPE_BF16) {
       const Wide wide = dtype == DTYPE_F16 ? bit_cast<Wide>(Floats<f16>::from(unit)) : bit_cast<Wide>(Floats<bf16>::from(unit));
-      totals = is_first ? wide : combine<f32>(op, totals, wide);
+      merge(is_first, wide);
     } else {
       totals.low = is_first ? unit : combine(dtype, op, totals.low, unit);
     }

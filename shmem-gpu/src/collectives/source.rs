@@ -5,7 +5,7 @@ use shmem_api::{DType, ReduceOp};
 
 use super::algorithm::{CallArgs, Entry, Kind, Method};
 use super::algorithms::{INBOX_MASK, PLAN, RING_SLOTS};
-use super::exchange::{AnnounceArgs, HandshakeArgs};
+use super::exchange::{HandshakeArgs, TeamArgs};
 use super::norm::{self, NormAloneArgs};
 use super::operator::Operator;
 use super::sizes::SizesArgs;
@@ -117,33 +117,25 @@ fn common() -> String {
         + include_str!("turns.cuh")
         + include_str!("reduce.cuh")
         + include_str!("units.cuh")
-        + &norm::source()
+        + &Kind::cpp()
 }
 
-fn exchanges(linked: bool) -> String {
-    let sources = PLAN.iter().filter_map(|(algorithm, _)| match algorithm.method {
-        Method::Exchange { source, is_linked, .. } => (is_linked == linked).then(source),
-        Method::Direct { .. } => None,
-    });
-    sources.collect()
-}
-
-/// What every job needs.
-pub(crate) fn basic_source() -> String {
-    common()
-        + &TurnCopyArgs::cpp()
-        + &AwaitTurnsArgs::cpp()
-        + include_str!("turns.cu")
+/// The collectives of several launches. Where both modules have a kernel, the one with the device calls serves.
+pub(crate) fn exchange_source(has_device_calls: bool) -> String {
+    let mut source = common()
+        + &defines([("HAS_DEVICE_CALLS", has_device_calls.into())])
+        + &TeamArgs::cpp()
         + &HandshakeArgs::cpp()
-        + include_str!("exchange.cu")
-        + &NormAloneArgs::cpp()
-        + include_str!("norm.cu")
-        + &exchanges(false)
-}
-
-/// What makes the vendor's device calls.
-pub(crate) fn linked_source() -> String {
-    AnnounceArgs::cpp() + include_str!("exchange_linked.cu") + &exchanges(true)
+        + include_str!("exchange.cu");
+    if !has_device_calls {
+        source += &(TurnCopyArgs::cpp() + &AwaitTurnsArgs::cpp() + include_str!("turns.cu"));
+        source += &(norm::source() + &NormAloneArgs::cpp() + include_str!("norm.cu"));
+    }
+    source.extend(PLAN.iter().filter_map(|(algorithm, _)| match algorithm.method {
+        Method::Exchange { source, .. } => Some(source(has_device_calls)),
+        Method::Direct { .. } => None,
+    }));
+    source
 }
 
 /// The collectives over peer pointers: the name and source of each module. They are many, so that they compile
@@ -159,8 +151,8 @@ pub(crate) fn direct_sources(prelude: &str, tuned_sizes: &[usize]) -> Vec<(Strin
         ("RING_SLOTS", RING_SLOTS),
     ];
     let start = common()
+        + &norm::source()
         + &defines(constants)
-        + &Kind::cpp()
         + &CallArgs::cpp()
         + &SizesArgs::cpp()
         + include_str!("handshake.cuh")

@@ -6,8 +6,7 @@ KERNEL anyshmem_copy_in_turn(TurnCopyArgs a) {
   copy_bytes(a.dst, a.src, a.bytes, grid_thread(), grid_threads());
   block_barrier();
   if (threadIdx.x != 0) return;
-  if (a.turn.closes) device_add(&a.turn.turns->ended, share_of(blockIdx.x));
-  if (a.turn.closes && a.turn.is_counted) device_add_release(&a.turn.turns->counted, share_of(blockIdx.x));
+  close_turn(a.turn);
   if (has_failed(a.control)) hold_stream(a.control);
 }
 

@@ -13,3 +13,9 @@ COLD_CALLER void report_overlap(Control* control, u64 slot) {
 INLINE void open_turn(const Turn& turn, Control* control) {
   if (turn.opens && device_fetch_add(&turn.turns->begun, WHOLE_LAUNCH) != load_relaxed(&turn.turns->ended)) report_overlap(control, turn.slot);
 }
+
+// One thread of each block calls this, after a barrier that follows the work.
+INLINE void close_turn(const Turn& turn) {
+  if (turn.closes) device_add(&turn.turns->ended, share_of(blockIdx.x));
+  if (turn.closes && turn.is_counted) device_add_release(&turn.turns->counted, share_of(blockIdx.x));
+}

@@ -8,4 +8,4 @@ mod teams;
 pub(crate) use context::Context;
 pub(crate) use host::HostAccess;
 pub(crate) use memory::{CopyArgs, DRIVER_COPY_FROM, MemoryKernels, source};
-pub(crate) use teams::{TeamState, Teams, VendorTeam};
+pub(crate) use teams::{Rail, Spread, TeamState, Teams, VendorTeam};

@@ -7,6 +7,7 @@ use parking_lot::{MappedRwLockReadGuard, RwLock, RwLockReadGuard};
 use shmem_api::internal::TeamTimeout;
 use shmem_api::{Error, Result};
 
+use crate::hosts::Hosts;
 use crate::layout::Slot;
 use crate::topology::MAX_MEMBERS;
 use crate::vendor::{CollectiveLimits, RawTeam};
@@ -23,6 +24,8 @@ pub(crate) struct TeamState {
     pub has_links: bool,
     /// The vendor's team, if its collectives are the ones to use.
     pub vendor: Option<VendorTeam>,
+    /// Where the members are, unless all its collectives are direct.
+    pub spread: Option<Spread>,
     /// Kernels read it from the scratch.
     pub timeout: TeamTimeout,
     /// How many turns were queued outside graphs. The typed layer lets one thread queue at a time.
@@ -34,6 +37,27 @@ impl TeamState {
     pub fn others(&self) -> impl Iterator<Item = usize> {
         (self.rank + 1..self.members.len()).chain(0..self.rank)
     }
+
+    /// The world ranks of the others on this PE's rail.
+    pub fn across_rail(&self) -> Vec<usize> {
+        let hosts = self.spread.iter().map(|spread| &spread.hosts);
+        let rail = hosts.flat_map(|hosts| hosts.rail(hosts.places[self.rank].1));
+        rail.filter(|&rank| rank != self.rank).map(|rank| self.members[rank]).collect()
+    }
+}
+
+pub(crate) struct Spread {
+    pub hosts: Hosts,
+    /// It is there for all members or for none: if their slot has communicators, and those serve every rail.
+    pub rail: Option<Rail>,
+}
+
+/// What NCCL knows this PE's rail by.
+pub(crate) struct Rail {
+    /// An index into `NCCL_SLOTS`.
+    pub communicator: usize,
+    /// By host.
+    pub ranks: Vec<usize>,
 }
 
 #[derive(Clone, Copy)]

@@ -54,7 +54,7 @@ pub const ROCSHMEM: Table = Table {
     functions: "
         rocshmem_get_uniqueid rocshmem_set_attr_uniqueid_args rocshmem_init_attr rocshmem_finalize
         rocshmem_my_pe rocshmem_n_pes rocshmem_align rocshmem_ptr rocshmem_barrier_all
-        rocshmem_team_split_strided rocshmem_team_destroy
+        rocshmem_team_split_strided
         rocshmem_putmem_on_stream rocshmem_getmem_on_stream rocshmem_putmem_signal_on_stream
         rocshmem_quiet_on_stream rocshmem_barrier_all_on_stream
         rocshmem_broadcastmem_on_stream rocshmem_alltoallmem_on_stream",

@@ -30,7 +30,8 @@ const BASIC: &[(&str, Rule)] = &[
     ("anyshmem_update", FENCED_UPDATES),
     ("anyshmem_update", Sequence(&[BARRIER, FENCE, UPDATE])),
     ("anyshmem_wait", Sequence(&[ACQUIRE])),
-    ("anyshmem_verify", Sequence(&[ACQUIRE])),
+    ("anyshmem_handshake", Sequence(&[FLAG, ACQUIRE])),
+    ("anyshmem_two_level", Sequence(&[BARRIER, FENCE, FLAG, ACQUIRE])),
     ("anyshmem_messages", Sequence(&[ACQUIRE, BARRIER, RELEASE])),
 ];
 /// For the modules with these names. The other types' kernels are of the same templates.
@@ -56,6 +57,9 @@ const LINKED: &[(&str, Rule)] = &[
     ("anyshmem_atomic", FENCED_UPDATES),
     ("anyshmem_acquire", Sequence(&[VENDOR_ACQUIRE])),
     ("anyshmem_linked_messages", Guarded { guard: FENCE, step: PUT }),
+    ("anyshmem_handshake", Sequence(&[PUT, ACQUIRE, VENDOR_ACQUIRE])),
+    ("anyshmem_two_level", Guarded { guard: FENCE, step: PUT }),
+    ("anyshmem_two_level", Sequence(&[QUIET, BARRIER, FENCE, PUT, ACQUIRE, VENDOR_ACQUIRE])),
     ("anyshmem_relay_parts", Sequence(&[BARRIER, FENCE, PUT, ACQUIRE])),
 ];
 /// For the kernels of `fences.cu`, linked or not.

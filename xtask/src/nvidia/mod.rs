@@ -15,6 +15,7 @@ use crate::packages::Package::{self, Conda, Wheel};
 
 const OLDEST_NVSHMEM: Package = Wheel("nvidia-nvshmem-cu13", "3.4.5");
 const RECENT_NVSHMEM: Package = Wheel("nvidia-nvshmem-cu13", "3.9.1");
+const NCCL: Package = Wheel("nvidia-nccl-cu13", "2.27.7");
 /// A driver loads only PTX that is no newer than itself, so the prebuilt module comes from this.
 const NVRTC_12: Package = Wheel("nvidia-cuda-nvrtc-cu12", "12.0.140");
 const NVRTC_13: Package = Wheel("nvidia-cuda-nvrtc", "13.0.88");
@@ -56,7 +57,8 @@ pub fn bindings(check: bool) -> Result<()> {
     let include = include_folders(OLDEST_NVSHMEM)?;
     tables::RECENT_DRIVER.generate(&include, check)?;
     tables::NVSHMEM.generate(&include, check)?;
-    tables::OPTIONAL.generate(&include, check)
+    tables::OPTIONAL.generate(&include, check)?;
+    tables::NCCL.generate(&[&include[..], &[NCCL.path("nvidia/nccl/include")?]].concat(), check)
 }
 
 pub fn symbols() -> Result<()> {
@@ -70,6 +72,7 @@ pub fn symbols() -> Result<()> {
     }
     tables::NVJITLINK.resolve_in(&NVJITLINK_12.path("nvidia/nvjitlink/lib/libnvJitLink.so.12")?)?;
     tables::NVJITLINK.resolve_in(&nvjitlink_13()?)?;
+    tables::NCCL.resolve_in(&NCCL.path("nvidia/nccl/lib/libnccl.so.2")?)?;
     let stub = |at: usize| DRIVER_STUBS[at].path("targets/x86_64-linux/lib/stubs/libcuda.so");
     let (oldest, recent) = (stub(0)?, stub(1)?);
     tables::DRIVER.resolve_in(&oldest)?;

@@ -95,7 +95,7 @@ pub const NVSHMEM: Table = Table {
         nvshmemx_get_uniqueid nvshmemx_set_attr_uniqueid_args nvshmemx_hostlib_init_attr
         nvshmemx_init_status nvshmemx_hostlib_finalize nvshmem_my_pe nvshmem_n_pes
         nvshmem_align nvshmem_ptr nvshmem_barrier_all
-        nvshmem_team_split_strided nvshmem_team_destroy nvshmem_team_n_pes
+        nvshmem_team_split_strided nvshmem_team_n_pes
         nvshmem_team_translate_pe
         nvshmemx_putmem_on_stream nvshmemx_getmem_on_stream nvshmemx_putmem_signal_on_stream
         nvshmemx_signal_op_on_stream nvshmemx_quiet_on_stream nvshmemx_barrier_on_stream
@@ -130,4 +130,18 @@ pub const OPTIONAL: Table = Table {
     enums: "",
     optional: true,
     ..NVSHMEM
+};
+
+/// RCCL has the same interface.
+pub const NCCL: Table = Table {
+    file: "shmem-gpu/src/vendor/nccl/sys.rs",
+    name: "Api",
+    origin: "the header of NCCL 2.27",
+    headers: &["nccl.h"],
+    functions: "
+        ncclGetVersion ncclGetErrorString ncclGetLastError ncclGetUniqueId ncclCommInitRank
+        ncclCommGetAsyncError ncclCommAbort ncclGroupStart ncclGroupEnd ncclSend ncclRecv",
+    constants: "ncclSuccess ncclUint8",
+    enums: "",
+    optional: false,
 };

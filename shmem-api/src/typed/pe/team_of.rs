@@ -14,8 +14,7 @@ impl<B: Shmem> Pe<B> {
     /// Makes the team of the PEs with these world ranks, in this order. Only they call it, and the other PEs
     /// may do anything meanwhile. Two PEs must make the teams that have both of them in the same order.
     ///
-    /// On return the team can be used. It waits for no stream while a slot is free. Where a member's memory is
-    /// not mapped, a GPU's collectives on it are made of puts.
+    /// On return the team can be used. It waits for no stream while a slot is free.
     ///
     /// ```
     /// anyshmem::mock::run(4, |pe| {

@@ -199,8 +199,8 @@ impl PeStream {
     /// place, `dst` is `src`.
     ///
     /// Elements are combined in rank order, so all members and all backends get the same bits, apart
-    /// from NaN payloads. Only where a vendor's reduction is used may sums and products of floats round
-    /// differently.
+    /// from NaN payloads. GPUs on several hosts combine within each host first, and a vendor's reduction, if you
+    /// choose it, has its own order. Sums and products of floats may then round differently.
     ///
     /// Collective over the team. On return it is only queued; locally complete, this member's `dst`
     /// is filled and its `src` can be reused.

@@ -12,40 +12,40 @@ KERNEL anyshmem_note_sizes(NoteSizesArgs a) {
 }
 
 KERNEL anyshmem_plan_sends(UnevenArgs a) {
-  if (threadIdx.x != 0 || has_failed(a.control)) return;
+  if (threadIdx.x != 0 || has_failed(a.team.control)) return;
   u64 total = 0;
-  for (u64 member = 0; member < a.size; member++) {
+  for (u64 member = 0; member < a.team.size; member++) {
     u64 count = a.are_known ? a.parts[member].send_count : a.send_counts[member];
     if (a.is_shared) total = 0;
     a.parts[member].send_start = total, a.parts[member].send_count = count;
     a.parts[member].offered = a.parts[member].taken = 0;
     total = saturating_add(total, count);
   }
-  if (total > a.src_capacity) fail(a.control, ERROR_SOURCE_COUNTS, {{a.slot, a.rank, total, a.src_capacity}}, nullptr, 0);
+  if (total > a.src_capacity) fail(a.team.control, ERROR_SOURCE_COUNTS, {{a.team.slot, a.team.rank, total, a.src_capacity}}, nullptr, 0);
 }
 
 // One block runs it.
 KERNEL anyshmem_plan_receives(UnevenArgs a) {
-  if (block_any(has_failed(a.control))) return;
-  for (u64 member = threadIdx.x; member < a.size; member += block_width()) {
-    a.parts[member].their_start = anyshmem_vendor_get_value(&a.parts[a.rank].send_start, 8, a.members[member]);
-    a.parts[member].count = anyshmem_vendor_get_value(&a.parts[a.rank].send_count, 8, a.members[member]);
+  if (block_any(has_failed(a.team.control))) return;
+  for (u64 member = threadIdx.x; member < a.team.size; member += block_width()) {
+    a.parts[member].their_start = anyshmem_vendor_get_value(&a.parts[a.team.rank].send_start, 8, a.team.members[member]);
+    a.parts[member].count = anyshmem_vendor_get_value(&a.parts[a.team.rank].send_count, 8, a.team.members[member]);
   }
   block_barrier();
   if (threadIdx.x != 0) return;
   u64 total = 0;
-  for (u64 member = 0; member < a.size; member++) {
+  for (u64 member = 0; member < a.team.size; member++) {
     const Part& part = a.parts[member];
-    if (a.are_known && part.count != part.expected) return fail(a.control, ERROR_SIZES, {{a.slot, member << 32 | a.rank, part.count, part.expected}}, nullptr, 0);
+    if (a.are_known && part.count != part.expected) return fail(a.team.control, ERROR_SIZES, {{a.team.slot, member << 32 | a.team.rank, part.count, part.expected}}, nullptr, 0);
     a.parts[member].own_start = total;
     total = saturating_add(total, a.parts[member].count);
   }
-  if (total > a.dst_capacity) fail(a.control, ERROR_DESTINATION_COUNTS, {{a.slot, a.rank, total, a.dst_capacity}}, nullptr, 0);
+  if (total > a.dst_capacity) fail(a.team.control, ERROR_DESTINATION_COUNTS, {{a.team.slot, a.team.rank, total, a.dst_capacity}}, nullptr, 0);
 }
 
 INLINE void write_counts(const UnevenArgs& a) {
   if (a.are_known) return;
-  for (u64 member = grid_thread(); member < a.size; member += grid_threads()) a.recv_counts[member] = a.parts[member].count;
+  for (u64 member = grid_thread(); member < a.team.size; member += grid_threads()) a.recv_counts[member] = a.parts[member].count;
 }
 
 // What this member sends `to` one and receives `from` one. Two graphs that overlap on a team can overwrite the
@@ -62,15 +62,15 @@ INLINE bool copy_part(const UnevenArgs& a, Part& part, u64 to, u64 from) {
 
 KERNEL anyshmem_fetch_parts(UnevenArgs a) {
   __shared__ Part part;
-  if (block_any(has_failed(a.control))) return;
+  if (block_any(has_failed(a.team.control))) return;
   write_counts(a);
-  for (u64 step = 0; step < a.size; step++) {
-    u64 member = (a.rank + step) % a.size;
+  for (u64 step = 0; step < a.team.size; step++) {
+    u64 member = (a.team.rank + step) % a.team.size;
     if (!copy_part(a, part, member, member) || saturating_add(part.their_start, part.count) > a.src_capacity) continue;
     u64 dst = a.dst + part.own_start * a.width, src = a.src + part.their_start * a.width, bytes = part.count * a.width;
     // Each part starts at another block, so that short ones are fetched side by side.
     for (u64 at = (blockIdx.x + step) % gridDim.x * FETCH_BYTES; at < bytes; at += (u64)gridDim.x * FETCH_BYTES) {
-      anyshmem_vendor_get((void*)(dst + at), (void*)(src + at), least<u64>(FETCH_BYTES, bytes - at), true, a.members[member]);
+      anyshmem_vendor_get((void*)(dst + at), (void*)(src + at), least<u64>(FETCH_BYTES, bytes - at), true, a.team.members[member]);
     }
   }
 }
@@ -83,14 +83,8 @@ INLINE bool trade_steps(const UnevenArgs& a, u64* words, u64 step, bool tells, u
   bool is_absent = false;
   if (threadIdx.x == 0) {
     system_fence();
-    if (tells) anyshmem_vendor_put_value(words + a.rank * SPACING, 8, step, a.members[to]);
-    Deadline deadline(a.control, a.timeout_offset);
-    while ((is_absent = waits && poll(words + from * SPACING) < step) && !deadline.is_over()) {}
-    acquire_polled();
-    if (is_absent && deadline.verdict == TIMED_OUT) {
-      fail(a.control, ERROR_TEAM_TIMEOUT, {{a.slot, *a.epoch, from}}, a.rows, a.size * SIGNATURE_WORDS);
-    }
-    if (is_absent) hold_stream(a.control);
+    if (tells) anyshmem_vendor_put_value(words + a.team.rank * SPACING, 8, step, a.team.members[to]);
+    is_absent = waits && !await_member(a.team, words + from * SPACING, step, from);
   }
   return !block_any(is_absent);
 }
@@ -99,11 +93,11 @@ INLINE bool trade_steps(const UnevenArgs& a, u64* words, u64 step, bool tells, u
 // from another, a slot at a time: the sender offers its slot, and the receiver gets it into a slot of its own.
 KERNEL anyshmem_relay_parts(UnevenArgs a) {
   __shared__ Part part;
-  if (block_any(has_failed(a.control))) return hold_stream(a.control);
+  if (block_any(has_failed(a.team.control))) return hold_stream(a.team.control);
   write_counts(a);
   const u64 outbound = a.ring + 2 * blockIdx.x * a.relayed, inbound = outbound + a.relayed;
-  for (u64 distance = blockIdx.x; distance < a.size; distance += gridDim.x) {
-    const u64 to = (a.rank + distance) % a.size, from = (a.rank + a.size - distance) % a.size;
+  for (u64 distance = blockIdx.x; distance < a.team.size; distance += gridDim.x) {
+    const u64 to = (a.team.rank + distance) % a.team.size, from = (a.team.rank + a.team.size - distance) % a.team.size;
     if (!copy_part(a, part, to, from)) continue;
     const u64 src = a.src + part.send_start * a.width, to_send = part.send_count * a.width;
     const u64 dst = a.dst + part.own_start * a.width, to_receive = part.count * a.width;
@@ -117,7 +111,7 @@ KERNEL anyshmem_relay_parts(UnevenArgs a) {
       if (!trade_steps(a, &a.parts->offered, step, sends, to, receives, from)) return;
       if (receives) {
         const u64 bytes = least<u64>(a.relayed, to_receive - at);
-        anyshmem_vendor_get((void*)inbound, (void*)outbound, bytes, true, a.members[from]);
+        anyshmem_vendor_get((void*)inbound, (void*)outbound, bytes, true, a.team.members[from]);
         // The slot's last contents may still be in this multiprocessor's cache.
         block_barrier(), order_accesses();
         copy_bytes(dst + at, inbound, bytes, threadIdx.x, block_width());

@@ -1,11 +1,13 @@
 //! All-to-all-v on a team that is not all mapped. No vendor has one, so it is made of gets.
 
+use bytemuck::Zeroable;
 use shmem_api::Result;
 use shmem_api::backend::{Collective, CollectiveKind};
 
 use crate::collectives::algorithm::{Algorithm, Kind, Method, kernel_file};
-use crate::collectives::exchange::Exchange;
+use crate::collectives::exchange::{Exchange, TeamArgs};
 use crate::collectives::sizes::SizesArgs;
+use crate::collectives::turns::Turn;
 use crate::kernels::{THREADS, defines, shared_structs};
 use crate::layout::WORK_PER_MEMBER;
 use crate::topology::MAX_MEMBERS;
@@ -18,7 +20,10 @@ pub(super) const ALL_TO_ALL_V_GETS: Algorithm = Algorithm {
     kinds: &[Kind::AllToAllV],
     can_run: |_| true,
     method: Method::Exchange {
-        source: || {
+        source: |is_linked| {
+            if !is_linked {
+                return String::new();
+            }
             defines([("FETCH_BYTES", FETCH_BYTES), ("WORK_PER_MEMBER", WORK_PER_MEMBER)])
                 + &UnevenArgs::cpp()
                 + &SizesArgs::cpp()
@@ -32,14 +37,11 @@ pub(super) const ALL_TO_ALL_V_GETS: Algorithm = Algorithm {
 
 shared_structs! {
     UnevenArgs {
-        control as "Control*", parts as "struct Part*", members as "const u64*", slot, rank, size, dst, src,
+        team: TeamArgs as "TeamArgs", parts as "struct Part*", dst, src,
         width, send_counts as "const u64*", recv_counts as "u64*", src_capacity, dst_capacity,
         are_known, is_shared,
         /// The ring's address, and the size of a block's two slots there.
         ring, relayed,
-        /// Those of the last handshake, for a timeout's report.
-        epoch as "u64*", rows as "u64*",
-        timeout_offset,
     }
     NoteSizesArgs { parts as "struct Part*", first, count, sizes: SizesArgs as "SizesArgs" }
 }
@@ -50,15 +52,11 @@ unsafe fn queue(exchange: &Exchange, call: &Collective) -> Result<()> {
         return Err(context.unsupported(call.kind.operation(), "it is no all-to-all-v"));
     };
     let (base, size) = (context.base, team.members.len());
-    let (ring, inbox) = (team.scratch.ring(), team.scratch.inboxes[1]);
+    let ring = team.scratch.ring();
     let relays = (ring.len() / (2 * FETCH_BYTES)).clamp(1, size);
     let args = UnevenArgs {
-        control: base,
+        team: exchange.team_args(),
         parts: base + team.scratch.work.start,
-        members: base + team.scratch.members,
-        slot: team.slot,
-        rank: team.rank,
-        size,
         dst: resolved.dst,
         src: resolved.src,
         width: call.width,
@@ -70,9 +68,6 @@ unsafe fn queue(exchange: &Exchange, call: &Collective) -> Result<()> {
         is_shared: resolved.sizes.is_some_and(|sizes| sizes.is_shared).into(),
         ring: base + ring.start,
         relayed: ring.len() / (2 * relays) / 256 * 256,
-        epoch: base + inbox.epoch,
-        rows: base + inbox.rows,
-        timeout_offset: team.scratch.timeout(),
     };
     let blocks = (capacity * call.width).div_ceil(FETCH_BYTES).max(size);
     // SAFETY: the work area holds a `Part` for each member, and the kernels check the counts against
@@ -88,7 +83,9 @@ unsafe fn queue(exchange: &Exchange, call: &Collective) -> Result<()> {
                 )
             })
         });
-        noted.and_then(|()| exchange.launch("plan_sends", 1, &args)).and(exchange.handshake())?;
+        noted
+            .and_then(|()| exchange.launch("plan_sends", 1, &args))
+            .and(exchange.begin(Turn::zeroed()))?;
         exchange.launch("plan_receives", size.min(THREADS), &args)?;
         if resolved.request.mixes {
             // It shows that all counts fit. A relay waits for its readers itself.
@@ -96,6 +93,6 @@ unsafe fn queue(exchange: &Exchange, call: &Collective) -> Result<()> {
             return exchange.launch("relay_parts", relays * THREADS, &args);
         }
         exchange.launch("fetch_parts", blocks * THREADS, &args)?;
-        exchange.last_handshakes()
+        exchange.handshake()
     }
 }

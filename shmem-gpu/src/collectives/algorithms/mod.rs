@@ -6,10 +6,10 @@ mod all_to_all_v_gets;
 mod barrier;
 mod pull;
 mod push;
-mod puts;
 mod spread_norm;
 #[cfg(test)]
 mod tests;
+mod two_level;
 mod vendor;
 
 use shmem_api::{Error, Result, Support};
@@ -26,7 +26,7 @@ type Row = (Algorithm, fn(&Request) -> bool);
 /// The first row that can run a request, and whose condition holds, gets it.
 pub(super) const PLAN: &[Row] = &[
     (vendor::VENDOR, |_| true),
-    (puts::PUTS, |call| call.team.vendor.is_some() || !call.team.is_direct),
+    (two_level::TWO_LEVEL, |call| call.team.vendor.is_some() || !call.team.is_direct),
     (barrier::BARRIER, |_| true),
     (barrier::FENCED_BARRIER, |_| true),
     // An inbox is written twice, so from about here on the pulls are faster even with their barrier.
@@ -80,10 +80,7 @@ pub(super) fn plan(request: &Request, forced: Option<usize>) -> Option<usize> {
         let Algorithm { kinds, can_run, ref method, .. } = PLAN[row].0;
         let is_available = match *method {
             Method::Direct { .. } => request.team.is_direct,
-            Method::Exchange { is_linked, .. } => {
-                (!request.mixes || request.kind == Kind::AllToAllV)
-                    && (request.team.is_linked || !is_linked)
-            }
+            Method::Exchange { is_linked, .. } => request.team.is_linked || !is_linked,
         };
         is_available && kinds.contains(&request.kind) && can_run(request)
     };

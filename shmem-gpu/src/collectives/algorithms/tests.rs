@@ -90,14 +90,16 @@ fn each_request_gets_its_algorithm() {
         (ordinary(direct(AllToAllV, 8, 8)), "all-to-all-v"),
         (ordinary(unmapped(AllToAllV, 8, None)), "all-to-all-v-gets"),
         (by_vendor(direct(AllReduce, 8, 8)), "vendor"),
-        (by_vendor(direct(AllGather, 8, 8)), "puts"),
-        (unmapped(Barrier, 0, None), "puts"),
+        (by_vendor(direct(AllGather, 8, 8)), "two-level"),
+        (unmapped(Barrier, 0, None), "two-level"),
+        (ordinary(unmapped(AllReduce, MIB, None)), "two-level"),
+        (ordinary(unmapped(Norm, ROW, None)), "two-level"),
         (unmapped(Barrier, 0, Some(LIMITS)), "vendor"),
         (unmapped(AllToAll, MIB, Some(LIMITS)), "vendor"),
-        (unmapped(AllToAll, MIB + 1, Some(LIMITS)), "puts"),
-        (in_place(unmapped(Broadcast, 8, Some(LIMITS))), "puts"),
+        (unmapped(AllToAll, MIB + 1, Some(LIMITS)), "two-level"),
+        (in_place(unmapped(Broadcast, 8, Some(LIMITS))), "two-level"),
         (in_place(unmapped(AllReduce, 8, Some(LIMITS))), "vendor"),
-        (unmapped(AllReduce, 8, Some(CollectiveLimits { reduces: false, ..LIMITS })), "puts"),
+        (unmapped(AllReduce, 8, Some(CollectiveLimits { reduces: false, ..LIMITS })), "two-level"),
         (unmapped(AllToAllV, 8, Some(LIMITS)), "all-to-all-v-gets"),
         (with(unmapped(AllToAllV, 8, None), |team| team.is_linked = false), "none"),
     ] {
@@ -110,7 +112,7 @@ fn a_forced_algorithm_gets_only_what_it_can_run() {
     assert_eq!(name(direct(AllReduce, 2, 8), Some("Two_Shot_Pull")), "two-shot-pull");
     assert_eq!(name(direct(AllGather, 2, 8), Some("two-shot-pull")), "one-shot-push");
     assert_eq!(name(direct(AllGather, 2, 8 * MIB), Some("one-shot-push")), "one-shot-pull");
-    assert_eq!(name(unmapped(AllReduce, 8, None), Some("one-shot-push")), "puts");
+    assert_eq!(name(unmapped(AllReduce, 8, None), Some("one-shot-push")), "two-level");
     let message = forced_row("ring").unwrap_err().to_string();
     assert!(message.contains("ring") && message.contains("one-shot-push"), "{message}");
 }

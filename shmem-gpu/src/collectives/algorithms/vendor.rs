@@ -1,5 +1,6 @@
 //! The vendor's own collectives, made to mean what ours do.
 
+use bytemuck::Zeroable;
 use shmem_api::backend::{Collective, CollectiveKind};
 use shmem_api::internal::{Scale, arithmetic};
 use shmem_api::{DType, ReduceOp, Result};
@@ -7,18 +8,27 @@ use shmem_api::{DType, ReduceOp, Result};
 use crate::collectives::algorithm::{Algorithm, Kind, Method, Request, kernel_file};
 use crate::collectives::exchange::Exchange;
 use crate::collectives::operator::Operator;
+use crate::collectives::turns::Turn;
 use crate::kernels::shared_structs;
 use crate::vendor::RawTeam;
 
 pub(super) const VENDOR: Algorithm = Algorithm {
     name: "vendor",
-    kinds: Exchange::KINDS,
+    kinds: &[
+        Kind::Barrier,
+        Kind::Broadcast,
+        Kind::AllGather,
+        Kind::AllToAll,
+        Kind::ReduceScatter,
+        Kind::AllReduce,
+    ],
     can_run,
     method: Method::Exchange {
-        source: || ConvertArgs::cpp() + kernel_file!("vendor.cu"),
+        source: |is_linked| {
+            if is_linked { String::new() } else { ConvertArgs::cpp() + kernel_file!("vendor.cu") }
+        },
         is_linked: false,
-        // SAFETY: the caller's promise is the same.
-        queue: |exchange, call| unsafe { exchange.between_barriers(call, move_data) },
+        queue,
     },
 };
 
@@ -49,10 +59,20 @@ fn stand_in(dtype: DType, op: ReduceOp) -> (DType, bool) {
     (wide, wide == dtype || !orders && wide.size() == dtype.size())
 }
 
-unsafe fn move_data(exchange: &Exchange, call: &Collective) -> Result<()> {
+/// The barrier after the data keeps anybody's buffers from being touched once its stream has moved on.
+unsafe fn queue(exchange: &Exchange, call: &Collective) -> Result<()> {
+    let raw = exchange.team.vendor.expect("the plan has seen the vendor's team").raw;
+    // SAFETY: the caller's promise is the same.
+    unsafe {
+        exchange.begin(Turn::zeroed())?;
+        let moved = if call.piece() > 0 { move_data(exchange, raw, call) } else { Ok(()) };
+        moved.and(exchange.library.barrier(raw, exchange.on))
+    }
+}
+
+unsafe fn move_data(exchange: &Exchange, raw: RawTeam, call: &Collective) -> Result<()> {
     let Exchange { context, library, team, on, .. } = *exchange;
     let (dst, src, piece) = (context.base + call.dst, context.base + call.src, call.piece());
-    let raw = team.vendor.expect("the plan has seen the vendor's team").raw;
     // SAFETY: each call covers the pieces that the collective's kind has.
     unsafe {
         match (call.kind, call.dtype) {

@@ -1,0 +1,178 @@
+//! Collectives among pretend hosts, with each carrier between them.
+
+use std::collections::BTreeSet;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use anyshmem::platform::Launch;
+use anyshmem::{Error, Pe, ReduceOp, Result, RmsNorm, Scaling, Settings, TeamRank, bf16};
+use shmem_api::internal::digest;
+
+use crate::machine::*;
+
+fn machine(hosts: &str, has_rccl: bool, variables: &[(&str, &str)]) -> Machine {
+    let mut machine = Machine::among_hosts(hosts, has_rccl);
+    machine.link("usual.so", "rocm/lib/librocshmem_device_gfx942.bc");
+    for (name, value) in [("STAND_IN_TRACE", "1"), ("SHMEM_TIMEOUT", "120")].iter().chain(variables)
+    {
+        machine.set(name, value);
+    }
+    machine
+}
+
+/// Prints a digest of each result. The third team's scratch takes several steps for these, in a graph.
+fn run_each_collective(pe: &Pe) -> Result<()> {
+    const ROW: usize = 1001;
+    let (size, everyone) = (pe.n_pes(), Vec::from_iter(0..pe.n_pes()));
+    let teams = [pe.team_of(&everyone)?, pe.team_of(&everyone)?, pe.team_of(&everyone)?];
+    let (team, stream, len) = (&teams[2], pe.stream()?, size * 320 * ROW);
+    let input =
+        |pe: usize, at: usize| bf16::from_f32(((at * (pe + 3)) % 509) as f32 / (1 << pe) as f32);
+    let src = pe.alloc_from(&Vec::from_iter((0..len).map(|at| input(pe.rank(), at))))?;
+    let (part, ones) = (src.slice(..len / size)?, pe.alloc_from(&[bf16::ONE; ROW])?);
+    let [sums, gathered, traded, copied, residual] =
+        [(); 5].map(|()| pe.alloc::<bf16>(len).unwrap());
+    let (shard, bytes, scale) =
+        (pe.alloc(len / size)?, pe.alloc::<u8>(len)?, pe.alloc_from(&[0.01])?);
+    let graph = stream.capture(|stream| {
+        stream.all_reduce(team, &sums, &src, ReduceOp::Sum)?;
+        stream.reduce_scatter(team, &shard, &src, ReduceOp::Avg)?;
+        stream.all_gather(team, &gathered, &part)?;
+        stream.all_to_all(team, &traded, &src)?;
+        stream.broadcast(team, &copied, &src, TeamRank(size - 3))?;
+        stream.all_reduce_rms_norm(
+            team,
+            &bytes,
+            &src,
+            RmsNorm::new(&residual, &ones).fp8(Scaling::Static, &scale),
+        )
+    })?;
+    stream.replay(&graph)?;
+    stream.synchronize()?;
+    // These sums are exact in `f32`, and few of them in `bf16`.
+    let sum = |at| bf16::from_f32((0..size).map(|pe| input(pe, at).to_f32()).sum());
+    assert!(pe.to_vec(&sums)?.into_iter().eq((0..len).map(sum)));
+    assert!(pe.to_vec(&residual)? == pe.to_vec(&sums)?);
+    assert!(pe.to_vec(&copied)?.into_iter().eq((0..len).map(|at| input(size - 3, at))));
+    let bits = |halves: Vec<bf16>| Vec::from_iter(halves.into_iter().map(bf16::to_bits));
+    let results = [&shard, &gathered, &traded].map(|buffer| bits(pe.to_vec(buffer).unwrap()));
+    println!("PE {} has {:x}", pe.rank(), digest((results, pe.to_vec(&bytes)?)));
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn every_carrier_gives_the_same_bits() {
+    let seen = Mutex::new(BTreeSet::new());
+    for (has_rccl, has_device_calls) in [(true, true), (false, true), (false, false)] {
+        let prepare = || match has_device_calls {
+            true => machine("2+3+2", has_rccl, &[]),
+            false => Machine::among_hosts("2+3+2", false),
+        };
+        let check = |output: &str| {
+            assert_eq!(output.contains("RCCL sends"), has_rccl);
+            let results = output.lines().filter_map(|line| Some(&line[line.find("PE ")?..]));
+            seen.lock()
+                .unwrap()
+                .extend(results.filter(|line| line[4..].starts_with(" has ")).map(String::from));
+        };
+        on_pes(7, prepare, || anyshmem::run(run_each_collective).unwrap(), check);
+        if is_pe() {
+            return;
+        }
+    }
+    assert_eq!(seen.lock().unwrap().len(), 7, "{seen:?}");
+}
+
+fn all_reduce(pe: &Pe) -> Result<()> {
+    let (values, stream) = (pe.alloc_from(&[1.0_f32; 1 << 18])?, pe.stream()?);
+    stream.all_reduce(pe.world(), &values, &values, ReduceOp::Sum)?;
+    stream.synchronize()?;
+    assert_eq!(pe.to_vec(&values)?, [pe.n_pes() as f32; 1 << 18]);
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn rccl_carries_each_hosts_sum_once_and_only_if_all_can_use_it() {
+    let differs = "by rocshmem's puts, because PE 0 has RCCL 2.27.7 and PE 1 has 2.27.8";
+    for (variable, mebibytes, warning) in [
+        (("SHMEM_NCCL", "on"), 2, None),
+        (("SHMEM_NCCL", "off"), 0, None),
+        (("STAND_IN_RCCL_PATCHED_BY_RANK", "1"), 0, Some(differs)),
+        (("STAND_IN_RCCL_REFUSES", "1"), 0, Some("because on PE 0 ncclCommInitRank failed")),
+    ] {
+        let check = |output: &str| {
+            let sent = output
+                .lines()
+                .filter_map(|line| line.split_once("RCCL sends ")?.1.strip_suffix(" bytes"));
+            assert_eq!(
+                sent.map(|bytes| bytes.parse::<usize>().unwrap()).sum::<usize>(),
+                mebibytes << 20
+            );
+            assert_eq!(
+                output.matches("cross between hosts").count(),
+                warning.iter().len(),
+                "{output}"
+            );
+            assert_mentions(output, warning.as_slice());
+        };
+        on_pes(4, || machine("2", true, &[variable]), || anyshmem::run(all_reduce).unwrap(), check);
+        if is_pe() {
+            return;
+        }
+    }
+}
+
+/// Runs `program` on a world whose collectives time out after two seconds, and prints its error.
+fn fails_soon(program: fn(&Pe) -> Result<()>) {
+    let launch = Launch::detect().unwrap().unwrap();
+    let pe = anyshmem::dynamic::join_launched(&launch, &Settings::from_env().unwrap()).unwrap();
+    pe.world().set_timeout(Duration::from_secs(2)).unwrap();
+    let (start, error) = (Instant::now(), program(&pe).unwrap_err());
+    assert!(error.is_fatal() && start.elapsed() < Duration::from_secs(30), "{error}");
+    println!("{error}");
+    // The others must not learn of it by this process's exit.
+    std::thread::sleep(Duration::from_secs(2));
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn a_cut_link_ends_the_job_on_every_host() {
+    // The second is an error that RCCL itself reports.
+    for (kind, said) in
+        [("1", "RCCL to carry a collective between hosts"), ("6", "lost touch with PEs [")]
+    {
+        let prepare = || machine("2", true, &[("STAND_IN_CUT_LINK", kind)]);
+        on_pes(4, prepare, || fails_soon(all_reduce), |output| assert_mentions(output, &[said]));
+        if is_pe() {
+            return;
+        }
+    }
+}
+
+/// Only its neighbour waits for it directly.
+#[test]
+#[ignore = "needs g++"]
+fn an_absent_member_alone_is_named_on_every_host() {
+    let program = |pe: &Pe| {
+        let (signal, stream) = (pe.signal()?, pe.stream()?);
+        if pe.rank() == 3 {
+            return pe.wait_until(&signal, anyshmem::Cmp::Eq(1), Duration::from_secs(60)).map(drop);
+        }
+        // Those of the other host give up first.
+        pe.world().set_timeout(Duration::from_secs(if pe.rank() < 2 { 2 } else { 8 }))?;
+        let waited = stream.barrier(pe.world()).and_then(|()| stream.synchronize());
+        if let Err(Error::Timeout { missing, .. }) = &waited {
+            println!("missing: {missing:?}");
+            assert_eq!(missing, &[3]);
+        }
+        waited
+    };
+    on_pes(
+        4,
+        || machine("2", true, &[]),
+        || fails_soon(program),
+        |said| assert_mentions(said, &["missing: [3]"]),
+    );
+}
