@@ -131,6 +131,10 @@ KERNEL(count_blocks) {
   else *a += 1;  // here
 }
 
+KERNEL(first_and_last_block) {
+  if (blockIdx.x % (gridDim.x - 1) == 0) a[fixed && blockIdx.x] = 1;
+}
+
 KERNEL(last_block_reads) {
   a[blockIdx.x] = 1;  // here
   __threadfence();

@@ -54,6 +54,22 @@ impl Scene<'_> {
     }
 }
 
+/// Under any one seed, blocks at one of these distances share an actor.
+#[test]
+fn no_distance_between_blocks_hides_a_race_from_two_seeds() {
+    if compiler::is_missing() {
+        return;
+    }
+    for (distance, fixed) in [(251, false), (241, false), (251, true)] {
+        let outcome = Checker::new(1).seeds(0..2).try_run(|pe| {
+            let scene = Scene::new(pe, SOURCE, fixed)?;
+            scene.launch("first_and_last_block", Grid::new(distance + 1, 1))?;
+            scene.stream.synchronize()
+        });
+        assert_eq!(outcome.err().map(|report| report.kind()), (!fixed).then_some(Race));
+    }
+}
+
 #[test]
 fn blocks_wait_for_each_other_only_in_a_cooperative_launch() {
     caught(SOURCE, Deadlock, &["meet_blocks"], &["`Grid::cooperative`"], |scene| {

@@ -16,9 +16,9 @@ use crate::check::worker::{Vouched, Worker};
 use crate::runner::{Access, Origin, RESIDENT_BLOCKS};
 
 /// How many blocks of a launch get clock components of their own. A later one carries on those of an
-/// earlier one, and so may count as ordered after it. It is prime, so that no usual stride meets it.
-const ACTORS: u64 = 251;
-const _: () = assert!(RESIDENT_BLOCKS as u64 <= ACTORS);
+/// earlier one, and so may count as ordered after it. Seeds take these primes in turn, so no pair of blocks hides under all.
+pub(super) const ACTORS: [u64; 4] = [251, 241, 239, 233];
+const _: () = assert!(RESIDENT_BLOCKS as u64 <= ACTORS[3]);
 
 /// Where in a kernel something happened.
 #[derive(Clone, Copy, Debug)]
@@ -93,7 +93,7 @@ impl World {
         progress.started += 1;
         let block = if progress.is_reversed { blocks - 1 - started } else { started };
 
-        let slot = (started % ACTORS) as usize;
+        let slot = (started % self.block_actors) as usize;
         stream.block_actors.resize_with(stream.block_actors.len().max(slot + 1), Vec::new);
         let (clock, fenced) = (self.order.clock(stream.actor).clone(), stream.fenced.clone());
         let knows = Knowledge { clock, fenced, ..Knowledge::default() };

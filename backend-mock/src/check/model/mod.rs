@@ -116,6 +116,8 @@ pub struct World {
     pub mail: Mail,
     /// Every launch that has begun.
     pub launches: Vec<Arc<Vouched>>,
+    /// This seed's choice of [`launches::ACTORS`].
+    block_actors: u64,
     /// The blocks of kernels that are running.
     pub blocks: BTreeMap<usize, RunningBlock>,
     /// By a team's slot and a member.
@@ -157,6 +159,7 @@ impl World {
             rendezvous: BTreeMap::new(),
             mail: Mail::default(),
             launches: Vec::new(),
+            block_actors: launches::ACTORS[seed as usize % launches::ACTORS.len()],
             blocks: BTreeMap::new(),
             kernel_syncs: BTreeMap::new(),
             network: Network::default(),
