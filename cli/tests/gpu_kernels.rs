@@ -40,7 +40,7 @@ fn machine(variables: &[(&str, &str)]) -> Machine {
 
 /// `cases` are the words that `anyshmem selftest` takes.
 #[track_caller]
-fn conforms(mut machine: Machine, n_pes: usize, heading: &str, cases: &str) -> String {
+fn conforms(mut machine: Machine, n_pes: usize, heading: &str, cases: &str) {
     // A case that waits its deadline out takes a tenth of this.
     machine.set("SHMEM_TIMEOUT", "50");
     let chosen = env::var("CASES").ok();
@@ -51,7 +51,7 @@ fn conforms(mut machine: Machine, n_pes: usize, heading: &str, cases: &str) -> S
         }
     }
     let cases: Vec<_> = chosen.as_deref().unwrap_or(cases).split_whitespace().collect();
-    machine.conforms(n_pes, &cases, heading, &[])
+    machine.conforms(n_pes, &cases, heading, &[]);
 }
 
 #[track_caller]
@@ -176,26 +176,15 @@ fn three_unmapped_pes() {
     passes(3, &[("ROCSHMEM_BACKEND", "gda")], UNMAPPED, &cases);
 }
 
-#[track_caller]
-fn passes_among_hosts(n_pes: usize, hosts: &str, has_rccl: bool, cases: &str) {
-    if !compiler::is_missing() {
-        let mut machine = Machine::among_hosts(hosts, has_rccl);
-        machine.set("STAND_IN_TRACE", "1");
-        let output = conforms(machine, n_pes, UNMAPPED, cases);
-        assert_eq!(output.contains("RCCL sends"), has_rccl);
-        assert_eq!(output.contains("RCCL was not found; install"), !has_rccl);
-    }
-}
-
 #[test]
 fn two_hosts_with_rccl() {
-    passes_among_hosts(4, "2", true, &format!("{EVERY_SIZE} halves_accumulate stay_in_their_rows"));
-}
-
-#[test]
-fn three_uneven_hosts_with_rccl_and_without() {
-    for has_rccl in [true, false] {
-        passes_among_hosts(5, "1+3+1", has_rccl, "short_lengths_work little_scratch");
+    if !compiler::is_missing() {
+        conforms(
+            Machine::among_hosts("2", true),
+            4,
+            UNMAPPED,
+            "all_reduce_works_at halves_accumulate",
+        );
     }
 }
 

@@ -48,9 +48,10 @@ impl Topology {
         Hosts::new(members.iter().map(|&pe| self.hosts.places[pe].0 as u64))
     }
 
-    /// Whether the PEs map all on their own machine, or pretend host, and there are others.
+    /// Whether the PEs map all on their own machine or pretend host, and not all others.
     pub fn has_network(&self) -> bool {
         let nodes = Hosts::new((0..self.gpus.len()).map(|pe| self.neighbours.names(pe).node));
-        self.hosts.count() > 1 && nodes.places == self.hosts.places
+        self.hosts.count() > 1
+            && (0..nodes.count()).all(|node| self.neighbours.are_mapped(nodes.on(node)))
     }
 }

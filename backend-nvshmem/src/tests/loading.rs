@@ -19,6 +19,20 @@ fn assert_broken(parts: &[&str]) {
 }
 
 #[test]
+fn nccl_is_taken_from_its_home_and_otherwise_from_beside_nvshmems_wheel() {
+    const FILES: [&str; 2] = ["home/lib/libnccl.so.2", "elsewhere/nvidia/nccl/lib/libnccl.so.2"];
+    for_each(
+        &[0, 1],
+        |&first, machine| {
+            machine.with_python().install("elsewhere/nvidia/nvshmem/lib");
+            FILES[first..].iter().for_each(|file| fs::write(machine.path(file), "").unwrap());
+            machine.set_path("NCCL_HOME", "home");
+        },
+        |&first| assert_mentions(probe().unwrap(), &[&format!("NCCL at {}", here(FILES[first]))]),
+    );
+}
+
+#[test]
 fn each_place_wins_over_the_later_ones_and_python_starts_last() {
     let places = [
         ("NVSHMEM_HOME", "home", "home/lib".to_owned()),
@@ -43,10 +57,8 @@ fn each_place_wins_over_the_later_ones_and_python_starts_last() {
         },
         |&first| {
             let file = here(&format!("{}/{NVSHMEM_FILE}", places[first].2));
-            assert_eq!(
-                probe().unwrap(),
-                format!("NVSHMEM 3.4.5 at {file}, CUDA 13.0 driver, 1 GPU")
-            );
+            let found = format!("NVSHMEM 3.4.5 at {file}, CUDA 13.0 driver, 1 GPU, ");
+            assert_eq!(probe().unwrap().get(..found.len()), Some(&*found));
             // No context is made, either.
             let expected: &[&str] = if first == places.len() - 1 { &["python"] } else { &[] };
             assert_eq!(take_calls(), expected);

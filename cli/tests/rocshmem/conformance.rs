@@ -10,9 +10,9 @@ const SKIPS: [&str; 4] = [
     "scoped_kernels::the_vendors_own_names_work",
 ];
 
-fn selftest(machine: &mut Machine, n_pes: usize, filters: &[&str], heading: &str) {
+fn selftest(machine: &mut Machine, n_pes: usize, filters: &[&str], heading: &str) -> String {
     // Other tests share the cores, and the first PE to start compiles the kernels.
-    machine.set("SHMEM_TIMEOUT", "120").conforms(n_pes, filters, heading, &SKIPS);
+    machine.set("SHMEM_TIMEOUT", "120").conforms(n_pes, filters, heading, &SKIPS)
 }
 
 #[test]
@@ -48,6 +48,14 @@ fn unmapped_peers_pass_by_the_librarys_puts() {
 #[ignore = "needs g++"]
 fn uneven_pretend_hosts_pass_with_rccl() {
     selftest(&mut Machine::among_hosts("1+2", true), 3, &[], "peer access missing");
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn two_rails_among_three_uneven_hosts_pass_without_rccl() {
+    let filters = ["_works_at", "short_lengths_work", "stay_in_their_rows"];
+    let output = selftest(&mut Machine::among_hosts("2+3+2", false), 7, &filters, "emulated");
+    assert_eq!(output.matches("RCCL was not found; install").count(), 1);
 }
 
 #[test]

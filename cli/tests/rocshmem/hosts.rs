@@ -100,7 +100,6 @@ fn rccl_carries_each_hosts_sum_once_and_only_if_all_can_use_it() {
         (("SHMEM_NCCL", "on"), 2, None),
         (("SHMEM_NCCL", "off"), 0, None),
         (("STAND_IN_RCCL_PATCHED_BY_RANK", "1"), 0, Some(differs)),
-        (("STAND_IN_RCCL_REFUSES", "1"), 0, Some("because on PE 0 ncclCommInitRank failed")),
     ] {
         let check = |output: &str| {
             let sent = output
@@ -116,12 +115,31 @@ fn rccl_carries_each_hosts_sum_once_and_only_if_all_can_use_it() {
                 "{output}"
             );
             assert_mentions(output, warning.as_slice());
+            // Only a second one shows that RCCL has carried what a sound member made.
+            let handshakes = output.matches("PE 3 runs anyshmem_handshake.").count();
+            assert_eq!(handshakes, if mebibytes > 0 { 2 } else { 1 });
         };
-        on_pes(4, || machine("2", true, &[variable]), || anyshmem::run(all_reduce).unwrap(), check);
+        on_pes(
+            4,
+            || machine("2", true, &[variable, ("STAND_IN_TRACE_KERNELS", "1")]),
+            || anyshmem::run(all_reduce).unwrap(),
+            check,
+        );
         if is_pe() {
             return;
         }
     }
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn one_pe_that_cannot_connect_ends_the_start_at_once_and_says_why() {
+    let body = || {
+        let (start, error) = (Instant::now(), anyshmem::run(all_reduce).unwrap_err());
+        assert_mentions(error, &["RCCL cannot connect PEs [1, 3]", "SHMEM_NCCL=off"]);
+        assert!(start.elapsed() < Duration::from_secs(100));
+    };
+    on_pes(4, || machine("2", true, &[("STAND_IN_RCCL_REFUSES", "3")]), body, |_| {});
 }
 
 /// Runs `program` on a world whose collectives time out after two seconds, and prints its error.
@@ -175,4 +193,20 @@ fn an_absent_member_alone_is_named_on_every_host() {
         || fails_soon(program),
         |said| assert_mentions(said, &["missing: [3]"]),
     );
+}
+
+/// PE 2 has no place on a rail, and so waits for its neighbour while that waits for RCCL.
+#[test]
+#[ignore = "needs g++"]
+fn a_timeout_after_the_handshake_names_only_the_awaited_member() {
+    let program = |pe: &Pe| {
+        pe.world().set_timeout(Duration::from_secs(if pe.rank() == 2 { 2 } else { 20 }))?;
+        all_reduce(pe).inspect_err(|error| {
+            if let Error::Timeout { missing, .. } = error {
+                println!("missing: {missing:?}");
+            }
+        })
+    };
+    let prepare = || machine("1+2", true, &[("STAND_IN_CUT_LINK", "1")]);
+    on_pes(3, prepare, || fails_soon(program), |said| assert_mentions(said, &["missing: [1]"]));
 }

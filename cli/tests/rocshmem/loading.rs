@@ -46,7 +46,7 @@ fn each_place_wins_over_the_later_ones_for_the_library_and_the_bitcode() {
         let folder = machine.path(&places[first].2);
         let expected = format!(
             "rocSHMEM 3.5.0 at {folder}/librocshmem.so.3, HIP 7.14, 16 x gfx942:sramecc+:xnack-, \
-             device bitcode at {folder}/librocshmem_device_gfx942.bc"
+             device bitcode at {folder}/librocshmem_device_gfx942.bc, no RCCL"
         );
         assert_eq!(machine.probe(), Ok(expected));
     }

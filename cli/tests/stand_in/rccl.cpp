@@ -74,7 +74,7 @@ const char* ncclGetLastError(Communicator*) { return ""; }
 int ncclGetUniqueId(Id* id) { return snprintf(id->path, sizeof id->path, "/proc/%d/fd/%d", getpid(), memfd_create("pipes", MFD_CLOEXEC)), SUCCESS; }
 
 int ncclCommInitRank(Communicator** made, int size, Id id, int rank) {
-  if (setting("STAND_IN_RCCL_REFUSES", 0)) return INVALID_USAGE;
+  if (setting("STAND_IN_RCCL_REFUSES", -1) == setting("ANYSHMEM_RANK", 0)) return INVALID_USAGE;
   const size_t bytes = sizeof(File) + size * size * sizeof(Pipe);
   const int descriptor = open(id.path, O_RDWR | O_CLOEXEC);
   if (descriptor < 0 || ftruncate(descriptor, bytes)) return SYSTEM_ERROR;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use shmem_api::backend::Scope;
 use shmem_api::internal::Poller;
 use shmem_api::warnings::warn;
-use shmem_api::{Result, Settings};
+use shmem_api::{Error, Result, Settings};
 
 use super::survey::Survey;
 use crate::collectives::Communicators;
@@ -62,30 +62,33 @@ pub(super) fn connect(
 
     let rail = Vec::from_iter(topology.hosts.rail(topology.hosts.places[context.rank].1));
     let rank = topology.ranks_on_rails[context.rank];
-    let (mut ids, mut made) = (Vec::new(), Ok(Vec::new()));
+    let with_way_out = |error| Error::Launch {
+        reason: format!(
+            "{} cannot connect PEs {rail:?}: {error}. Check its variables, or set SHMEM_NCCL=off",
+            nccl.name
+        ),
+    };
+    let mut ids = Vec::new();
     for _ in NCCL_SLOTS.iter().filter(|&&slot| slot < context.layout.slots.len()) {
         let mine = if rank == 0 && rail.len() > 1 { nccl.unique_id() } else { Ok([0; 128]) };
-        ids.push(survey.gather(mine.clone().unwrap_or([0; 128]))?[rail[0]]);
-        made = made.and_then(|made| mine.map(|_| made));
+        let theirs = survey.gather(mine.map_err(with_way_out)?)?[rail[0]];
+        ids.extend((rail.len() > 1).then_some(theirs));
     }
-    if rail.len() > 1 && !ids.contains(&[0; 128]) {
-        let waiting_for =
-            format!("{} to connect PEs {rail:?}; SHMEM_NCCL=off does without it", nccl.name);
-        let after = settings.timeout.saturating_add(COMPILING);
-        let (theirs, nccl) = (context.clone(), nccl.clone());
-        let join_all = move || {
-            ids.into_iter().map(|id| join(&theirs, &nccl, id, (rank, rail.len()))).collect()
-        };
-        made = Deadline { pe: context.rank, waiting_for, after }
-            .run(|| health.check().err(), join_all)?;
-    }
-    health.host_barrier()?;
-    match survey.gather(u8::from(made.is_ok()))?.iter().position(|&has| has == 0) {
-        Some(pe) => {
-            go_without(pe, &|| format!("on PE {pe} {}", made.as_ref().err().expect("it has none")))
-        }
-        None => Communicators::new(health, nccl, made?).map(Some),
-    }
+    let waiting_for =
+        format!("{} to connect PEs {rail:?}; SHMEM_NCCL=off does without it", nccl.name);
+    let deadline = Deadline {
+        pe: context.rank,
+        waiting_for,
+        after: settings.timeout.saturating_add(COMPILING),
+    };
+    let (theirs, library, place) = (context.clone(), nccl.clone(), (rank, rail.len()));
+    let join_all =
+        move || ids.into_iter().map(|id| join(&theirs, &library, id, place)).collect::<Result<_>>();
+    // The rail's other PEs may be inside NCCL's start, which only the world's end gets them out of.
+    let made = deadline.run(|| health.check().err(), join_all)?.map_err(with_way_out)?;
+    // Unlike the vendor's barrier, it hears of such an end.
+    survey.gather(0_u8)?;
+    Communicators::new(health, nccl, made).map(Some)
 }
 
 /// NCCL connects two ranks at their first transfer, so each pair makes one now.

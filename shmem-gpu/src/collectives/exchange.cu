@@ -10,10 +10,10 @@ INLINE u64 member_at(const TeamArgs& team, u32 host, u32 local) {
 // The rows of the last handshake.
 INLINE u64* inbox_of(const TeamArgs& team) { return team.inboxes + (~*team.epoch & 1) * team.size * SIGNATURE_WORDS; }
 
-// For a thread whose deadline for a member has passed.
+// For a thread whose deadline has passed. With NOBODY, it waited for those whose rows are old.
 INLINE void give_up_on(const TeamArgs& team, const Deadline& deadline, u64 member) {
   if (deadline.verdict == TIMED_OUT) {
-    fail(team.control, ERROR_TEAM_TIMEOUT, {{team.slot, *team.epoch, member}}, inbox_of(team), team.size * SIGNATURE_WORDS);
+    fail(team.control, ERROR_TEAM_TIMEOUT, {{team.slot, *team.epoch, member, member != NOBODY}}, inbox_of(team), team.size * SIGNATURE_WORDS);
   }
   hold_stream(team.control);
 }

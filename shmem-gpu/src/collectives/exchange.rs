@@ -126,6 +126,12 @@ impl Exchange<'_> {
         unsafe { self.shake_hands(Turn::zeroed()) }
     }
 
+    /// One that is the collective's last launch.
+    pub unsafe fn last_handshake(&self) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        self.closing(|turn| unsafe { self.shake_hands(turn) })
+    }
+
     /// Follows the algorithm, even one that failed.
     pub(super) unsafe fn end(&self) -> Result<()> {
         let is_even = self.reaches_all() || self.handshakes.get().is_multiple_of(2);

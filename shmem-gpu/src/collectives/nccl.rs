@@ -4,7 +4,8 @@
 //! the first few slots, and a team borrows its slot's. Teams cannot share one, since they have no common order.
 
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Once, Weak};
 use std::thread;
 use std::time::Duration;
@@ -27,8 +28,9 @@ pub(crate) struct Communicators {
     nccl: Arc<Nccl>,
     /// One for each of [`NCCL_SLOTS`], unless this PE is alone on its rail.
     all: Vec<Communicator>,
-    /// Each is held while its communicator is in a call, and is false once that has been aborted.
-    are_open: [Mutex<bool>; NCCL_SLOTS.len()],
+    /// Each is held while its communicator is in a call. None begins once `is_closing` is set.
+    in_use: [Mutex<()>; NCCL_SLOTS.len()],
+    is_closing: AtomicBool,
     /// For each, when a kernel last handed over to NCCL, or zero once the next has taken over again.
     clocks: &'static [AtomicU64; NCCL_SLOTS.len()],
     clocks_address: usize,
@@ -43,8 +45,17 @@ impl Communicators {
             host.write_bytes(0, 8 * NCCL_SLOTS.len());
             NonNull::as_ref(&host.cast())
         };
-        let (are_open, closed) = (NCCL_SLOTS.map(|_| Mutex::new(true)), Once::new());
-        let made = Arc::new(Self { health, nccl, all, are_open, clocks, clocks_address, closed });
+        let (in_use, is_closing, closed) = (Default::default(), false.into(), Once::new());
+        let made = Arc::new(Self {
+            health,
+            nccl,
+            all,
+            in_use,
+            is_closing,
+            clocks,
+            clocks_address,
+            closed,
+        });
         let watched = Arc::downgrade(&made);
         thread::Builder::new().name("anyshmem nccl".into()).spawn(move || watch(&watched))?;
         Ok(made)
@@ -62,8 +73,8 @@ impl Communicators {
         transfers: impl Iterator<Item = Transfer>,
         on: RawStream,
     ) -> Result<()> {
-        let is_open = self.are_open[rail.communicator].lock();
-        if !*is_open {
+        let _in_use = self.in_use[rail.communicator].lock();
+        if self.is_closing.load(SeqCst) {
             return self.health.status().and(Err(Error::Finished));
         }
         // SAFETY: it is live, and the caller vouches for the rest.
@@ -76,9 +87,7 @@ impl Communicators {
     pub fn close(&self) {
         let abort = |index: usize| {
             // A call can be stuck behind a full queue of launches, which only the abort lets go on.
-            if let Some(mut is_open) = self.are_open[index].try_lock_for(GRACE) {
-                *is_open = false;
-            }
+            drop(self.in_use[index].try_lock_for(GRACE));
             let (context, nccl) = (self.health.context.clone(), self.nccl.clone());
             let (communicator, waiting_for) = (self.all[index], "its end".into());
             // SAFETY: this happens once, after the world has ended, and no call on it begins after that.
@@ -88,6 +97,7 @@ impl Communicators {
             let _ = Deadline { pe: 0, waiting_for, after: 2 * GRACE }.run(|| None, abort);
         };
         self.closed.call_once(|| {
+            self.is_closing.store(true, SeqCst);
             thread::scope(|scope| {
                 (0..self.all.len()).for_each(|index| drop(scope.spawn(move || abort(index))))
             });
@@ -111,9 +121,9 @@ impl Communicators {
     fn failure(&self, index: usize, waited: Duration) -> Option<Error> {
         let (context, name) = (&self.health.context, self.nccl.name);
         let team = context.teams.get(NCCL_SLOTS[index]).ok()?;
-        // SAFETY: it is live while it is open.
-        let status = (self.are_open[index].try_lock().filter(|is_open| **is_open))
-            .map_or(Ok(()), |_open| unsafe { self.nccl.status(self.all[index]) });
+        // SAFETY: it is live until the closing.
+        let status = (self.in_use[index].try_lock().filter(|_| !self.is_closing.load(SeqCst)))
+            .map_or(Ok(()), |_in_use| unsafe { self.nccl.status(self.all[index]) });
         let (peers, after) =
             (team.across_rail(), team.timeout.get().unwrap_or(self.health.timeout));
         match status {
@@ -142,8 +152,8 @@ fn watch(communicators: &Weak<Communicators>) {
             if clock == 0 || waited.is_zero() {
                 continue;
             }
-            // No kernel of ours is running that would notice a peer's failure.
-            if let Some(error) = all.health.check().err().or_else(|| all.failure(index, *waited)) {
+            // A call of the driver could be stuck behind the transfer, or spoil the program's capture.
+            if let Some(error) = all.health.status().err().or_else(|| all.failure(index, *waited)) {
                 return all.end_with(&error);
             }
         }

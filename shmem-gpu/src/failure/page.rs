@@ -180,8 +180,10 @@ impl FirstFailure {
             );
             Error::Mismatch { calls }
         } else if code == ErrorCode::TeamTimeout as u64 {
-            let [_, epoch, awaited, _] = details;
-            let is_stale = |rank| header(rank).iter().any(|word| word >> 48 != epoch & 0xffff);
+            let [_, epoch, awaited, is_the_only_one] = details;
+            let is_stale = |rank| {
+                is_the_only_one == 0 && header(rank).iter().any(|word| word >> 48 != epoch & 0xffff)
+            };
             let missing = (0..members.len()).filter(|&at| at as u64 == awaited || is_stale(at));
             let missing = missing.map(|rank| members[rank]).collect();
             let own = members.iter().position(|&member| member == pe).unwrap_or(0);

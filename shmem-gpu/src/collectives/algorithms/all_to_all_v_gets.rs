@@ -93,6 +93,6 @@ unsafe fn queue(exchange: &Exchange, call: &Collective) -> Result<()> {
             return exchange.launch("relay_parts", relays * THREADS, &args);
         }
         exchange.launch("fetch_parts", blocks * THREADS, &args)?;
-        exchange.handshake()
+        exchange.last_handshake()
     }
 }

@@ -64,11 +64,11 @@ shared_structs!(TwoLevelArgs {
     reduces: Operator as "Operator", turn: Turn as "Turn", steps: Steps as "Steps",
 });
 
-/// How many launches a collective takes, with its first handshake.
+/// How many launches a collective takes, with its handshakes.
 fn launches(steps: &Steps, carrier: Carrier) -> usize {
     match carrier {
         Carrier::Kernel => 2,
-        Carrier::Nccl | Carrier::Puts => 2 + 2 * steps.count() * steps.crossings().count(),
+        Carrier::Nccl | Carrier::Puts => 3 + 2 * steps.count() * steps.crossings().count(),
     }
 }
 
@@ -235,5 +235,13 @@ unsafe fn run(exchange: &Exchange, part: &Part) -> Result<()> {
         }
     }
     let mut last_launch = |turn| launch_until(PHASES * steps.count(), turn);
-    if part.is_last_launch { exchange.closing(last_launch) } else { last_launch(Turn::zeroed()) }
+    match (carrier, part.is_last_launch) {
+        (Carrier::Kernel | Carrier::Puts, true) => exchange.closing(last_launch),
+        (Carrier::Kernel | Carrier::Puts, false) => last_launch(Turn::zeroed()),
+        // NCCL sends a failed member's stale scratch all the same. Such a member then misses this handshake.
+        // SAFETY: the caller's promise is the same.
+        (Carrier::Nccl, is_last) => last_launch(Turn::zeroed()).and_then(|()| unsafe {
+            if is_last { exchange.last_handshake() } else { exchange.handshake() }
+        }),
+    }
 }

@@ -14,6 +14,7 @@ use bytemuck::Zeroable;
 use crate::collectives::algorithm::Kind;
 use crate::hosts::Hosts;
 use crate::kernels::shared_structs;
+use crate::layout::NCCL_SLOTS;
 
 const KIB: usize = 1 << 10;
 /// Up to here, a second trip between hosts costs more than the bytes that it saves.
@@ -22,7 +23,9 @@ const ONE_SHOT_UP_TO: usize = 256 * KIB;
 const BYTES_PER_BLOCK: usize = 32 * KIB;
 /// Blocks that have scratch of their own are few enough to put this much at a time, and put no more than that.
 const PUT_BYTES: (usize, usize) = (4 * KIB, 256 * KIB);
-pub(super) const NO_HOST: usize = usize::MAX;
+/// NCCL's blocks each need a whole multiprocessor, so all teams' waiting grids together must leave it some.
+const LEFT_TO_NCCL: usize = 4;
+const NO_HOST: usize = usize::MAX;
 
 /// What moves the bytes between hosts.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -103,7 +106,11 @@ impl Steps {
         let length = if is_shared_out { piece.div_ceil(staged) } else { piece };
         let moved = staged.max(rails * results);
 
-        let blocks_for = |bytes: usize| (bytes * moved).div_ceil(BYTES_PER_BLOCK).min(work.blocks);
+        let most_blocks = match carrier {
+            Carrier::Nccl => (work.blocks.saturating_sub(LEFT_TO_NCCL) / NCCL_SLOTS.len()).max(1),
+            Carrier::Kernel | Carrier::Puts => work.blocks,
+        };
+        let blocks_for = |bytes: usize| (bytes * moved).div_ceil(BYTES_PER_BLOCK).min(most_blocks);
         let (owners, longest) = match carrier {
             Carrier::Kernel => {
                 (blocks_for(length).min(work.room / (slots * PUT_BYTES.0)).max(1), PUT_BYTES.1)
