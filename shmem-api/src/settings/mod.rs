@@ -99,6 +99,15 @@ settings! {
     duration, "a time from 1ms to a year, such as 30 (seconds), 500ms, 10min, 1h30m or 01:30:00",
     |time| TIMEOUTS.contains(time);
 
+    /// How long a wait lasts before the job prints what `anyshmem status` would.
+    "SHMEM_STATUS_AFTER" ("1 minute") => status_after: Duration = Duration::from_secs(60),
+    duration, "a time from 1ms to a year, or never", |time| TIMEOUTS.contains(time);
+
+    /// Where the job writes its timeline, which Perfetto opens. The checker writes the schedule that fails.
+    "SHMEM_TRACE" ("none") => trace: Option<PathBuf> = None,
+    |text| optional(text, expand), "a file whose name ends in .json, or none",
+    |path| path.as_ref().is_none_or(|path| path.extension().is_some_and(|it| it == "json"));
+
     /// How many teams can exist at once, beside the built-in ones. Disjoint teams count once. Each after the first 24
     /// takes 0.22 MiB of a GPU's memory.
     "SHMEM_MAX_TEAMS" ("256") => max_teams: usize = 256,
