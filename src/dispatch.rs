@@ -119,6 +119,7 @@ unsafe impl Shmem for AnyShmem {
         fn rank() -> usize;
         fn n_pes() -> usize;
         fn device() -> Device;
+        fn is_simulated() -> bool;
         fn supports(operation: Operation) -> Support;
         fn heap() -> &dyn SymmetricAlloc;
         fn team(scope: Scope) -> Result<Arc<dyn Team>>;

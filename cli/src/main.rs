@@ -7,6 +7,8 @@ mod launcher;
 mod run;
 mod selftest;
 mod setup;
+mod status;
+mod trace;
 
 use std::fmt::Display;
 use std::io::{ErrorKind, Write};
@@ -21,6 +23,10 @@ use clap::Parser;
 enum Command {
     /// Start a program as several PEs on this host
     Run(run::Args),
+    /// Show where the PEs of running jobs are, and whom they wait for
+    Status(status::Args),
+    /// Complete the trace of a job that was killed, and show its table
+    Trace(trace::Args),
     /// Show the GPUs, the launcher, and each backend with what it supports or why it is unusable
     Info(info::Args),
     /// Time operations, and check their results
@@ -44,6 +50,8 @@ enum Command {
 fn main() -> ExitCode {
     let result = match arguments::parse() {
         Command::Run(args) => run::main(args),
+        Command::Status(args) => status::main(args),
+        Command::Trace(args) => trace::main(args),
         Command::Info(args) => info::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Selftest(args) => selftest::main(args),

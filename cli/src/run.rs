@@ -1,10 +1,11 @@
 //! `anyshmem run`.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use crate::arguments;
 use crate::launcher::{Job, Launcher, Options};
+use crate::{arguments, trace};
 
 #[derive(Debug, clap::Args)]
 #[command(mut_arg("n_pes", arguments::pes))]
@@ -12,6 +13,10 @@ pub struct Args {
     /// How many PEs to start
     #[arg(short = 'n')]
     n_pes: usize,
+
+    /// Write a timeline of the job, which Perfetto opens, and show where its time went [default: SHMEM_TRACE]
+    #[arg(long, value_name = "FILE.json", value_parser = arguments::path())]
+    trace: Option<PathBuf>,
 
     #[command(flatten)]
     options: Options,
@@ -21,7 +26,11 @@ pub struct Args {
     command: Vec<OsString>,
 }
 
-pub fn main(Args { n_pes, options, mut command }: Args) -> anyhow::Result<ExitCode> {
-    let job = Job { program: command.remove(0), args: command, env: Vec::new(), n_pes };
-    Ok(ExitCode::from(Launcher::new(options)?.run(&job)?.exit_code()))
+pub fn main(Args { n_pes, trace, options, mut command }: Args) -> anyhow::Result<ExitCode> {
+    let trace = trace::begin(trace)?;
+    let env = Vec::from_iter(trace.iter().map(|file| ("SHMEM_TRACE".into(), file.path().into())));
+    let job = Job { program: command.remove(0), args: command, env, n_pes };
+    let outcome = Launcher::new(options)?.run(&job)?;
+    trace.inspect(trace::end);
+    Ok(ExitCode::from(outcome.exit_code()))
 }

@@ -14,6 +14,7 @@
 //! | share a PE among threads | [`second_handle`], [`backend_of`], [`finish_or_abandon`] |
 //! | reach the mock's calls for bindings | [`backend_stream`], [`kernel`] |
 //! | let Ctrl-C end a wait on the CPU | [`with_wait_hook`] |
+//! | have a status, a trace or a timeout name its program's lines | [`on_behalf_of`], [`explainer`] |
 //!
 //! On its way to the stream, a collective takes no lock, and allocates only a list of uneven sizes. A queue on the CPU
 //! then keeps a copy of the call.
@@ -60,6 +61,8 @@ use crate::typed::stream::norm::Arguments;
 pub use crate::typed::stream::sized::Uneven;
 pub use crate::typed::world::export::Export;
 use crate::typed::world::lease::Lease;
+#[doc(inline)]
+pub use crate::watch::{OnBehalfOf, on_behalf_of};
 use crate::{
     Addressable, Buffer, DType, Error, Kernel, Message, Operation, Pe, PeStream, PeTeam, Result,
     Scaling, Shmem, Signal, SignalOp, Signals, Stream, Symmetric, View,
@@ -400,6 +403,13 @@ pub fn backend_of<B: Shmem>(pe: &Pe<B>) -> Arc<B> {
     pe.backend.clone()
 }
 
+/// Adds the lines that made its memory to an error that came straight from the [backend](backend_of). The PE's own
+/// calls do that by themselves.
+pub fn explainer<B: Shmem>(pe: &Pe<B>) -> impl Fn(Error) -> Error + Send + Sync + use<B> {
+    let journal = pe.world.journal.clone();
+    move |error| crate::typed::world::span::explain(journal.as_ref(), error)
+}
+
 /// The backend's own side of a stream.
 pub fn backend_stream(stream: &PeStream) -> Arc<dyn Stream> {
     stream.stream.clone()
@@ -407,7 +417,7 @@ pub fn backend_stream(stream: &PeStream) -> Arc<dyn Stream> {
 
 /// A handle for a kernel that `pe`'s backend has made in a way of its own.
 pub fn kernel(pe: &Pe<impl Shmem>, name: &str, kernel: Arc<dyn backend::Kernel>) -> Kernel {
-    Kernel { world: pe.world.clone(), kernel, name: name.into() }
+    Kernel::new(&pe.world, kernel, name)
 }
 
 impl Export {

@@ -21,6 +21,8 @@ mod settings;
 mod typed;
 mod vocabulary;
 pub mod warnings;
+#[doc(hidden)]
+pub mod watch;
 
 pub use atomic_op::AtomicOp;
 pub use backend::{Scaling, Shmem, Stream, SymmetricAlloc, Team, UniqueId};

@@ -18,6 +18,7 @@ const LAYERS: &[(&str, &[&str])] = &[
             "reduce",
             "backend",
             "internal",
+            "watch",
             "host",
             "typed::world",
             "typed::heap",

@@ -10,6 +10,7 @@ use shmem_api::backend::{
     Atomic, Code, Module, Place, PrivateMemory, Scope, SignalUpdate, Signature, Site, Wait,
 };
 use shmem_api::internal::{Cache, alloc_on_host, check_slot, is_bookkeeping};
+use shmem_api::watch::About;
 use shmem_api::{
     DType, Device, Error, Operation, ReduceOp, Result, Shmem, Stream, Support, SymmetricAlloc, Team,
 };
@@ -43,8 +44,10 @@ impl CheckShmem {
         span.pe().is_some_and(|pe| pe != self.rank)
     }
 
-    fn update(&self, atomic: &Atomic, call: Call) -> Result<u64> {
+    fn update(&self, atomic: &Atomic, call: Call, about: About) -> Result<u64> {
         let mut turn = self.engine.enter(call)?;
+        let call = turn.call;
+        turn.log.describe_on_host(call, about);
         let call = turn.call;
         turn.block(Want::Turn)?;
         let old = turn.atomic(atomic, call.operation == Operation::Atomic, call);
@@ -80,6 +83,10 @@ unsafe impl Shmem for CheckShmem {
 
     fn device(&self) -> Device {
         Device::Cpu
+    }
+
+    fn is_simulated(&self) -> bool {
+        true
     }
 
     fn supports(&self, operation: Operation) -> Support {
@@ -135,6 +142,7 @@ unsafe impl Shmem for CheckShmem {
             self.call(if self.is_remote(dst) { Operation::Put } else { Operation::Write }, site);
         let mut turn = self.engine.enter(call)?;
         let call = turn.call;
+        turn.log.describe_on_host(call, About::Data { bytes: src.len(), pe: dst.pe() });
         let written = turn.write(dst, src, call);
         turn.check(written)
     }
@@ -146,16 +154,19 @@ unsafe impl Shmem for CheckShmem {
             self.call(if self.is_remote(src) { Operation::Get } else { Operation::Read }, site);
         let mut turn = self.engine.enter(call)?;
         let call = turn.call;
+        turn.log.describe_on_host(call, About::Data { bytes: dst.len(), pe: src.pe() });
         let read = turn.read(dst, src, call);
         turn.check(read)
     }
 
     unsafe fn atomic(&self, atomic: &Atomic, site: Site) -> Result<u64> {
-        self.update(atomic, self.call(Operation::Atomic, site))
+        let about = About::Data { bytes: atomic.width, pe: Some(atomic.pe) };
+        self.update(atomic, self.call(Operation::Atomic, site), about)
     }
 
     unsafe fn signal(&self, update: &SignalUpdate, site: Site) -> Result<()> {
-        self.update(&update.as_atomic(), self.call(Operation::Signal, site)).map(drop)
+        let about = About::Signal { update: *update, bytes: 0 };
+        self.update(&update.as_atomic(), self.call(Operation::Signal, site), about).map(drop)
     }
 
     unsafe fn wait(
@@ -167,6 +178,7 @@ unsafe impl Shmem for CheckShmem {
         let call = self.call(Operation::Wait, site);
         let mut turn = self.engine.enter(call)?;
         let call = turn.call;
+        turn.log.describe_on_host(call, About::Wait(*wait));
         if deadline.is_zero() {
             turn.block(Want::Turn)?;
             let found = turn.test(*wait, call);

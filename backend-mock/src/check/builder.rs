@@ -36,7 +36,7 @@ pub type Checker = Builder<CheckShmem>;
 
 /// The options of a checked run whose closure gets a `Pe<B>`. Name it as `Checker`.
 ///
-/// Of the environment, only `SHMEM_SEED`, `SHMEM_SEEDS` and `SHMEM_CACHE_DIR` have an effect.
+/// Of the environment, only `SHMEM_SEED`, `SHMEM_SEEDS`, `SHMEM_TRACE` and `SHMEM_CACHE_DIR` have an effect.
 ///
 /// ```
 /// use shmem_backend_mock::{Checker, ReportKind};
@@ -229,7 +229,7 @@ impl<B: Shmem + From<CheckShmem>> Builder<B> {
         self.settings.neighbourhood(0, self.settings.pes).map_err(Report::of_option)?;
         let mut settings = self.settings.clone();
         let environment = Settings::from_env().map_err(Report::of_setup)?;
-        settings.cache_dir = environment.cache_dir;
+        (settings.cache_dir, settings.trace) = (environment.cache_dir, environment.trace);
         if let Some(&(rank, _)) = self.options.kills.iter().find(|(pe, _)| *pe >= settings.pes) {
             return Err(Report::of_setup(Error::NoSuchPe { rank, size: settings.pes }));
         }

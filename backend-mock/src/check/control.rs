@@ -328,7 +328,11 @@ impl Control {
         }
     }
 
-    fn publish(&mut self, verdict: (Report, Error)) {
+    fn publish(&mut self, mut verdict: (Report, Error)) {
+        if let Some(path) = self.world.log.path() {
+            let written = self.world.write_trace(path, &verdict.0.to_string());
+            verdict.0.note_trace(written.map(|()| path));
+        }
         self.verdict = Some(verdict);
         self.wake_all();
     }

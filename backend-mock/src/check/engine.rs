@@ -91,6 +91,7 @@ impl Engine {
     pub fn enter(&self, call: Call) -> Result<Turn<'_>> {
         let mut turn = self.enter_uncounted(call)?;
         let call = turn.call;
+        turn.log.begin_on_host(call);
         if !call.site.is_internal() && call.operation != Operation::Finish {
             turn.hosts[call.pe].last_call = Some(call);
         }
@@ -287,6 +288,12 @@ impl Turn<'_> {
     fn give_way(&mut self) {
         self.control.running = self.control.running.saturating_sub(1);
         self.engine.drive(&mut self.control);
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.control.world.log.end_on_host(self.call);
     }
 }
 

@@ -23,7 +23,7 @@ pub fn trials() -> Vec<Trial> {
 }
 
 /// For jobs that spend most of their time asleep, until a deadline.
-fn side_by_side<T: Send>(cases: impl IntoIterator<Item = T>, test: impl Fn(T) + Sync) {
+pub fn side_by_side<T: Send>(cases: impl IntoIterator<Item = T>, test: impl Fn(T) + Sync) {
     thread::scope(|scope| {
         for case in cases {
             scope.spawn(|| test(case));

@@ -11,6 +11,7 @@ mod heavy;
 mod job;
 mod limits;
 mod programs;
+mod watching;
 mod wrong_size;
 
 use std::process::ExitCode;
@@ -36,11 +37,16 @@ fn main() -> ExitCode {
     }
     let needs_cluster =
         |trial: Trial| trial.with_ignored_flag(true).with_kind("needs root and MPI");
-    let mut trials =
-        [by_hand::trials(), failures::trials(), limits::trials(), wrong_size::trials()]
-            .into_iter()
-            .flatten()
-            .collect::<Vec<_>>();
+    let mut trials = [
+        by_hand::trials(),
+        failures::trials(),
+        limits::trials(),
+        watching::trials(),
+        wrong_size::trials(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect::<Vec<_>>();
     trials.extend(clusters::trials().into_iter().map(needs_cluster));
 
     // Some tests hold a job to a deadline, which their neighbours' PEs must not make it miss.

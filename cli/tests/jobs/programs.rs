@@ -39,6 +39,7 @@ pub fn main(words: &[&str]) -> ExitCode {
         ["exhaust"] => anyshmem::run(exhaust),
         ["refused", bytes] => anyshmem::run(|pe| refused(pe, bytes.parse().unwrap())),
         ["heavy", name] => anyshmem::run(|pe| crate::heavy::run(pe, name)),
+        ["watched", name] => anyshmem::run(|pe| crate::watching::program(pe, name)),
         ["idle"] => anyshmem::run(idle),
         ["churn"] => anyshmem::run(churn),
         ["read-a-sleeper"] => anyshmem::run(read_a_sleeper),

@@ -35,6 +35,12 @@ pub unsafe trait Shmem: Send + Sync + 'static {
     /// Where the symmetric heap lives.
     fn device(&self) -> Device;
 
+    /// Whether a scheduler runs the job, as under the checker. Its times mean nothing and it explains its own
+    /// hangs, so `anyshmem status` and the typed layer's trace leave it out.
+    fn is_simulated(&self) -> bool {
+        false
+    }
+
     /// How `operation` is provided for the world team. Equal on all PEs, but for peer access.
     fn supports(&self, operation: Operation) -> Support;
 

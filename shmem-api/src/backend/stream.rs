@@ -218,10 +218,27 @@ pub unsafe trait Stream: Any + Send + Sync {
     /// Notes that the program is being given the [`raw`](Self::raw) handle.
     fn note_shared(&self) {}
 
+    /// Has the stream tell `progress` how far it is from now on, if it knows that at no cost, and says whether it
+    /// will. `anyshmem status` then shows the very call that it is in. Nothing has been queued yet.
+    fn report_to(&self, progress: Arc<dyn Progress>) -> bool {
+        drop(progress);
+        false
+    }
+
     /// The vendor's handle, if there is one.
     fn raw(&self) -> Option<*mut c_void> {
         None
     }
+}
+
+/// Where a stream says how far it is. It counts in units of its own, and leaves out what runs inside the call that
+/// submits it.
+pub trait Progress: Send + Sync {
+    /// So many have been queued in all. It is told before the call that queues them returns.
+    fn queued(&self, count: u64);
+
+    /// So many of them have run.
+    fn finished(&self, count: u64);
 }
 
 /// A point in a stream. Dropping it must not call a driver.

@@ -18,7 +18,8 @@ use super::engine::Engine;
 use super::event::{HostEvent, Pending};
 use super::{Lock, Transport};
 use crate::backend::{
-    AnyCollective, Argument, Event, Graph, Kernel, Message, Norm, Op, Place, Site, Transfer, Turn,
+    AnyCollective, Argument, Event, Graph, Kernel, Message, Norm, Op, Place, Progress, Site,
+    Transfer, Turn,
 };
 use crate::internal::{Normaliser, Prepared, wait_hook};
 use crate::{Error, Grid, Operation, Result, Stream};
@@ -100,6 +101,7 @@ pub(super) struct Queue<T> {
     /// How many items were queued. It too changes under the lock.
     pushed: AtomicU64,
     worker: OnceLock<Thread>,
+    progress: OnceLock<Arc<dyn Progress>>,
 }
 
 impl<T> Queue<T> {
@@ -127,7 +129,9 @@ impl<T: Transport> Queue<T> {
         state.fresh = true;
         self.is_clear.store(false, Relaxed);
         state.items.push(item);
-        self.pushed.store(self.pushed.load(Relaxed) + 1, Relaxed);
+        let pushed = self.pushed.load(Relaxed) + 1;
+        self.pushed.store(pushed, Relaxed);
+        self.progress.get().inspect(|progress| progress.queued(pushed));
         if !std::mem::replace(&mut state.is_watched, true) {
             drop(state);
             self.wake_worker();
@@ -281,6 +285,7 @@ impl<T: Transport> Queue<T> {
             state = self.state.lock();
             let State { finished, events, .. } = &mut *state;
             *finished += 1;
+            self.progress.get().inspect(|progress| progress.finished(*finished));
             events.pass(*finished);
         }
         state.running = false;
@@ -354,7 +359,8 @@ pub(super) struct HostStream<T>(Arc<Queue<T>>);
 impl<T> HostStream<T> {
     pub fn new(engine: Arc<Engine<T>>) -> Self {
         let (state, is_clear, worker) = (Lock::new(State::new()), true.into(), OnceLock::new());
-        Self(Arc::new(Queue { engine, state, is_clear, pushed: 0.into(), worker }))
+        let (pushed, progress) = Default::default();
+        Self(Arc::new(Queue { engine, state, is_clear, pushed, worker, progress }))
     }
 }
 
@@ -473,6 +479,10 @@ unsafe impl<T: Transport> Stream for HostStream<T> {
             return Ok(());
         }
         self.0.push(self.0.state.lock(), Item::WaitFor(event.clone(), site))
+    }
+
+    fn report_to(&self, progress: Arc<dyn Progress>) -> bool {
+        self.0.progress.set(progress).is_ok()
     }
 
     fn begin_capture(&self) -> Result<()> {

@@ -23,13 +23,20 @@ pub fn comparison(number: u64, value: u64) -> Cmp {
 }
 
 /// Undoes [`comparison`].
+#[inline]
 pub fn comparison_number(cmp: Cmp) -> (u64, u64) {
-    use Cmp::*;
-    let (Eq(value) | Ne(value) | Gt(value) | Ge(value) | Lt(value) | Le(value)) = cmp;
-    (COMPARISONS.iter().position(|make| make(value) == cmp).unwrap_or(0) as u64, value)
+    match cmp {
+        Cmp::Eq(value) => (0, value),
+        Cmp::Ne(value) => (1, value),
+        Cmp::Gt(value) => (2, value),
+        Cmp::Ge(value) => (3, value),
+        Cmp::Lt(value) => (4, value),
+        Cmp::Le(value) => (5, value),
+    }
 }
 
 /// A wait as words, to leave where the error for its timeout is made.
+#[inline]
 pub fn pack_wait(&Wait { offset, count, cmp, any }: &Wait) -> [u64; 4] {
     let (number, value) = comparison_number(cmp);
     [offset as u64, count as u64, value, number << 1 | u64::from(any)]

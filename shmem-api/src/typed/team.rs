@@ -15,6 +15,7 @@ use crate::settings::TIMEOUTS;
 use crate::typed::world::World;
 use crate::typed::world::lease::{Lease, Resource};
 use crate::typed::world::timeline::NO_STREAM;
+use crate::watch::{About, team_key};
 use crate::{Error, Operation, Result, Team};
 
 /// A rank within a team. World ranks are plain `usize`, so the two cannot be mixed up.
@@ -50,6 +51,8 @@ pub struct PeTeam {
     pub(crate) slot: usize,
     pub(crate) turns: Arc<Turns>,
     team: Arc<dyn Team>,
+    /// Names it in the journal.
+    key: u64,
     rank: usize,
     timeout: TeamTimeout,
 }
@@ -66,7 +69,9 @@ impl PeTeam {
             call: "making a team",
             message: format!("the backend gave PE {pe} the team of {:?}", team.members()),
         })?;
+        lease.world.journal.iter().for_each(|journal| journal.add_team(slot, team.members()));
         Ok(Self {
+            key: team_key(slot, team.members()),
             lease,
             slot,
             turns: Arc::new(Turns::new()),
@@ -146,6 +151,25 @@ impl PeTeam {
     /// The team's own timeout. Without one, `SHMEM_TIMEOUT` holds.
     pub fn timeout(&self) -> Option<Duration> {
         self.timeout.get()
+    }
+
+    /// Counts collectives that `world` begins, and describes the last, given its bytes and its destination.
+    #[inline(always)]
+    pub(crate) fn count_collectives(
+        &self,
+        world: &World,
+        on_stream: bool,
+        count: u64,
+        (bytes, buffer): (usize, Option<usize>),
+    ) -> About {
+        // Another world's team is about to be refused.
+        let number = match &world.journal {
+            Some(journal) if std::ptr::eq(world, &*self.lease.world) => {
+                journal.count_collectives(self.slot, on_stream, count)
+            }
+            _ => 0,
+        };
+        About::Collective { team: self.key, number, bytes, buffer }
     }
 
     pub(crate) fn backend(&self) -> &dyn Team {

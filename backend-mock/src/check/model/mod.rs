@@ -10,6 +10,7 @@ pub mod footprint;
 pub mod hosts;
 mod kernel_waits;
 pub mod launches;
+mod log;
 pub mod messages;
 mod network;
 pub mod order;
@@ -35,6 +36,7 @@ use self::footprint::{Footprint, PER_RECORD};
 use self::hosts::{Callers, Host};
 use self::kernel_waits::KernelSync;
 use self::launches::InKernel;
+use self::log::Log;
 use self::messages::Mail;
 use self::network::Network;
 use self::order::{Order, Point};
@@ -114,6 +116,7 @@ pub struct World {
     /// The teams, in no slot, that stand for the lists of PEs that have had a rendezvous.
     rendezvous: BTreeMap<Arc<[usize]>, usize>,
     pub mail: Mail,
+    pub log: Log,
     /// Every launch that has begun.
     pub launches: Vec<Arc<Vouched>>,
     /// The blocks of kernels that are running.
@@ -156,6 +159,7 @@ impl World {
             teams: Vec::new(),
             rendezvous: BTreeMap::new(),
             mail: Mail::default(),
+            log: Log::new(settings.trace.clone()),
             launches: Vec::new(),
             blocks: BTreeMap::new(),
             kernel_syncs: BTreeMap::new(),

@@ -229,6 +229,11 @@ impl World {
         let Packet { message, call, point, stream, outbox, channels, payload, clock, .. } =
             self.network.packets[id].take().expect("a packet lands once");
         self.network.vacant.push(id);
+        self.log.note_landing(
+            call,
+            message.target,
+            message.put.map_or(0, |put| put.bytes * put.rows),
+        );
         channels.into_iter().flatten().for_each(|channel| self.leave_channel(channel, call.pe));
 
         let block = outbox.and_then(|id| self.network.outboxes.get_mut(&id));

@@ -220,9 +220,11 @@ impl World {
 
     /// Runs the first operation, or arranges for it to be tried again or completed later.
     pub(super) fn step_stream(&mut self, id: usize) -> Checked {
+        let first = &self.streams[id].queue[0];
+        let (work, call) = (first.work.clone(), first.call);
+        self.log_begin(id, &work, call);
         let stream = &self.streams[id];
         let (actor, first) = (stream.actor, &stream.queue[0]);
-        let (work, call) = (first.work.clone(), first.call);
         self.order.join(actor, &first.issuer);
 
         let needs_quiet = matches!(work, Work::Op(Op::Quiet))
@@ -373,6 +375,7 @@ impl World {
         if matches!(call.operation, O::Fence | O::Event | O::Signal | O::PutSignal | O::Atomic) {
             self.leave_trail(id, call, done.epoch);
         }
+        self.log_end(id, call);
         if let Some(marker) = marker.filter(|marker| Arc::strong_count(marker) > 1) {
             self.pass(&marker, self.streams[id].actor, call.pe);
         }

@@ -13,6 +13,7 @@ use std::{env, fs};
 
 use shmem_api::backend::Site;
 use shmem_api::internal::Room;
+use shmem_api::watch::plain;
 use shmem_api::{Error, Operation};
 
 use super::Options;
@@ -106,6 +107,12 @@ impl Report {
         let mut report = Self::of_setup(error);
         report.text.extend(help.map(|help| format!("\n{:6}= help: {help}", "")));
         report
+    }
+
+    pub(super) fn note_trace(&mut self, written: Result<&Path, Error>) {
+        let outcome =
+            written.map_or_else(|error| error.to_string(), |path| plain(&path.to_string_lossy()));
+        self.text += &format!("\n{:6}= trace: {outcome}", "");
     }
 
     /// What kind of fault it is.

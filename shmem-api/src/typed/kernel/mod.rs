@@ -12,6 +12,7 @@ use crate::grid::check_threads;
 use crate::typed::pe::Pe;
 use crate::typed::stream::PeStream;
 use crate::typed::world::World;
+use crate::watch::About;
 use crate::{Error, Grid, Operation, Result, Shmem};
 pub use arg::KernelArg;
 
@@ -131,7 +132,7 @@ impl<B: Shmem> Pe<B> {
     /// # Safety
     /// As for [`Shmem::load`].
     unsafe fn load_code(&self, name: &str, code: &Code, site: Site) -> Result<Module> {
-        let _span = self.world.span(Operation::Kernel, site);
+        let _span = self.noted_span(Operation::Kernel, site, About::Nothing);
         self.check()?;
         self.world.check_not_capturing(Operation::Kernel)?;
         // SAFETY: the caller's promise is the same.
@@ -163,7 +164,7 @@ impl Module {
                 self.name
             ))
         })?;
-        Ok(Kernel { world: self.world.clone(), kernel, name: name.into() })
+        Ok(Kernel::new(&self.world, kernel, name))
     }
 }
 
@@ -179,9 +180,16 @@ pub struct Kernel {
     pub(crate) world: Arc<World>,
     pub(crate) kernel: Arc<dyn backend::Kernel>,
     pub(crate) name: Arc<str>,
+    /// That of its name in the journal.
+    key: u64,
 }
 
 impl Kernel {
+    pub(crate) fn new(world: &Arc<World>, kernel: Arc<dyn backend::Kernel>, name: &str) -> Self {
+        let key = world.journal.as_ref().map_or(0, |journal| journal.name(name));
+        Self { world: world.clone(), kernel, name: name.into(), key }
+    }
+
     /// The most blocks that a [cooperative](Grid::cooperative) launch can have, when each has
     /// `threads` threads and `shared_bytes` of dynamic shared memory. It is at least 1, and can
     /// differ between PEs.
@@ -299,13 +307,13 @@ impl PeStream {
         args: &[&dyn KernelArg],
     ) -> Result<()> {
         let site = Location::caller();
-        let _span = self.world.span(Operation::Kernel, site);
         self.world.check_owns(&kernel.world, "kernel")?;
         kernel.check_grid(&grid)?;
         let leases = || args.iter().filter_map(|arg| arg.passed().lease);
         leases().try_for_each(|lease| self.world.check_owns(&lease.world, "buffer or team"))?;
         let arguments: Vec<_> = args.iter().map(|arg| arg.passed().argument).collect();
         kernel.check_arguments(&arguments)?;
+        let _span = self.noted_span(Operation::Kernel, site, About::Kernel { name: kernel.key });
         // SAFETY: the caller vouches for the kernel, and noting the use keeps the arguments' memory.
         let launched = unsafe { self.stream.launch(&kernel.kernel, &grid, &arguments, site) };
         self.note_uses(leases());

@@ -14,6 +14,7 @@ use crate::typed::heap::{Grant, HeapUsage, Request, byte_len};
 use crate::typed::memory::operand::Region;
 use crate::typed::memory::{Buffer, Signal, Signals, Symmetric, Tensor, TensorView, View};
 use crate::typed::world::lease::{Lease, Resource};
+use crate::watch::About;
 use crate::{DType, Device, Error, Operation, Result, Shmem};
 
 /// Symmetric memory. Allocating and freeing are host collectives of the world.
@@ -147,12 +148,16 @@ impl<B: Shmem> Pe<B> {
         values: Option<&[T]>,
     ) -> Result<Buffer<T>> {
         let site = Location::caller();
-        let _span = self.world.span(Operation::Alloc, site);
+        let _span = self.collective_span(Operation::Alloc, site, self.world(), 0);
         self.check()?;
         let round = self.round(Operation::Alloc, site);
+        let width = request.as_ref().map_or(1, |request| request.width);
         let Grant { block, count, is_to_be_filled } =
             self.allocator.borrow_mut().alloc(round, request, values.is_some())?;
         let offset = block.start;
+        if let Some(journal) = self.world.journal.as_ref().filter(|_| !block.is_empty()) {
+            journal.add_buffer(offset, count * width, width, site);
+        }
         let resource = if block.is_empty() { Resource::Nothing } else { Resource::Block(block) };
         let buffer = Buffer::new(Lease::new(&self.world, resource), offset, count);
         if let Some(values) = values {
@@ -189,7 +194,7 @@ impl<B: Shmem> Pe<B> {
     #[track_caller]
     pub fn free(&self, allocation: impl Symmetric) -> Result<()> {
         let site = Location::caller();
-        let _span = self.world.span(Operation::Free, site);
+        let _span = self.collective_span(Operation::Free, site, self.world(), 0);
         self.check()?;
         let lease = allocation.operand().lease.clone();
         drop(allocation);
@@ -217,7 +222,7 @@ impl<B: Shmem> Pe<B> {
     /// [`Error::Overflow`], [`Error::Capturing`], or [`Error::Invalid`] if there is no room.
     #[track_caller]
     pub fn alloc_local<T: Pod>(&self, len: usize) -> Result<View<T>> {
-        let _span = self.world.span(Operation::Alloc, Location::caller());
+        let _span = self.noted_span(Operation::Alloc, Location::caller(), About::Nothing);
         self.check()?;
         self.world.check_not_capturing(Operation::Alloc)?;
         self.world.collect_private(Location::caller())?;
@@ -274,7 +279,7 @@ impl<B: Shmem> Pe<B> {
         len: usize,
         owner: impl Send + Sync + 'static,
     ) -> Result<View<T>> {
-        let _span = self.world.span(Operation::Alloc, Location::caller());
+        let _span = self.noted_span(Operation::Alloc, Location::caller(), About::Nothing);
         self.world.check_not_capturing(Operation::Alloc)?;
         let host = self.admit_foreign(ptr, len)?;
         if host.is_empty() || self.device() == Device::Cpu {

@@ -16,6 +16,7 @@ use crate::typed::stream::atomics::atomic_on;
 use crate::typed::stream::collectives::check_reduction;
 use crate::typed::team::{PeTeam, TeamRank};
 use crate::typed::world::lease::{Lease, Resource};
+use crate::watch::About;
 use crate::{
     AtomicElement, AtomicOp, Cmp, DType, Element, Error, Operation, ReduceOp, Result, Shmem,
     SignalOp, Team,
@@ -152,7 +153,8 @@ impl<B: Shmem> Pe<B> {
         values: &[T],
         site: Site,
     ) -> Result<()> {
-        let _span = self.world.span(operation, site);
+        let about = || (About::transfer(dst.place, size_of_val(values)), None);
+        let _span = self.world.span(operation, site, about);
         self.check()?;
         self.world.check_owns(&dst.lease.world, "buffer")?;
         check_len(operation, "host slice", values.len(), dst.len)?;
@@ -172,7 +174,8 @@ impl<B: Shmem> Pe<B> {
         src: Region,
         site: Site,
     ) -> Result<()> {
-        let _span = self.world.span(operation, site);
+        let about = || (About::transfer(src.place, size_of_val(values)), None);
+        let _span = self.world.span(operation, site, about);
         self.check()?;
         self.world.check_owns(&src.lease.world, "buffer")?;
         check_len(operation, "host slice", values.len(), src.len)?;
@@ -215,7 +218,8 @@ impl<B: Shmem> Pe<B> {
         pe: usize,
     ) -> Result<T> {
         let site = Location::caller();
-        let _span = self.world.span(Operation::Atomic, site);
+        let about = || (About::Data { bytes: size_of::<T>(), pe: Some(pe) }, None);
+        let _span = self.world.span(Operation::Atomic, site, about);
         self.check()?;
         let atomic = atomic_on(&self.world, target, index, op, pe)?;
         // SAFETY: the element lies in the borrowed buffer, whose elements are aligned.
@@ -233,11 +237,17 @@ impl<B: Shmem> Pe<B> {
     #[track_caller]
     pub fn send_signal(&self, signal: &Signal, op: SignalOp, pe: usize) -> Result<()> {
         let site = Location::caller();
-        let _span = self.world.span(Operation::Signal, site);
         self.check()?;
         let update = signal.update(&self.world, op, pe)?;
+        let about = About::Signal { update, bytes: 0 };
+        let _span = self.world.span(Operation::Signal, site, move || (about, None));
         // SAFETY: the borrowed signal is an allocated, aligned word.
-        self.world.escalate(unsafe { self.backend.signal(&update, site) })
+        self.world.escalate(unsafe { self.backend.signal(&update, site) })?;
+        // Only now, while the signal travels.
+        if let Some(lane) = &self.lane {
+            lane.enter(Operation::Signal, site, about);
+        }
+        Ok(())
     }
 }
 
@@ -351,9 +361,9 @@ impl<B: Shmem> Pe<B> {
         deadline: Duration,
         site: Site,
     ) -> Result<Option<(usize, u64)>> {
-        let _span = self.world.span(Operation::Wait, site);
         self.check()?;
         let Some(wait) = wait else { return Ok(Some((0, 0))) };
+        let _span = self.noted_span(Operation::Wait, site, About::Wait(wait));
         // SAFETY: the caller borrows the signals, and there is at least one.
         self.world.escalate(unsafe { self.backend.wait(&wait, deadline, site) })
     }
@@ -386,7 +396,7 @@ impl<B: Shmem> Pe<B> {
     #[track_caller]
     pub fn barrier(&self, team: &PeTeam) -> Result<()> {
         let site = Location::caller();
-        let _span = self.world.span(Operation::Barrier, site);
+        let _span = self.collective_span(Operation::Barrier, site, team, 0);
         self.check()?;
         let team = team.in_world(&self.world)?;
         self.handshake(team, &Signature::new(Operation::Barrier), site)
@@ -416,7 +426,8 @@ impl<B: Shmem> Pe<B> {
     #[track_caller]
     pub fn all_gather<T: Pod>(&self, team: &PeTeam, values: &[T]) -> Result<Vec<T>> {
         let site = Location::caller();
-        let _span = self.world.span(Operation::AllGather, site);
+        let bytes = size_of_val(values).saturating_mul(team.size());
+        let _span = self.collective_span(Operation::AllGather, site, team, bytes);
         self.check()?;
         let team = team.in_world(&self.world)?;
         let call = signature_of(Operation::AllGather, values);
@@ -450,7 +461,7 @@ impl<B: Shmem> Pe<B> {
     #[track_caller]
     pub fn broadcast<T: Pod>(&self, team: &PeTeam, values: &mut [T], root: TeamRank) -> Result<()> {
         let site = Location::caller();
-        let _span = self.world.span(Operation::Broadcast, site);
+        let _span = self.collective_span(Operation::Broadcast, site, team, size_of_val(values));
         self.check()?;
         let (members, call) =
             (team.in_world(&self.world)?, signature_of(Operation::Broadcast, values));
@@ -496,7 +507,7 @@ impl<B: Shmem> Pe<B> {
         op: ReduceOp,
     ) -> Result<()> {
         let site = Location::caller();
-        let _span = self.world.span(Operation::AllReduce, site);
+        let _span = self.collective_span(Operation::AllReduce, site, team, size_of_val(values));
         self.check()?;
         let team = team.in_world(&self.world)?;
         let call = signature_of(Operation::AllReduce, values).reduction(op);

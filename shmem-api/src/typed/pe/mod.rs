@@ -7,6 +7,7 @@ pub(crate) mod run;
 mod slots;
 mod split;
 mod team_of;
+mod watching;
 
 use std::cell::RefCell;
 use std::ffi::c_void;
@@ -22,6 +23,7 @@ use crate::typed::stream::PeStream;
 use crate::typed::team::PeTeam;
 use crate::typed::world::liveness::{Liveness, own_process};
 use crate::typed::world::{Round, World};
+use crate::watch::Lane;
 use crate::{Device, Error, Operation, Result, Settings, Shmem, Stream, Support};
 use slots::Slots;
 
@@ -57,6 +59,7 @@ pub struct Pe<B: Shmem> {
     everyone: PeTeam,
     node: PeTeam,
     shared: PeTeam,
+    lane: Option<Lane>,
 }
 
 impl<B: Shmem> Pe<B> {
@@ -70,10 +73,11 @@ impl<B: Shmem> Pe<B> {
         let site = Location::caller();
         settings.validate()?;
         let backend = Arc::new(backend);
-        let world = World::new(backend.clone());
+        let world = World::new(backend.clone(), settings);
         let team = |scope| PeTeam::builtin(&world, scope);
         let (everyone, node, shared) =
             (team(Scope::World)?, team(Scope::Node)?, team(Scope::Shared)?);
+        let trace = watching::prepare_trace(&world, &node, settings)?;
 
         let round =
             Round { world: &world, team: everyone.backend(), operation: Operation::Start, site };
@@ -87,10 +91,10 @@ impl<B: Shmem> Pe<B> {
             return Err(round.disagreement(calls));
         }
         let (base, [host, process]) = (backend.heap().base(world.rank).unwrap_or(0), own_process());
-        let all = round.gather(&[[base as u64, host, process]])?;
+        let all = round.gather(&[[base as u64, host, process, watching::now()]])?;
         let bases = all.iter().fold(MAX_ALIGN, |bits, [base, ..]| bits | *base as usize);
         let max_align = 1 << bases.trailing_zeros();
-        let processes: Vec<_> = all.iter().map(|&[_, host, process]| [host, process]).collect();
+        let processes: Vec<_> = all.iter().map(|&[_, host, process, _]| [host, process]).collect();
         if let Some(liveness) = Liveness::start(&round, &processes)? {
             world.liveness.get_or_init(|| liveness);
         }
@@ -101,7 +105,9 @@ impl<B: Shmem> Pe<B> {
             limit => limit,
         };
 
+        watching::begin(&world, settings, &processes, all[0][3], trace);
         Ok(Self {
+            lane: world.lane(None),
             backend,
             world,
             allocator: RefCell::new(Allocator::new(capacity, max_align)),
@@ -142,6 +148,8 @@ impl<B: Shmem> Pe<B> {
     fn wind_down(&self, is_stuck: bool, site: Site) -> Result<()> {
         self.check()?;
         let is_exported = !is_stuck && self.await_idle(site)?;
+        // PE 0 finds every part of the trace written, once it has passed this round.
+        self.world.tracer().inspect(|tracer| tracer.settle()).inspect(|tracer| tracer.close());
         let all =
             self.round(Operation::Finish, site).gather(&[[is_exported, is_stuck].map(u8::from)])?;
         if all.iter().any(|&[_, is_stuck]| is_stuck != 0) {
@@ -218,7 +226,7 @@ impl<B: Shmem> Pe<B> {
     #[track_caller]
     pub fn stream(&self) -> Result<PeStream> {
         self.check()?;
-        self.wrap_stream(self.backend.stream(), Location::caller())
+        self.wrap_stream(self.backend.stream(), None, Location::caller())
     }
 
     /// Queues work on a `cudaStream_t` or `hipStream_t` that the caller keeps owning. Not collective.
@@ -234,19 +242,28 @@ impl<B: Shmem> Pe<B> {
     pub unsafe fn adopt_stream(&self, raw: *mut c_void) -> Result<PeStream> {
         self.check()?;
         // SAFETY: the caller vouches for the stream, and a synchronized one is never touched again.
-        self.wrap_stream(unsafe { self.backend.adopt_stream(raw) }, Location::caller())
+        self.wrap_stream(
+            unsafe { self.backend.adopt_stream(raw) },
+            Some(raw.addr()),
+            Location::caller(),
+        )
     }
 
-    fn wrap_stream(&self, stream: Result<Arc<dyn Stream>>, site: Site) -> Result<PeStream> {
+    fn wrap_stream(
+        &self,
+        stream: Result<Arc<dyn Stream>>,
+        adopted: Option<usize>,
+        site: Site,
+    ) -> Result<PeStream> {
         let stream = self.world.escalate(stream)?;
         self.world.timelines.lock().retain(|timeline| timeline.try_close(site) != Ok(true));
-        Ok(PeStream::new(&self.world, stream))
+        Ok(PeStream::new(&self.world, stream, adopted))
     }
 
     /// A finish consumes the `Pe`, so only a failure can stand in the way of its calls.
     #[inline]
     pub(crate) fn check(&self) -> Result<()> {
-        self.backend.status()
+        self.backend.status().map_err(|error| self.world.explain(error))
     }
 
     pub(crate) fn round(&self, operation: Operation, site: Site) -> Round<'_> {
@@ -270,6 +287,7 @@ pub unsafe fn second_handle<B: Shmem>(pe: &Pe<B>) -> Pe<B> {
         everyone: pe.everyone.clone(),
         node: pe.node.clone(),
         shared: pe.shared.clone(),
+        lane: None,
     }
 }
 
@@ -281,13 +299,20 @@ pub unsafe fn second_handle<B: Shmem>(pe: &Pe<B>) -> Pe<B> {
 #[track_caller]
 pub fn finish_or_abandon(pe: Pe<impl Shmem>, is_stuck: bool) -> Result<()> {
     let site = Location::caller();
-    let _span = pe.world.span(Operation::Finish, site);
-    pe.wind_down(is_stuck, site).inspect_err(|error| pe.backend.fail(error))
+    let _span = pe.collective_span(Operation::Finish, site, pe.world(), 0);
+    pe.wind_down(is_stuck, site)
+        .map_err(|error| pe.world.explain(error))
+        .inspect_err(|error| pe.backend.fail(error))?;
+    if let Some(tracer) = pe.world.tracer().filter(|_| pe.rank() == 0) {
+        watching::finish_trace(tracer.path());
+    }
+    Ok(())
 }
 
 impl<B: Shmem> Drop for Pe<B> {
     fn drop(&mut self) {
         let has_finished = self.world.finished.swap(true, Relaxed);
+        self.world.watch.get().inspect(|watch| watch.end());
         if let Some(liveness) = self.world.liveness.get() {
             liveness.leave((!has_finished).then(|| match self.check() {
                 Err(Error::PeerFailed { pe, .. }) => pe,

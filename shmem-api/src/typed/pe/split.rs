@@ -47,7 +47,7 @@ impl<B: Shmem> Pe<B> {
     #[track_caller]
     pub fn split(&self, parent: &PeTeam, colour: Option<i64>, key: i64) -> Result<Option<PeTeam>> {
         let site = Location::caller();
-        let _span = self.world.span(Operation::Split, site);
+        let _span = self.collective_span(Operation::Split, site, parent, 0);
         let round = self.agree_on_split(parent, [BY_COLOUR, 0, 0, 0], None, site)?;
         let mine = [colour.is_some().into(), colour.unwrap_or(0), key];
         let all = round.gather(&[mine])?;
@@ -91,7 +91,7 @@ impl<B: Shmem> Pe<B> {
         size: usize,
     ) -> Result<Option<PeTeam>> {
         let (site, start) = (Location::caller(), start.0);
-        let _span = self.world.span(Operation::Split, site);
+        let _span = self.collective_span(Operation::Split, site, parent, 0);
         let last =
             size.checked_sub(1).and_then(|steps| steps.checked_mul(stride)?.checked_add(start));
         let refusal = (stride == 0 || last.is_none_or(|last| last >= parent.size())).then(|| {
@@ -130,7 +130,7 @@ impl<B: Shmem> Pe<B> {
     #[track_caller]
     pub fn split_2d(&self, parent: &PeTeam, row_len: usize) -> Result<(PeTeam, PeTeam)> {
         let site = Location::caller();
-        let _span = self.world.span(Operation::Split, site);
+        let _span = self.collective_span(Operation::Split, site, parent, 0);
         let refusal =
             (row_len == 0).then(|| "a row of 0 members is empty; use at least 1".to_owned());
         let round = self.agree_on_split(parent, [TWO_D, 0, row_len, 0], refusal, site)?;
@@ -248,7 +248,7 @@ impl<B: Shmem> Pe<B> {
     #[track_caller]
     pub fn destroy(&self, team: PeTeam) -> Result<()> {
         let site = Location::caller();
-        let _span = self.world.span(Operation::Destroy, site);
+        let _span = self.collective_span(Operation::Destroy, site, &team, 0);
         self.check()?;
         team.in_world(&self.world)?;
         let (slot, lease, timeout) = (team.slot, team.lease.clone(), team.timeout());

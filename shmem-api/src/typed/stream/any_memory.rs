@@ -50,7 +50,9 @@ impl PeStream {
         let site = Location::caller();
         if team.backend().takes_any_memory() {
             // SAFETY: the caller's promise is the same.
-            match unsafe { self.take_turn(team, leases, site, |turn| turn.submit_any(call)) } {
+            match unsafe {
+                self.take_turn_for(team, call, leases, site, |turn| turn.submit_any(call))
+            } {
                 // A backend may lend another's teams to streams of its own.
                 Err(Error::Unsupported { .. }) => {}
                 queued => return queued,
@@ -58,7 +60,7 @@ impl PeStream {
         }
         let staged = self.or_refuse(team, call.operation(), Staged::new(team, call))?;
         // SAFETY: each piece lies within its part of a side, and within the team's scratch.
-        unsafe { self.take_turn(team, leases, site, |turn| staged.queue(turn)) }
+        unsafe { self.take_turn_for(team, call, leases, site, |turn| staged.queue(turn)) }
     }
 }
 

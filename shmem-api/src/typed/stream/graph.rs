@@ -10,6 +10,7 @@ use crate::backend::Route;
 use crate::typed::team::PeTeam;
 use crate::typed::world::World;
 use crate::typed::world::lease::Lease;
+use crate::watch::About;
 use crate::{Operation, Result, backend};
 
 /// Operations from [`PeStream::capture`]: a CUDA or HIP graph on a GPU. It keeps their buffers and
@@ -38,7 +39,8 @@ pub struct Graph {
 #[derive(Default)]
 pub(crate) struct Captured {
     pub leases: Vec<Arc<Lease>>,
-    teams: Vec<PeTeam>,
+    /// Each with the number of its collectives.
+    teams: Vec<(PeTeam, u64)>,
     /// Those of its messages, with their teams' slots.
     routes: BTreeMap<(usize, Route), PeTeam>,
 }
@@ -81,7 +83,8 @@ impl PeStream {
     /// The closure's error, after which the stream is usable and nothing was recorded.
     #[track_caller]
     pub fn capture(&self, queue: impl FnOnce(&Self) -> Result<()>) -> Result<Graph> {
-        let _span = self.world.span(Operation::Graph, Location::caller());
+        let _span =
+            self.world.span(Operation::Graph, Location::caller(), || (About::Nothing, None));
         self.world.check()?;
         self.check_not_capturing(Operation::Graph)?;
         self.timeline.set_capturing(true);
@@ -104,15 +107,19 @@ impl PeStream {
     #[track_caller]
     pub fn replay(&self, graph: &Graph) -> Result<()> {
         let site = Location::caller();
-        let _span = self.world.span(Operation::Graph, site);
         self.world.check()?;
         self.world.check_owns(&graph.world, "graph")?;
         self.check_not_capturing(Operation::Graph)?;
         let Captured { leases, teams, routes } = &graph.captured;
+        let count = |(team, count): &(PeTeam, u64)| {
+            team.count_collectives(&self.world, true, *count, (0, None))
+        };
+        let about = teams.iter().map(count).fold(About::Nothing, |_, last| last);
+        let _span = self.noted_span(Operation::Graph, site, about);
         let each_route = || routes.iter().map(|(&(_, route), team)| (team, route));
         self.world.escalate(self.follow_routes(each_route(), site))?;
         let turns: Vec<_> =
-            teams.iter().map(|team| self.begin_turn(team, site)).collect::<Result<_>>()?;
+            teams.iter().map(|(team, _)| self.begin_turn(team, site)).collect::<Result<_>>()?;
         // SAFETY: the graph holds the leases of its operations, and their use is noted below.
         let replayed = unsafe { self.stream.replay(&graph.graph, site) };
         self.note_uses(leases.iter());
@@ -139,8 +146,9 @@ impl PeStream {
     #[inline]
     pub(crate) fn note_captured(&self, team: &PeTeam) -> bool {
         let Some(Captured { teams, .. }) = &mut *self.captured.borrow_mut() else { return false };
-        if teams.iter().all(|known| known.slot != team.slot) {
-            teams.push(team.clone());
+        match teams.iter_mut().find(|(known, _)| known.slot == team.slot) {
+            Some((_, count)) => *count += 1,
+            None => teams.push((team.clone(), 1)),
         }
         true
     }

@@ -10,6 +10,7 @@ use super::PeStream;
 use crate::backend::{self, Envelope, Event, Op, Route, Site};
 use crate::typed::memory::operand::Region;
 use crate::typed::team::{PeTeam, TeamRank};
+use crate::watch::About;
 use crate::{Addressable, DType, Error, Operation, Result};
 
 /// A send or a receive, for [`PeStream::send_recv`].
@@ -133,7 +134,6 @@ impl PeStream {
             _ => Operation::SendRecv,
         };
         let (site, me, size) = (Location::caller(), team.rank().0, team.size());
-        let _span = self.world.span(operation, site);
         self.world.check()?;
         team.in_world(&self.world)?;
         let described = messages.iter().map(|message| self.describe_message(team, message));
@@ -146,6 +146,11 @@ impl PeStream {
         });
         let (own, batch) = batch.split_at(batch.partition_point(|it| it.route.peer == me));
         let copies = pair_up(operation, own)?;
+        let peer = batch.first().map(|first| first.route.peer);
+        let peer = peer.filter(|&peer| batch.iter().all(|it| it.route.peer == peer));
+        let (bytes, pe) =
+            (messages.iter().map(Message::bytes).sum(), peer.map(|rank| team.members()[rank]));
+        let _span = self.noted_span(operation, site, About::Data { bytes, pe });
 
         // SAFETY: the messages have been checked, and their leases' use is noted below.
         let queued = unsafe {

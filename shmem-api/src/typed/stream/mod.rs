@@ -21,10 +21,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use crate::backend::{self, Op, Site};
+use crate::backend::{self, Op, Progress, Site};
 use crate::typed::world::World;
 use crate::typed::world::lease::Lease;
+use crate::typed::world::span::{NotedSpan, OnStream};
 use crate::typed::world::timeline::Timeline;
+use crate::watch::{About, Lane};
 use crate::{Error, Operation, Result, Stream};
 use graph::Captured;
 
@@ -53,21 +55,54 @@ pub struct PeStream {
     pub(crate) timeline: Arc<Timeline>,
     pub(crate) number: u64,
     pub(crate) captured: RefCell<Option<Captured>>,
+    /// What a status and a trace call it.
+    track: u64,
+    lane: Option<Arc<Lane>>,
 }
 
 impl PeStream {
-    pub(crate) fn new(world: &Arc<World>, stream: Arc<dyn Stream>) -> Self {
-        let timeline = Timeline::new(stream.clone());
+    pub(crate) fn new(world: &Arc<World>, stream: Arc<dyn Stream>, adopted: Option<usize>) -> Self {
+        let (timeline, track) =
+            (Timeline::new(stream.clone()), world.timelines.lock().number(adopted));
+        let lane = world.lane(Some(track)).map(Arc::new);
+        if let Some(lane) = &lane
+            && stream.report_to(lane.clone())
+        {
+            lane.finished(0);
+        }
         world.timelines.lock().push(timeline.clone());
         let (number, captured) = (timeline.id(), RefCell::new(None));
-        Self { world: world.clone(), stream, timeline, number, captured }
+        Self { world: world.clone(), stream, timeline, number, captured, track, lane }
+    }
+
+    /// A span around a call that is queued, and that can wait or end a wait.
+    #[inline(always)]
+    pub(crate) fn noted_span(
+        &self,
+        operation: Operation,
+        site: Site,
+        about: About,
+    ) -> NotedSpan<'_> {
+        self.world.noted_span(self.lane.as_deref(), operation, site, about, || self.on_stream())
+    }
+
+    #[inline(always)]
+    fn on_stream(&self) -> OnStream<'_> {
+        Some((&*self.stream, self.track))
     }
 
     /// # Safety
     /// `op` is valid, and names only memory and teams of this world that `leases` hold.
     #[inline(always)]
     pub(crate) unsafe fn submit(&self, op: &Op, leases: &[&Arc<Lease>], site: Site) -> Result<()> {
-        let _span = self.world.span(op.operation(), site);
+        let _span = match About::of(op) {
+            about @ (About::Signal { .. } | About::Wait(_)) => {
+                self.noted_span(op.operation(), site, about)
+            }
+            about => {
+                (self.world.span(op.operation(), site, move || (about, self.on_stream())), None)
+            }
+        };
         self.world.check()?;
         // SAFETY: noting the use keeps the leases' resources until the operation has landed.
         let submitted = unsafe { self.stream.submit(op, site) };
@@ -104,7 +139,22 @@ impl PeStream {
     #[track_caller]
     pub fn synchronize(&self) -> Result<()> {
         let site = Location::caller();
-        let _span = self.world.span(Operation::Synchronize, site);
+        match &self.lane {
+            Some(lane) if !lane.is_idle() => self.drain_noted(lane, site),
+            _ => self.drain(site),
+        }
+    }
+
+    /// Only a call that may wait pays for the journal.
+    #[inline(never)]
+    fn drain_noted(&self, lane: &Lane, site: Site) -> Result<()> {
+        let _inside = lane.enter(Operation::Synchronize, site, About::Nothing);
+        self.drain(site)
+    }
+
+    #[inline(always)]
+    fn drain(&self, site: Site) -> Result<()> {
+        let _span = self.world.span(Operation::Synchronize, site, || (About::Nothing, None));
         // A peer's failure is left to the backend, which may have a more precise error of its own.
         self.world.check_unfinished()?;
         self.check_not_capturing(Operation::Synchronize)?;
@@ -125,7 +175,7 @@ impl PeStream {
     #[track_caller]
     pub fn record(&self) -> Result<Event> {
         let site = Location::caller();
-        let _span = self.world.span(Operation::Event, site);
+        let _span = self.world.span(Operation::Event, site, || (About::Nothing, None));
         self.world.check()?;
         self.check_not_capturing(Operation::Event)?;
         let event = self.world.escalate(self.stream.record(site))?;
@@ -141,7 +191,7 @@ impl PeStream {
     #[track_caller]
     pub fn wait_event(&self, event: &Event) -> Result<()> {
         let site = Location::caller();
-        let _span = self.world.span(Operation::Event, site);
+        let _span = self.noted_span(Operation::Event, site, About::Nothing);
         self.world.check()?;
         self.world.check_owns(&event.world, "event")?;
         self.check_not_capturing(Operation::Event)?;
@@ -207,7 +257,14 @@ impl Event {
     #[track_caller]
     pub fn synchronize(&self) -> Result<()> {
         let site = Location::caller();
-        let _span = self.world.span(Operation::Synchronize, site);
+        let lane = self.world.lane(None);
+        let _span = self.world.noted_span(
+            lane.as_ref(),
+            Operation::Synchronize,
+            site,
+            About::Nothing,
+            || None,
+        );
         self.world.check_unfinished()?;
         self.world.escalate(self.event.synchronize(site))
     }

@@ -253,9 +253,9 @@ impl PeStream {
         // SAFETY: the description was checked against both sides and the team.
         unsafe {
             match call.parts {
-                Some(_) => {
-                    self.take_turn(team, &leases, Location::caller(), |turn| turn.submit_any(&call))
-                }
+                Some(_) => self.take_turn_for(team, &call, &leases, Location::caller(), |turn| {
+                    turn.submit_any(&call)
+                }),
                 None if src.len == 0 => self.handshake(team, Kind::Sync, call.call.signature),
                 None => self.submit_on_any(team, &call, &leases),
             }

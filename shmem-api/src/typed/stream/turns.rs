@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::PeStream;
-use crate::backend::{AnyCollective, Event, Norm, Op, Place, Site, Turn};
+use crate::backend::{AnyCollective, Collective, Event, Norm, Op, Place, Site, Turn};
 use crate::typed::team::{PeTeam, Turns};
 use crate::typed::world::lease::Lease;
 use crate::typed::world::timeline::NO_STREAM;
+use crate::watch::About;
 use crate::{Error, Operation, Result, Stream};
 
 const BEING_QUEUED: u64 = u64::MAX;
@@ -72,7 +73,8 @@ impl PeStream {
         self.world.raise(Error::Mismatch { calls })
     }
 
-    /// Queues one collective call, whose operations `queue` submits.
+    /// Queues one collective call, whose operations `queue` submits. `sides` are its bytes, and its destination's
+    /// offset if it has one.
     ///
     /// # Safety
     /// As for [`submit`](Self::submit), of each operation. The team is among the leases.
@@ -81,12 +83,15 @@ impl PeStream {
         &self,
         team: &PeTeam,
         leases: &[&Arc<Lease>],
+        (operation, sides): (Operation, (usize, Option<usize>)),
         site: Site,
         queue: impl FnOnce(&mut InTurn) -> Result<()>,
     ) -> Result<()> {
         self.world.check()?;
         // A graph takes its turn when it is replayed.
         let is_captured = self.note_captured(team) || self.stream.is_captured_by_owner();
+        let about = team.count_collectives(&self.world, true, (!is_captured).into(), sides);
+        let _span = self.noted_span(operation, site, about);
         let queueing = if is_captured { None } else { Some(self.begin_turn(team, site)?) };
         let next = Turn { team: team.slot, opens: true, closes: false, is_captured };
         let queued = queue(&mut InTurn { stream: self, queueing: &queueing, next, site });
@@ -109,12 +114,37 @@ impl PeStream {
     pub(crate) unsafe fn submit_collective(
         &self,
         team: &PeTeam,
-        op: &Op,
+        call: Collective,
         leases: &[&Arc<Lease>],
         site: Site,
     ) -> Result<()> {
+        // A sync can stand in for another collective.
+        let operation = call.signature.operation().unwrap_or(call.kind.operation());
+        let (sides, op) =
+            ((About::bytes_of(&call, || team.size()), Some(call.dst)), Op::Collective(call));
         // SAFETY: the caller's promise is the same.
-        unsafe { self.take_turn(team, leases, site, |turn| turn.submit(op, true)) }
+        unsafe {
+            self.take_turn(team, leases, (operation, sides), site, |turn| turn.submit(&op, true))
+        }
+    }
+
+    /// The same on any memory. `queue` submits it whole, or stages it.
+    ///
+    /// # Safety
+    /// As for [`take_turn`](Self::take_turn).
+    #[inline(always)]
+    pub(crate) unsafe fn take_turn_for(
+        &self,
+        team: &PeTeam,
+        any: &AnyCollective,
+        leases: &[&Arc<Lease>],
+        site: Site,
+        queue: impl FnOnce(&mut InTurn) -> Result<()>,
+    ) -> Result<()> {
+        let buffer = if let Place::Heap { offset, .. } = any.dst { Some(offset) } else { None };
+        let sides = (About::bytes_of(&any.call, || team.size()), buffer);
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.take_turn(team, leases, (any.operation(), sides), site, queue) }
     }
 }
 
@@ -130,17 +160,13 @@ impl InTurn<'_> {
     #[inline(always)]
     pub fn submit(&mut self, op: &Op, is_last: bool) -> Result<()> {
         // SAFETY: whoever took the turn vouches for its operations, and their use is noted after it.
-        self.step(op.operation(), is_last, |stream, turn, site| unsafe {
-            stream.submit_in_turn(op, turn, site)
-        })
+        self.step(is_last, |stream, turn, site| unsafe { stream.submit_in_turn(op, turn, site) })
     }
 
     #[inline(always)]
     pub fn submit_any(&mut self, call: &AnyCollective) -> Result<()> {
         // SAFETY: as in `submit`.
-        self.step(call.operation(), true, |stream, turn, site| unsafe {
-            stream.submit_any(call, turn, site)
-        })
+        self.step(true, |stream, turn, site| unsafe { stream.submit_any(call, turn, site) })
     }
 
     pub fn submit_norm(
@@ -151,7 +177,7 @@ impl InTurn<'_> {
         is_last: bool,
     ) -> Result<()> {
         // SAFETY: as in `submit`.
-        self.step(Operation::AllReduceRmsNorm, is_last, |stream, turn, site| unsafe {
+        self.step(is_last, |stream, turn, site| unsafe {
             stream.submit_norm(norm, dst, sums, turn, site)
         })
     }
@@ -159,11 +185,9 @@ impl InTurn<'_> {
     #[inline(always)]
     fn step(
         &mut self,
-        operation: Operation,
         is_last: bool,
         submit: impl FnOnce(&dyn Stream, Turn, Site) -> Result<Option<Arc<dyn Event>>>,
     ) -> Result<()> {
-        let _span = self.stream.world.span(operation, self.site);
         let turn = Turn { closes: is_last, ..self.next };
         self.next.opens = false;
         let end = submit(&*self.stream.stream, turn, self.site)?;

@@ -5,18 +5,18 @@ pub(crate) mod export;
 pub(crate) mod lease;
 pub(crate) mod liveness;
 mod round;
+pub(crate) mod span;
 pub(crate) mod timeline;
 pub(crate) mod timelines;
 
-use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use tracing::span::EnteredSpan;
+use tracing::level_filters::LevelFilter;
 
-use crate::backend::Site;
-use crate::{Error, Operation, Result, Shmem};
+use crate::watch::{Journal, Ranges, Watch};
+use crate::{Error, Operation, Result, Settings, Shmem};
 use dropped::DropList;
 use export::Exports;
 use liveness::{Liveness, cause_of};
@@ -39,11 +39,24 @@ pub(crate) struct World {
     pub has_dropped_private: AtomicBool,
     pub exports: Mutex<Exports>,
     pub liveness: OnceLock<Liveness>,
+    pub journal: Option<Arc<Journal>>,
+    pub watch: OnceLock<Arc<Watch>>,
+    ranges: Option<&'static Ranges>,
+    /// The level of `tracing` from which a call is described. It is the lowest if a trace or a profiler wants that
+    /// anyway, so that one branch serves all three.
+    watched_from: LevelFilter,
 }
 
 impl World {
-    pub fn new(backend: Arc<dyn Shmem>) -> Arc<Self> {
+    pub fn new(backend: Arc<dyn Shmem>, settings: &Settings) -> Arc<Self> {
+        let journal = if backend.is_simulated() { None } else { Journal::new() };
+        let ranges = journal.as_ref().and_then(|_| Ranges::find());
+        let is_watched = ranges.is_some() || journal.is_some() && settings.trace.is_some();
         Arc::new(Self {
+            journal,
+            ranges,
+            watch: OnceLock::new(),
+            watched_from: if is_watched { LevelFilter::OFF } else { LevelFilter::TRACE },
             rank: backend.rank(),
             n_pes: backend.n_pes(),
             backend,
@@ -66,7 +79,13 @@ impl World {
     #[inline]
     pub fn check(&self) -> Result<()> {
         self.check_unfinished()?;
-        self.backend.status().inspect_err(|_| self.backend.note_reported())
+        self.backend.status().map_err(|error| self.report(error))
+    }
+
+    #[cold]
+    fn report(&self, error: Error) -> Error {
+        self.backend.note_reported();
+        self.explain(error)
     }
 
     #[inline]
@@ -104,39 +123,11 @@ impl World {
         if let Error::Vendor { .. } = error {
             error = cause_of(error, self.backend.status(), self.liveness.get());
         }
+        error = self.explain(error);
         if error.is_fatal() {
             self.backend.fail(&error);
             self.backend.note_reported();
         }
         error
-    }
-
-    /// A span around one call. With tracing off, this is one load and a branch.
-    #[inline]
-    pub fn span(&self, operation: Operation, site: Site) -> Span {
-        #[cold]
-        fn enter(operation: Operation, pe: usize, site: Site) -> Box<EnteredSpan> {
-            tracing::trace_span!(target: "anyshmem", "shmem", op = operation.name(), pe, at = %site)
-                .entered()
-                .into()
-        }
-        let wanted = tracing::Level::TRACE <= tracing::level_filters::STATIC_MAX_LEVEL
-            && tracing::Level::TRACE <= tracing::level_filters::LevelFilter::current();
-        Span(ManuallyDrop::new(wanted.then(|| enter(operation, self.rank, site))))
-    }
-}
-
-/// Left to the compiler, dropping an absent span is a call, which costs a tenth of a small get.
-pub(crate) struct Span(ManuallyDrop<Option<Box<EnteredSpan>>>);
-
-impl Drop for Span {
-    #[inline]
-    fn drop(&mut self) {
-        #[cold]
-        #[inline(never)]
-        fn leave(_: Box<EnteredSpan>) {}
-        if let Some(span) = self.0.take() {
-            leave(span);
-        }
     }
 }

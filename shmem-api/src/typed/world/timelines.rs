@@ -1,6 +1,6 @@
 //! All the streams of one PE. No call but the finish visits them all, as there may be thousands.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -36,9 +36,20 @@ pub(crate) struct Timelines {
     with_raw_handle: Vec<Arc<Timeline>>,
     /// How many are under a capture of ours.
     captures: Arc<AtomicUsize>,
+    /// How many numbers have been given to streams, and those of the adopted ones by the vendor's handle.
+    numbered: u64,
+    adopted: BTreeMap<usize, u64>,
 }
 
 impl Timelines {
+    /// What a status and a trace call a new stream. One that is adopted again keeps its number.
+    pub fn number(&mut self, adopted: Option<usize>) -> u64 {
+        let next = self.numbered;
+        let number = adopted.map_or(next, |raw| *self.adopted.entry(raw).or_insert(next));
+        self.numbered += u64::from(number == next);
+        number
+    }
+
     pub fn push(&mut self, timeline: Arc<Timeline>) {
         timeline.count_captures_in(&self.captures);
         if timeline.has_raw_handle() {
