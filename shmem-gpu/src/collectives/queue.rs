@@ -240,6 +240,7 @@ impl Collectives {
                 self.one_sided.linked(operation)?;
                 return Err(context.unsupported(operation, "it has no algorithm for it"));
             };
+            shmem_api::watch::trace::note_algorithm(PLAN[row].0.name);
             if self.forced == Some(row) {
                 self.has_run_forced.store(true, Relaxed);
             }
