@@ -1,11 +1,11 @@
 //! `anyshmem trace`, and the launcher's part in `anyshmem run --trace`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
-use shmem_api::Settings;
+use anyhow::{Context, Result, anyhow};
 use shmem_api::watch::trace::{self, TraceFile};
+use shmem_api::{Error, Settings};
 
 use crate::{arguments, say};
 
@@ -16,8 +16,19 @@ pub struct Args {
     file: PathBuf,
 }
 
+/// The library speaks of its variable, which whoever typed the path may not know of.
+fn refuse(path: &Path, error: Error) -> anyhow::Error {
+    match error {
+        Error::Setting { expected, .. } => {
+            anyhow!("the trace cannot be {path:?}: expected {expected}")
+        }
+        error => error.into(),
+    }
+}
+
 pub fn main(Args { file }: Args) -> Result<ExitCode> {
-    crate::show(&trace::finish(&file)?.with_context(|| format!("{file:?} holds no call"))?)?;
+    let table = trace::finish(&file).map_err(|error| refuse(&file, error))?;
+    crate::show(&table.with_context(|| format!("{file:?} holds no call"))?)?;
     Ok(ExitCode::SUCCESS)
 }
 
@@ -25,10 +36,9 @@ pub fn main(Args { file }: Args) -> Result<ExitCode> {
 pub fn begin(option: Option<PathBuf>) -> Result<Option<TraceFile>> {
     let mut settings = Settings::from_env()?;
     settings.trace = option.or(settings.trace);
-    settings.validate()?;
-    let file = settings.trace.as_deref().map(TraceFile::at).transpose()?;
-    file.iter().try_for_each(TraceFile::begin)?;
-    Ok(file)
+    let Some(path) = &settings.trace else { return Ok(None) };
+    let file = settings.validate().and_then(|()| TraceFile::at(path));
+    file.and_then(|file| file.begin().map(|()| Some(file))).map_err(|error| refuse(path, error))
 }
 
 /// Does what PE 0 would have done at the finish, if the job never got there.

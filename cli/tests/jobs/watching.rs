@@ -168,23 +168,21 @@ fn a_trace_has_each_call_its_arrows_and_its_straggler() {
         };
         for pe in 0..4 {
             assert!(
-                events
-                    .iter()
-                    .any(|it| it["pid"] == pe + 1 && it["args"]["name"] == format!("PE {pe}"))
+                events.iter().any(|it| it["pid"] == pe && it["args"]["name"] == format!("PE {pe}"))
             );
-            let sums = starts("all_reduce", pe + 1);
+            let sums = starts("all_reduce", pe);
             assert_eq!(sums.len() as u64, 1 + ROUNDS);
             let args = &sums[1]["args"];
             let found = [&args["bytes"], &args["team"], &args["line"], &args["made_at"]]
                 .map(Value::to_string);
             assert_eq!(found, ["1024", "\"0-3\"", "\"sum:3\"", "\"values:1\""]);
-            assert_eq!(starts("signal", pe + 1)[1]["args"]["line"], ODD_LINE);
+            assert_eq!(starts("signal", pe)[1]["args"]["line"], ODD_LINE);
         }
         let ends = |ph: &'static str| Vec::from_iter(events.iter().filter(|it| it["ph"] == ph));
         assert_eq!(ends("s").len() as u64, 4 * (1 + ROUNDS));
         for (from, to) in ends("s").into_iter().zip(ends("f")) {
             assert_eq!(
-                (&from["id"], from["pid"].as_u64().unwrap() % 4 + 1),
+                (&from["id"], (from["pid"].as_u64().unwrap() + 1) % 4),
                 (&to["id"], to["pid"].as_u64().unwrap())
             );
             assert!(from["ts"].as_f64() <= to["ts"].as_f64());
@@ -228,7 +226,7 @@ fn a_profiler_gets_a_range_around_each_call() {
     }
     let vendors = [
         ("nvtx", "libnvToolsExt.so.1", "NVTX_INJECTION64_PATH"),
-        ("roctx", "libroctx64.so.4", "ROCP_TOOL_LIBRARIES"),
+        ("roctx", "libroctx64.so.4", "ROCPROF_MARKER_API_TRACE"),
     ];
     side_by_side(vendors, |(vendor, library, variable)| {
         let ended = run(&format!(
@@ -245,7 +243,7 @@ fn a_profiler_gets_a_range_around_each_call() {
 fn a_bad_trace_file_or_process_is_refused_and_a_lost_one_ends_only_the_trace() {
     for (script, part) in [
         ("anyshmem run -n 1 --trace python train.py", "a file whose name ends in .json"),
-        ("anyshmem run -n 1 --trace no/t.json true", "no/t.json\" is not valid"),
+        ("anyshmem run -n 1 --trace no/t.json true", "the trace cannot be \"no/t.json\""),
         ("SHMEM_TRACE=no/t.json $PE sum", "No such file or directory"),
         ("echo '[]' > mine.json; anyshmem trace mine.json", "anyshmem did not write this one"),
         ("anyshmem status $$", "this user has no job on this host in or below process"),

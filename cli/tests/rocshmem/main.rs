@@ -14,3 +14,4 @@ mod real_hip;
 mod running;
 mod setup;
 mod stuck;
+mod watching;

@@ -90,14 +90,16 @@ fn look(watch: &Watch, told: &mut Told) {
             seen.store(position, Relaxed);
         }
         let since = since.load(Relaxed);
-        if Duration::from_millis(now.saturating_sub(since)) < watch.patience {
+        let is_old = Duration::from_millis(now.saturating_sub(since)) >= watch.patience;
+        if !is_old || since <= handled && told.turn.is_none() {
             continue;
         }
-        let (is_new, lane) = (since > handled, LaneSnapshot::of(lane));
-        let mut calls = lane.open.iter().chain(lane.pending.first()).filter(|_| lane.is_live);
-        is_overdue |= calls.clone().next().is_some();
-        if is_new && calls.any(|call| !told.lines.contains(&call.line)) {
-            lines.extend(lane.open.iter().chain(lane.pending.first()).map(|call| call.line));
+        let LaneSnapshot { is_live, open, pending, .. } = LaneSnapshot::of(lane);
+        for call in open.iter().chain(pending.first()).filter(|_| is_live) {
+            is_overdue = true;
+            lines.extend(
+                Some(call.line).filter(|line| since > handled && !told.lines.contains(line)),
+            );
         }
         told.handled = told.handled.max(since);
     }

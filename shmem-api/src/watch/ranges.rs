@@ -23,7 +23,7 @@ const VENDORS: [Vendor; 2] = [
         calls: ["nvtxRangePushA", "nvtxRangePop"],
     },
     Vendor {
-        variables: &["ROCP_TOOL_LIBRARIES", "ROCPROF_MARKER_API_TRACE", "ROCTRACER_DOMAIN"],
+        variables: &["ROCPROF_MARKER_API_TRACE", "ROCTRACER_DOMAIN"],
         libraries: &[
             "librocprofiler-sdk-roctx.so.1",
             "librocprofiler-sdk-roctx.so.0",

@@ -145,7 +145,10 @@ fn rows_of(pe: &Snapshot, stands: &[Stand]) -> Vec<Row> {
         rows.extend(history(pe, lane.done.iter().chain(before), "after"));
     }
     if pe.unseen_streams > 0 {
-        rows.push(row("streams", format!("{} more are not shown", pe.unseen_streams)));
+        rows.push(row(
+            "streams",
+            format!("{} more found no room in the journal", pe.unseen_streams),
+        ));
     }
     rows
 }

@@ -120,25 +120,23 @@ impl Arrows {
 }
 
 impl Arrow {
-    /// A viewer ties each end to the span that is around it, so both lie a nanosecond inside.
-    pub fn events(&self, id: u64) -> [Event<'static>; 2] {
-        let inside = |span: Span, time: f64| {
-            (time.clamp(span.start, span.end.max(span.start)) * 1e3).round() / 1e3
-        };
-        let end = |span: Span, ph, time| Event {
-            name: "signal".into(),
+    /// Perfetto points an arrow at the later of two spans, and at its start. So the wait gets a last nanosecond of its
+    /// own to point at.
+    pub fn events(&self, id: u64) -> [Event<'static>; 3] {
+        let event = |span: Span, name: &'static str, ph, time: f64| Event {
+            name: name.into(),
             ph,
             cat: Some(Place::Note),
-            pid: span.pe as u64 + 1,
+            pid: span.pe as u64,
             tid: span.tid,
-            ts: inside(span, time),
-            id: Some(id),
-            bp: (ph == Phase::ArrowEnd).then_some('e'),
+            ts: (time.max(span.start) * 1e3).round() / 1e3,
             ..Event::default()
         };
+        let (signal, wait, id) = (self.signal, self.wait, Some(id));
         [
-            end(self.signal, Phase::ArrowStart, self.signal.start + 1e-3),
-            end(self.wait, Phase::ArrowEnd, self.wait.end - 1e-3),
+            Event { id, ..event(signal, "signal", Phase::ArrowStart, signal.start) },
+            Event { dur: Some(1e-3), ..event(wait, "woken", Phase::Whole, wait.end - 2e-3) },
+            Event { id, bp: Some('e'), ..event(wait, "signal", Phase::ArrowEnd, wait.end - 2e-3) },
         ]
     }
 }

@@ -1,6 +1,7 @@
 //! Whom the PEs waited for. A PE that is late because it was waiting itself passes the blame on.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
 
 use super::arrows::Arrow;
 use super::{Event, Place};
@@ -14,79 +15,90 @@ struct Delay {
     culprit: usize,
     from: f64,
     to: f64,
-    line: String,
+    line: Rc<str>,
 }
 
-/// A collective, as its members' spans come in.
-#[derive(Default)]
-struct Meeting {
-    /// By PE, the start and the length.
-    spans: BTreeMap<usize, (f64, f64)>,
-    line: String,
+/// One member's time in a collective.
+struct Visit {
+    /// The place, the team and the number, and how often the member has had those before: a team can be made again.
+    collective: (Option<Place>, u32, u64, u32),
+    pe: usize,
+    start: f64,
+    length: f64,
+    line: Rc<str>,
 }
 
 #[derive(Default)]
 pub(super) struct Blame {
-    /// By team and number, and then by how often a member has had those before: a team can be made again.
-    meetings: HashMap<(Option<Place>, u32, u64), Vec<Meeting>>,
+    visits: Vec<Visit>,
     delays: Vec<Delay>,
+    lines: HashSet<Rc<str>>,
 }
 
 impl Blame {
+    fn line(&mut self, text: &str) -> Rc<str> {
+        self.lines.get(text).cloned().unwrap_or_else(|| {
+            let line = Rc::<str>::from(text);
+            self.lines.insert(line.clone());
+            line
+        })
+    }
+
     pub fn note(&mut self, event: &Event) {
-        let (pe, args) = (event.pe(), &event.args);
-        if let (Some(team), Some(number), Some(dur)) = (args.team_id, args.number, event.dur) {
-            let alike = self.meetings.entry((event.cat, team, number)).or_default();
-            let index = alike.partition_point(|meeting| meeting.spans.contains_key(&pe));
-            if index == alike.len() {
-                let line = args.line.as_deref().unwrap_or_default().into();
-                alike.push(Meeting { line, ..Meeting::default() });
-            }
-            alike[index].spans.insert(pe, (event.ts, dur));
+        let args = &event.args;
+        if let (Some(team), Some(number), Some(length)) = (args.team_id, args.number, event.dur) {
+            let line = self.line(args.line.as_deref().unwrap_or_default());
+            let collective = (event.cat, team, number, 0);
+            self.visits.push(Visit { collective, pe: event.pe(), start: event.ts, length, line });
         }
     }
 
     pub fn note_arrow(&mut self, Arrow { signal, wait, line }: &Arrow) {
-        let (from, to, line) = (wait.start, signal.start, line.clone());
+        let (from, to, line) = (wait.start, signal.start, self.line(line));
         self.delays.push(Delay { pe: wait.pe, culprit: signal.pe, from, to, line });
     }
 
-    /// By the PE that held them up, and then by their line, how long the others waited.
-    pub fn into_times(self) -> BTreeMap<usize, BTreeMap<String, f64>> {
-        let Self { meetings, mut delays } = self;
-        // Members leave together, so the one with the shortest time came last. That needs no common clock.
-        for Meeting { spans, line } in meetings.into_values().flatten() {
-            let shortest =
-                spans.iter().min_by(|(_, (_, one)), (_, (_, other))| one.total_cmp(other));
-            let Some((&culprit, &(_, least))) = shortest else { continue };
-            delays.extend(spans.into_iter().map(|(pe, (from, dur))| Delay {
-                pe,
-                culprit,
-                from,
-                to: from + dur - least,
-                line: line.clone(),
+    /// Members leave together, so the one with the shortest time came last. That needs no common clock.
+    fn into_delays(self) -> Vec<Delay> {
+        let Self { mut visits, mut delays, .. } = self;
+        let sort = |visits: &mut [Visit]| {
+            visits.sort_unstable_by_key(|it| (it.collective, it.pe, it.start as u64));
+        };
+        sort(&mut visits);
+        for own in visits
+            .chunk_by_mut(|one, other| (one.collective, one.pe) == (other.collective, other.pe))
+        {
+            own.iter_mut().zip(0..).for_each(|(visit, before)| visit.collective.3 = before);
+        }
+        sort(&mut visits);
+        for members in visits.chunk_by(|one, other| one.collective == other.collective) {
+            let last = members
+                .iter()
+                .fold(&members[0], |last, it| if it.length < last.length { it } else { last });
+            delays.extend(members.iter().filter(|it| it.pe != last.pe).map(|it| {
+                let to = it.start + it.length - last.length;
+                Delay { pe: it.pe, culprit: last.pe, from: it.start, to, line: it.line.clone() }
             }));
         }
         delays.retain(|delay| delay.pe != delay.culprit && delay.from < delay.to);
         delays.sort_unstable_by(|one, other| one.to.total_cmp(&other.to));
+        delays
+    }
 
-        let mut earlier = BTreeMap::<usize, Vec<Delay>>::new();
-        let mut times = BTreeMap::<_, BTreeMap<_, _>>::new();
-        for mut delay in delays {
-            let own = earlier.get(&delay.culprit).into_iter().flatten().rev().take(MOST_EXCUSES);
-            let overlaps = own.map(|own| (own.to - own.from.max(delay.from), own.culprit));
+    /// By the PE that held them up, and then by their line, how long the others waited.
+    pub fn into_times(self) -> HashMap<usize, HashMap<Rc<str>, f64>> {
+        let mut earlier = HashMap::<usize, Vec<(f64, f64, usize)>>::new();
+        let mut times = HashMap::<_, HashMap<_, _>>::new();
+        for Delay { pe, culprit, from, to, line } in self.into_delays() {
+            let own = earlier.get(&culprit).into_iter().flatten().rev().take(MOST_EXCUSES);
+            let overlaps = own.map(|&(start, end, first)| (end - start.max(from), first));
             let excuse = overlaps.max_by(|one, other| one.0.total_cmp(&other.0));
-            if let Some((_, first)) =
-                excuse.filter(|(overlap, _)| 2.0 * overlap > delay.to - delay.from)
-            {
-                delay.culprit = first;
+            let culprit =
+                excuse.filter(|(overlap, _)| 2.0 * overlap > to - from).map_or(culprit, |it| it.1);
+            if culprit != pe {
+                *times.entry(culprit).or_default().entry(line).or_default() += to - from;
             }
-            if delay.culprit != delay.pe {
-                let line = std::mem::take(&mut delay.line);
-                *times.entry(delay.culprit).or_default().entry(line).or_default() +=
-                    delay.to - delay.from;
-            }
-            earlier.entry(delay.pe).or_default().push(delay);
+            earlier.entry(pe).or_default().push((from, to, culprit));
         }
         times
     }

@@ -39,7 +39,7 @@ pub enum Phase {
 }
 
 /// What a span of time is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Place {
     /// A call that the host carries out.
@@ -177,11 +177,10 @@ impl<'a> Event<'a> {
             Track::Landings => HOST_TRACKS,
             Track::Stream(number) => 1 + HOST_TRACKS + number,
         };
-        // Viewers take process 0 for the kernel's idle task.
         Self {
             name: name.into(),
             ph,
-            pid: pe as u64 + 1,
+            pid: pe as u64,
             tid,
             ts: nanos as f64 / 1e3,
             ..Self::default()
@@ -221,7 +220,7 @@ impl<'a> Event<'a> {
     }
 
     pub(super) fn pe(&self) -> usize {
-        self.pid.saturating_sub(1) as usize
+        self.pid as usize
     }
 
     /// Whether it is the time that a call took where it ran.

@@ -14,10 +14,10 @@ use crate::{Error, Result};
 
 /// It marks the file as ours.
 const FIRST_LINES: &str =
-    "[\n{\"name\":\"anyshmem trace\",\"ph\":\"M\",\"pid\":1,\"tid\":1,\"args\":{}},\n";
+    "[\n{\"name\":\"anyshmem trace\",\"ph\":\"M\",\"pid\":0,\"tid\":1,\"args\":{}},\n";
 /// Every other event has a comma after it, which JSON does not allow the last.
 const LAST_LINE: &str =
-    "{\"name\":\"end of trace\",\"ph\":\"M\",\"pid\":1,\"tid\":1,\"args\":{}}]\n";
+    "{\"name\":\"end of trace\",\"ph\":\"M\",\"pid\":0,\"tid\":1,\"args\":{}}]\n";
 
 /// No line of ours is longer.
 const LONGEST_LINE: u64 = 1 << 20;

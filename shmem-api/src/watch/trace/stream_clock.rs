@@ -30,13 +30,13 @@ impl StreamClock {
         last: &mut Option<(Arc<dyn Event>, u64)>,
         event: &Arc<dyn Event>,
         earliest: u64,
-        now: &impl Fn() -> u64,
+        latest: &mut impl FnMut(u64) -> u64,
     ) -> Option<u64> {
         event.is_done(Location::caller()).ok().filter(|&is_done| is_done)?;
         let time = match last {
             Some((earlier, then)) => {
                 let time = *then + event.since(&**earlier).ok()?.as_nanos() as u64;
-                time.min(now()).max(earliest).max(*then)
+                latest(time).max(earliest).max(*then)
             }
             None => earliest,
         };
@@ -46,13 +46,22 @@ impl StreamClock {
 
     /// Gives `done` the calls that have ended.
     pub fn settle(&mut self, now: impl Fn() -> u64, mut done: impl FnMut(Record)) {
-        let Self { queued, last } = self;
+        let (Self { queued, last }, mut seen) = (self, 0);
+        // Reading the clock costs as much as all the rest, and most times lie before its last reading.
+        let mut latest = |time: u64| {
+            if time > seen {
+                seen = now();
+            }
+            time.min(seen)
+        };
         while let Some(Queued { record, before, after }) = queued.front_mut() {
             if let Some(event) = before {
-                let Some(start) = Self::time_of(last, event, record.start, &now) else { return };
+                let Some(start) = Self::time_of(last, event, record.start, &mut latest) else {
+                    return;
+                };
                 (record.start, *before) = (start, None);
             }
-            let Some(end) = Self::time_of(last, after, record.end, &now) else { return };
+            let Some(end) = Self::time_of(last, after, record.end, &mut latest) else { return };
             done(record.ended(end));
             queued.pop_front();
         }

@@ -1,13 +1,14 @@
 //! One PE's part of a trace. A call only takes its times and leaves a record, which the monitor writes.
 
 use std::cell::Cell;
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::panic::Location;
 use std::path::Path;
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
 use std::time::{Instant, SystemTime};
 
+use fnv::FnvHashMap;
 use parking_lot::Mutex;
 
 use super::stream_clock::{Queued, StreamClock};
@@ -94,7 +95,7 @@ struct State {
 struct Writer {
     room: usize,
     named: BTreeSet<Track>,
-    texts: HashMap<u64, Option<Arc<str>>>,
+    texts: FnvHashMap<u64, Option<Arc<str>>>,
     // Kept for their memory.
     records: Vec<Record>,
     lines: Vec<u8>,
