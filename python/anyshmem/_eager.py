@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from . import _native, _world
+from ._lines import place_of
 from ._tensors import describe, note_written, raw_stream, require_torch, untraced
 from ._threads import collide
 
@@ -14,6 +15,7 @@ _native.set_hooks(
     describe=partial(untraced, describe),
     note_written=partial(untraced, note_written),
     collide=partial(untraced, collide),
+    place_of=partial(untraced, place_of),
 )
 
 

@@ -34,6 +34,22 @@ def _is_library(frame: FrameType) -> bool:
     return _library_files[file]
 
 
+def _short(file: str) -> str:
+    try:
+        return file.removeprefix(os.getcwd() + os.sep)
+    except OSError:
+        return file
+
+
+def place_of(frame: FrameType) -> str | None:
+    """As `anyshmem status` and traces give it. A library's frame has none."""
+    if _is_library(frame):
+        return None
+    # A file's name need not be UTF-8.
+    file = _short(frame.f_code.co_filename).encode(errors="replace").decode()
+    return f"{file}:{frame.f_lineno}"
+
+
 def program_line(name: str | None = None, advice: str | None = None) -> Line:
     """That of this thread's innermost frame that is the program's own."""
     frame: FrameType | None = sys._getframe(1)
@@ -58,7 +74,7 @@ def _line(code: CodeType, number: int, offset: int, name: str | None, advice: st
     key = code.co_filename, number, offset, name, advice
     if (line := _lines.get(key)) is None:
         text = linecache.getline(code.co_filename, number)
-        file = code.co_filename.removeprefix(os.getcwd() + os.sep)
+        file = _short(code.co_filename)
         marked = _marked(code, number, offset, text)
         line = _lines[key] = Line(file, number, text.strip() or None, marked, name, advice)
     return line

@@ -1,5 +1,6 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import FrameType
 from typing import Any, NoReturn, TypeAlias, TypeVar, final
 
 _Description: TypeAlias = tuple[int, Sequence[int], str, int, str, str | None, object]
@@ -191,6 +192,7 @@ def set_hooks(
     describe: Callable[[Any, Any, int, bool], _Description],
     note_written: Callable[[Any], None],
     collide: Callable[[int | None, _Caller, _Caller], None],
+    place_of: Callable[[FrameType], str | None],
 ) -> None: ...
 def host_collective(pe: int, name: str, call: Callable[[], _Result]) -> _Result: ...
 def collective(

@@ -55,8 +55,9 @@ pub fn atomic(
     update: Update,
     pe: i64,
 ) -> PyResult<()> {
-    world
-        .submit(py, stream, |local, stream| queue(world, (local, stream), None, target, update, pe))
+    world.submit(py, Operation::Atomic, stream, |local, stream| {
+        queue(world, (local, stream), None, target, update, pe)
+    })
 }
 
 #[pyfunction]
@@ -69,7 +70,7 @@ pub fn fetch_atomic(
     update: Update,
     pe: i64,
 ) -> PyResult<()> {
-    world.submit(py, stream, |local, stream| {
+    world.submit(py, Operation::Atomic, stream, |local, stream| {
         queue(world, (local, stream), Some(old), target, update, pe)
     })
 }

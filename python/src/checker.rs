@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyshmem::mock::binding::{self, LineId, Queue, SourceLine};
 use anyshmem::mock::{Checker, Report};
-use anyshmem::{AnyShmem, Error, Pe, PretendHosts, Result, Settings};
+use anyshmem::{AnyShmem, Error, Operation, Pe, PretendHosts, Result, Settings};
 use parking_lot::Mutex;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -258,12 +258,14 @@ impl Event {
     #[new]
     fn record(py: Python<'_>, world: &World, raw: usize) -> PyResult<Self> {
         let mut event = None;
-        world.submit(py, raw, |_, stream| stream.record().map(|it| event = Some(it)))?;
+        world.submit(py, Operation::Event, raw, |_, stream| {
+            stream.record().map(|it| event = Some(it))
+        })?;
         Ok(Self(event.expect("the call has succeeded")))
     }
 
     fn hold_up(&self, py: Python<'_>, world: &World, raw: usize) -> PyResult<()> {
-        world.submit(py, raw, |_, stream| stream.wait_event(&self.0))
+        world.submit(py, Operation::Event, raw, |_, stream| stream.wait_event(&self.0))
     }
 
     fn synchronize(&self, py: Python<'_>, world: &World) -> PyResult<()> {

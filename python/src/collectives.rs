@@ -111,7 +111,7 @@ impl Request<'_, '_> {
         queue: impl FnOnce(&Local, &PeStream, &PeTeam) -> Result<()> + Send,
     ) -> PyResult<()> {
         let Self { operation, team, .. } = *self;
-        self.world.submit(self.py, self.raw, |local, stream| {
+        self.world.submit(self.py, operation, self.raw, |local, stream| {
             queue(local, stream, local.teams.get(operation, team)?)
         })
     }

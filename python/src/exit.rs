@@ -46,7 +46,11 @@ unsafe extern "C" fn end(status: c_int, ending: *mut c_void) {
     let rank = shared.backend.rank();
     shared.is_reported.store(true, Relaxed);
     let work = move || match status {
-        0 => shared.finish(&daemons),
+        0 => {
+            // No line of the program makes this call.
+            let _line = anyshmem::dynamic::on_behalf_of("");
+            shared.finish(&daemons)
+        }
         _ => {
             let why = uncaught.unwrap_or_else(|| format!("it exited with status {status}"));
             shared.fail(&Error::other(why));

@@ -50,7 +50,7 @@ impl Exchange {
             read?;
             operands.extend(operand.into_iter().flatten());
         }
-        self.world.submit(py, request.raw, |local: &Local, stream| {
+        self.world.submit(py, Operation::Kernel, request.raw, |local: &Local, stream| {
             let view =
                 |operand: &mut Operand| operand.hold(local)?.memory().to_view(local.pe.world());
             let views = operands.iter_mut().map(view);
@@ -164,7 +164,7 @@ impl Exchange {
 
     /// Takes part in a call whose arguments the package has refused.
     fn refuse(&self, py: Python<'_>) -> PyResult<()> {
-        self.world.submit(py, self.request(py)?.raw, |_, stream| {
+        self.world.submit(py, Operation::Kernel, self.request(py)?.raw, |_, stream| {
             let refused = self.exchange.lock().refuse(stream, Error::other("refused"));
             refused.or_else(|error| if error.is_fatal() { Err(error) } else { Ok(()) })
         })

@@ -15,6 +15,7 @@ pub struct Hooks {
     pub describe: Py<PyAny>,
     pub note_written: Py<PyAny>,
     pub collide: Py<PyAny>,
+    pub place_of: Py<PyAny>,
 }
 
 impl Hooks {
@@ -30,8 +31,9 @@ pub fn set_hooks(
     describe: Py<PyAny>,
     note_written: Py<PyAny>,
     collide: Py<PyAny>,
+    place_of: Py<PyAny>,
 ) {
-    HOOKS.get_or_init(py, || Hooks { raw_stream, describe, note_written, collide });
+    HOOKS.get_or_init(py, || Hooks { raw_stream, describe, note_written, collide, place_of });
 }
 
 unsafe extern "C-unwind" {

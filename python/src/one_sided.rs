@@ -58,7 +58,7 @@ pub fn put(
     src: Description,
     pe: i64,
 ) -> PyResult<()> {
-    world.submit(py, stream, |local, stream| {
+    world.submit(py, Operation::Put, stream, |local, stream| {
         let (dst, mut src) = pair(Operation::Put, world, dst, src)?;
         let (dst, src) = (dst.symmetric(local)?, src.hold(local)?);
         dynamic::put(stream, &dst, src.memory(), None, natural(Operation::Put, "pe", pe)?)
@@ -74,7 +74,7 @@ pub fn get(
     src: Description,
     pe: i64,
 ) -> PyResult<()> {
-    world.submit(py, stream, |local, stream| {
+    world.submit(py, Operation::Get, stream, |local, stream| {
         let (mut dst, src) = pair(Operation::Get, world, dst, src)?;
         let (src, dst) = (src.symmetric(local)?, dst.hold(local)?);
         dynamic::get(stream, dst.memory(), &src, natural(Operation::Get, "pe", pe)?)
@@ -92,7 +92,7 @@ pub fn put_signal(
     pe: i64,
 ) -> PyResult<()> {
     let (py, world, operation) = (world.py(), world.get(), Operation::PutSignal);
-    world.submit(py, stream, |local, stream| {
+    world.submit(py, operation, stream, |local, stream| {
         let (dst, mut src) = pair(operation, world, dst, src)?;
         let (dst, src) = (dst.symmetric(local)?, src.hold(local)?);
         let signal = one_signal(operation, world, local, signal)?;
@@ -111,7 +111,7 @@ pub fn send_signal(
     pe: i64,
 ) -> PyResult<()> {
     let operation = Operation::Signal;
-    world.submit(py, stream, |local, stream| {
+    world.submit(py, operation, stream, |local, stream| {
         let signal = one_signal(operation, world, local, signal)?;
         stream.send_signal(
             &signal,
@@ -131,7 +131,7 @@ pub fn wait_until(
     value: i128,
 ) -> PyResult<()> {
     let operation = Operation::Wait;
-    world.submit(py, stream, |local, stream| {
+    world.submit(py, operation, stream, |local, stream| {
         let signals =
             Operand::new(operation, "signal", signals, &world.0.device)?.signals(local)?;
         let cmp = match cmp {
@@ -152,10 +152,10 @@ pub fn wait_until(
 
 #[pyfunction]
 pub fn fence(py: Python<'_>, world: &World, stream: usize) -> PyResult<()> {
-    world.submit(py, stream, |_, stream| stream.fence())
+    world.submit(py, Operation::Fence, stream, |_, stream| stream.fence())
 }
 
 #[pyfunction]
 pub fn quiet(py: Python<'_>, world: &World, stream: usize) -> PyResult<()> {
-    world.submit(py, stream, |_, stream| stream.quiet())
+    world.submit(py, Operation::Quiet, stream, |_, stream| stream.quiet())
 }

@@ -6,7 +6,7 @@ use anyshmem::mock::binding::{
     Block, DeviceCall, DeviceSignal, Interpreter, LineId, Reach, SourceLine, Stopped, Touch,
     interpreted,
 };
-use anyshmem::{Cmp, Grid, KernelArg, dynamic};
+use anyshmem::{Cmp, Grid, KernelArg, Operation, dynamic};
 use pyo3::exceptions::{PyBaseException, PyValueError};
 use pyo3::prelude::*;
 
@@ -264,7 +264,7 @@ pub fn launch_interpreted(
     body: Py<PyAny>,
 ) -> PyResult<()> {
     let (py, world) = (world.py(), world.get());
-    world.submit(py, stream, |local, stream| {
+    world.submit(py, Operation::Kernel, stream, |local, stream| {
         let regions = storages.iter().map(|&(address, bytes)| address..address + bytes);
         let regions = regions.chain(world.0.heaps.in_use()).collect();
         let kernel = dynamic::kernel(&local.pe, name, interpreted(name, Kernel { body, regions }));

@@ -27,7 +27,7 @@ pub const LAST_KERNELS: Duration = Duration::from_millis(50);
 pub fn start(shared: Arc<Shared>, may_exit: bool) -> Result<()> {
     let (backend, launch) = (shared.backend.clone(), shared.launch.clone());
     let is_healthy =
-        move || shared.backend.status().map_err(|error| end(&shared, &error, may_exit)).is_ok();
+        move || shared.status().map_err(|error| end(&shared, &error, may_exit)).is_ok();
     Watchdog::start(backend, launch, is_healthy).map(std::mem::forget)
 }
 

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 
-use anyshmem::dynamic::{Membership, backend_of, finish_or_abandon, second_handle};
+use anyshmem::dynamic::{
+    Membership, backend_of, explainer, finish_or_abandon, on_behalf_of, second_handle,
+};
 use anyshmem::mock::binding::Queue;
 use anyshmem::platform::Launch;
 use anyshmem::{AnyShmem, Device, Error, Operation, Pe, PeStream, Result, Shmem, Support};
@@ -16,7 +18,9 @@ use pyo3::prelude::*;
 use crate::checker::{Checked, Line};
 use crate::errors::exception;
 use crate::interrupts::{check_no_call_is_held_up, interruptibly, run_here};
+use crate::lines::program_line;
 use crate::memory::{Allocations, Heaps};
+use crate::profiler::Range;
 use crate::streams::{Streams, ThreadId};
 use crate::teams::Teams;
 use crate::{exit, watchdog};
@@ -37,6 +41,7 @@ pub struct Shared {
     /// Whether the program has been told of the world's end, and so decides what happens next.
     pub is_reported: AtomicBool,
     pub heaps: Heaps,
+    explain: Box<dyn Fn(Error) -> Error + Send + Sync>,
     /// Then calls are queued as on a GPU, and wait on the caller's own thread.
     pub checked: Option<Checked>,
     /// For host collectives. It is locked before `state`.
@@ -62,6 +67,11 @@ impl Shared {
 
     fn pe(&self) -> Result<MappedMutexGuard<'_, Pe>> {
         MutexGuard::try_map(self.pe.lock(), Option::as_mut).map_err(|_| Error::Finished)
+    }
+
+    /// The error that has ended the world, if one has.
+    pub fn status(&self) -> Result<()> {
+        self.backend.status().map_err(&self.explain)
     }
 
     /// Ends the world for a cause that the program knows.
@@ -146,6 +156,7 @@ impl World {
     }
 
     fn assemble(pe: Pe, launch: Option<Launch>, checked: Option<Checked>) -> Result<Self> {
+        let _line = on_behalf_of("");
         let backend = backend_of(&pe);
         let device = match pe.device() {
             Device::Cuda(ordinal) | Device::Hip(ordinal) => format!("cuda:{ordinal}"),
@@ -156,6 +167,7 @@ impl World {
         let local = Local { pe: unsafe { second_handle(&pe) }, allocations, teams };
         Ok(Self(Arc::new(Shared {
             checked,
+            explain: Box::new(explainer(&pe)),
             heaps: Heaps::new(&*backend),
             backend,
             device,
@@ -203,6 +215,7 @@ impl World {
         py: Python<'_>,
         call: impl FnOnce(&Pe) -> Result<T> + Send,
     ) -> PyResult<T> {
+        let _line = on_behalf_of(program_line(py)?);
         let outcome = || call(&*self.0.pe()?);
         py.detach(|| outcome().map_err(|error| self.0.report(error)))
     }
@@ -216,18 +229,25 @@ impl World {
             return self.call_checked(py, None, || call(&self.0));
         }
         check_no_call_is_held_up()?;
-        let shared = self.0.clone();
-        interruptibly(py, move || call(&shared).map_err(|error| shared.report(error)))
-            .inspect_err(|cause| py.detach(|| self.0.interrupt(cause)))?
+        let (shared, line) = (self.0.clone(), program_line(py)?);
+        let work = move || {
+            let _line = on_behalf_of(line);
+            call(&shared).map_err(|error| shared.report(error))
+        };
+        interruptibly(py, work).inspect_err(|cause| py.detach(|| self.0.interrupt(cause)))?
     }
 
     /// Queues work on the GPU's stream `raw`. On the CPU, but for the checker, it runs the work to its end.
     pub fn submit(
         &self,
         py: Python<'_>,
+        operation: Operation,
         raw: usize,
         queue: impl FnOnce(&Local, &PeStream) -> Result<()> + Send,
     ) -> PyResult<()> {
+        // The checker finds the line by itself.
+        let _line = on_behalf_of(if self.0.checked.is_some() { "" } else { program_line(py)? });
+        let _range = Range::enter(py, operation);
         if self.0.backend.device() != Device::Cpu || self.0.checked.is_some() {
             let queued = || {
                 let (local, streams) = &mut *self.0.state()?;
@@ -291,17 +311,18 @@ impl World {
 
     /// Raises the error that has ended the world, if one has.
     fn check(&self, py: Python<'_>) -> PyResult<()> {
-        py.detach(|| self.0.backend.status().map_err(|error| self.0.report(error)))
+        py.detach(|| self.0.status().map_err(|error| self.0.report(error)))
     }
 
     fn synchronize(&self, py: Python<'_>, raw: usize) -> PyResult<()> {
         if self.0.checked.is_some() {
-            self.submit(py, raw, |_, stream| stream.quiet())?;
+            self.submit(py, Operation::Quiet, raw, |_, stream| stream.quiet())?;
             return self.call_checked(py, None, || self.0.queue(raw)?.synchronize());
         }
         if self.0.backend.device() == Device::Cpu {
             return self.check(py);
         }
+        let _range = Range::enter(py, Operation::Synchronize);
         self.wait(py, move |shared| {
             // A second handle, so that other threads can queue work meanwhile.
             // SAFETY: as in `Streams::adopt`.

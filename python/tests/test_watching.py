@@ -1,0 +1,45 @@
+"""A status, a trace and a timeout give Python's lines, and PyTorch's profiler sees each call."""
+
+import json
+
+START = """\
+    import time, torch, anyshmem
+    anyshmem.init()
+    x = anyshmem.zeros(256, dtype=torch.float32)
+    flags = anyshmem.zeros(4, dtype=torch.int64)
+"""
+
+
+def test_a_status_and_a_timeout_name_lines_of_the_program(jobs):
+    source = """\
+    if anyshmem.rank() == 1:
+        anyshmem.wait_until(flags[2:3], ">=", 1)
+    anyshmem.all_reduce(x)
+    anyshmem.synchronize()
+    """
+    status, output = jobs.run(2, START + source, SHMEM_STATUS_AFTER="0.1", SHMEM_TIMEOUT="6")
+    assert status != 0
+    assert output.count("PE 1 is behind.") == 1
+    assert "wait at program.py:6" in output
+    assert "1024 bytes into the buffer (made at program.py:3)" in output
+    assert "until the signal (element 2 of those made at program.py:4) is >= 1" in output
+    assert "(element 2 of those made at program.py:4) becoming >= 1" in output
+
+
+def test_a_trace_and_the_profiler_have_each_call(jobs):
+    source = """\
+    anyshmem.barrier()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        for _ in range(3):
+            anyshmem.all_reduce(x)
+    anyshmem.synchronize()
+    names = [event.name for event in profile.events()]
+    assert [name for name in names if "anyshmem" in name] == ["anyshmem::all_reduce"] * 3, names
+    """
+    status, output = jobs.run(2, START + source, SHMEM_TRACE="trace.json")
+    assert (status, output.count("time per PE")) == (0, 1)
+    events = json.loads((jobs.folder / "trace.json").read_text())
+    sums = [it["args"] for it in events if it["name"] == "all_reduce" and it["cat"] == "stream"]
+    found = {(it["line"], it["made_at"], it["bytes"]) for it in sums}
+    assert len(sums) >= 6
+    assert found == {("program.py:8", "program.py:3", 1024)}
