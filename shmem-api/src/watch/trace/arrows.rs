@@ -172,6 +172,6 @@ mod tests {
         assert_eq!(causes(&back_and_forth, &waits), [1.0, 3.0, 5.0]);
         let reset_unseen = [(1.0, add), (3.0, add)];
         assert_eq!(causes(&reset_unseen, &[(2.0, Cmp::Ge(1)), (4.0, Cmp::Ge(1))]), [1.0, 3.0]);
-        assert_eq!(causes(&[(5.0, add)], &[(2.0, Cmp::Ge(1))]), []);
+        assert!(causes(&[(5.0, add)], &[(2.0, Cmp::Ge(1))]).is_empty());
     }
 }
