@@ -5,6 +5,9 @@ use std::collections::BTreeMap;
 use super::{Event, Phase, Place};
 use crate::{Cmp, SignalOp};
 
+/// How much later than a stream's wait its signal can seem, in microseconds. Each stream's clock is a little early.
+const SKEW: f64 = 1000.0;
+
 /// A signal: its PE, its allocation, and its index in that.
 type Word = (usize, u64, usize);
 
@@ -13,7 +16,7 @@ pub(super) struct Span {
     pub pe: usize,
     tid: u64,
     pub start: f64,
-    end: f64,
+    pub end: f64,
 }
 
 struct Wait {
@@ -21,6 +24,8 @@ struct Wait {
     first: Word,
     count: usize,
     is_for_any: bool,
+    /// A host's wait may have given up instead.
+    has_succeeded: bool,
     cmp: Cmp,
     line: String,
 }
@@ -59,9 +64,15 @@ impl History {
         }
     }
 
-    /// The first of the last run of updates before the wait's end that meet its condition.
     fn cause_of(&mut self, wait: &Wait) -> Option<Span> {
-        let sent = self.updates.partition_point(|(span, ..)| span.start <= wait.span.end);
+        let needs_update = wait.has_succeeded && !wait.cmp.holds(0);
+        let cause = self.cause_before(wait.span.end, wait);
+        cause.or_else(|| needs_update.then(|| self.cause_before(wait.span.end + SKEW, wait))?)
+    }
+
+    /// The first of the last run of updates before `time` that meet the wait's condition.
+    fn cause_before(&mut self, time: f64, wait: &Wait) -> Option<Span> {
+        let sent = self.updates.partition_point(|(span, ..)| span.start <= time);
         // The same wait again means that the program has reset the signal in a way that is not traced.
         let from = self.used.map_or(0, |(used, cmp)| used + usize::from(cmp == wait.cmp));
         let candidates = self.updates.get(from..sent)?;
@@ -95,6 +106,7 @@ impl Arrows {
                 first: (span.pe, allocation, index),
                 count,
                 is_for_any,
+                has_succeeded: event.cat == Some(Place::Stream),
                 cmp,
                 line,
             });
@@ -133,10 +145,11 @@ impl Arrow {
             ..Event::default()
         };
         let (signal, wait, id) = (self.signal, self.wait, Some(id));
+        let woken = (wait.end - 2e-3).max(signal.start + 1e-3);
         [
             Event { id, ..event(signal, "signal", Phase::ArrowStart, signal.start) },
-            Event { dur: Some(1e-3), ..event(wait, "woken", Phase::Whole, wait.end - 2e-3) },
-            Event { id, bp: Some('e'), ..event(wait, "signal", Phase::ArrowEnd, wait.end - 2e-3) },
+            Event { dur: Some(1e-3), ..event(wait, "woken", Phase::Whole, woken) },
+            Event { id, bp: Some('e'), ..event(wait, "signal", Phase::ArrowEnd, woken) },
         ]
     }
 }
@@ -154,6 +167,7 @@ mod tests {
             first: (0, 0, 0),
             count: 1,
             is_for_any: false,
+            has_succeeded: true,
             cmp,
             line: "".into(),
         };
@@ -172,6 +186,7 @@ mod tests {
         assert_eq!(causes(&back_and_forth, &waits), [1.0, 3.0, 5.0]);
         let reset_unseen = [(1.0, add), (3.0, add)];
         assert_eq!(causes(&reset_unseen, &[(2.0, Cmp::Ge(1)), (4.0, Cmp::Ge(1))]), [1.0, 3.0]);
-        assert!(causes(&[(5.0, add)], &[(2.0, Cmp::Ge(1))]).is_empty());
+        assert_eq!(causes(&[(5.0, add)], &[(2.0, Cmp::Ge(1))]), [5.0]);
+        assert!(causes(&[(5.0 + SKEW, add)], &[(2.0, Cmp::Ge(1))]).is_empty());
     }
 }

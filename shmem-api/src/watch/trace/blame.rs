@@ -54,7 +54,7 @@ impl Blame {
     }
 
     pub fn note_arrow(&mut self, Arrow { signal, wait, line }: &Arrow) {
-        let (from, to, line) = (wait.start, signal.start, self.line(line));
+        let (from, to, line) = (wait.start, signal.start.min(wait.end), self.line(line));
         self.delays.push(Delay { pe: wait.pe, culprit: signal.pe, from, to, line });
     }
 
