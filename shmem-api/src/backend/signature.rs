@@ -117,6 +117,7 @@ impl Signature {
     }
 
     /// The call that this describes, even where a sync stands in for it.
+    #[inline]
     pub fn operation(&self) -> Option<Operation> {
         Operation::ALL.get(self.code(OPERATION)).copied()
     }
@@ -128,6 +129,7 @@ impl Signature {
             .then_some(self.0[EXTRA] as usize)
     }
 
+    #[inline]
     fn code(&self, shift: u32) -> usize {
         usize::from((self.0[CODES] >> shift) as u8)
     }

@@ -3,7 +3,7 @@
 use std::panic::Location;
 
 use super::PeStream;
-use crate::backend::{Collective, CollectiveKind as Kind, Signature};
+use crate::backend::{Collective, CollectiveKind as Kind, Op, Signature};
 use crate::typed::memory::operand::{Operand, check_disjoint, check_len};
 use crate::typed::memory::sides::Sides;
 use crate::typed::memory::{Addressable, Numeric, SourceFor};
@@ -264,9 +264,13 @@ impl PeStream {
     #[track_caller]
     pub(crate) fn handshake(&self, team: &PeTeam, kind: Kind, signature: Signature) -> Result<()> {
         team.in_world(&self.world)?;
-        let call = without_data(team, kind, signature);
+        let op = Op::Collective(without_data(team, kind, signature));
+        // A sync can stand in for another collective.
+        let operation = signature.operation().unwrap_or(kind.operation());
         // SAFETY: it names only the team, which is this world's.
-        unsafe { self.submit_collective(team, call, &[&team.lease], Location::caller()) }
+        unsafe {
+            self.submit_collective(team, (operation, &op), &[&team.lease], Location::caller())
+        }
     }
 
     /// On a refusal, takes part all the same: the members that did not refuse then get an error, and
@@ -304,13 +308,15 @@ impl PeStream {
         src: Operand,
     ) -> Result<()> {
         team.in_world(&self.world)?;
-        let call = match self.describe(team, kind, &dst, &src) {
-            Ok(call) => call,
+        let op = match self.describe(team, kind, &dst, &src) {
+            Ok(collective) => Op::Collective(collective),
             Err(error) => return self.or_refuse(team, kind.operation(), Err(error)),
         };
         let leases = [&team.lease, dst.lease, src.lease];
         // SAFETY: the description was checked against the operands and the team.
-        unsafe { self.submit_collective(team, call, &leases, Location::caller()) }
+        unsafe {
+            self.submit_collective(team, (kind.operation(), &op), &leases, Location::caller())
+        }
     }
 
     #[inline(always)]

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::PeStream;
-use crate::backend::{AnyCollective, Collective, Event, Norm, Op, Place, Site, Turn};
+use crate::backend::{AnyCollective, Event, Norm, Op, Place, Site, Turn};
 use crate::typed::team::{PeTeam, Turns};
 use crate::typed::world::lease::Lease;
 use crate::typed::world::timeline::NO_STREAM;
@@ -90,9 +90,10 @@ impl PeStream {
         self.world.check()?;
         // A graph takes its turn when it is replayed.
         let is_captured = self.note_captured(team) || self.stream.is_captured_by_owner();
+        let queueing = if is_captured { None } else { Some(self.begin_turn(team, site)?) };
+        // Only now, as taking the turn would wait for these stores.
         let about = team.count_collectives(&self.world, true, (!is_captured).into(), sides);
         let _span = self.noted_span(operation, site, about);
-        let queueing = if is_captured { None } else { Some(self.begin_turn(team, site)?) };
         let next = Turn { team: team.slot, opens: true, closes: false, is_captured };
         let queued = queue(&mut InTurn { stream: self, queueing: &queueing, next, site });
         // Even a failed call may have queued a part of its work.
@@ -114,17 +115,17 @@ impl PeStream {
     pub(crate) unsafe fn submit_collective(
         &self,
         team: &PeTeam,
-        call: Collective,
+        (operation, op): (Operation, &Op),
         leases: &[&Arc<Lease>],
         site: Site,
     ) -> Result<()> {
-        // A sync can stand in for another collective.
-        let operation = call.signature.operation().unwrap_or(call.kind.operation());
-        let (sides, op) =
-            ((About::bytes_of(&call, || team.size()), Some(call.dst)), Op::Collective(call));
+        let sides = match op {
+            Op::Collective(call) => (About::bytes_of(call, || team.size()), Some(call.dst)),
+            _ => (0, None),
+        };
         // SAFETY: the caller's promise is the same.
         unsafe {
-            self.take_turn(team, leases, (operation, sides), site, |turn| turn.submit(&op, true))
+            self.take_turn(team, leases, (operation, sides), site, |turn| turn.submit(op, true))
         }
     }
 

@@ -4,7 +4,9 @@ use std::panic::Location;
 
 use super::PeStream;
 use super::collectives::without_data;
-use crate::backend::{AnyCollective, Collective, CollectiveKind as Kind, Parts, Place, Signature};
+use crate::backend::{
+    AnyCollective, Collective, CollectiveKind as Kind, Op, Parts, Place, Signature,
+};
 use crate::internal::digest;
 use crate::typed::memory::operand::{Operand, Region, check_disjoint, check_len};
 use crate::typed::memory::sides::Sides;
@@ -98,7 +100,12 @@ impl PeStream {
         // SAFETY: the description was checked against the operands; the backend checks the counts.
         unsafe {
             if is_symmetric {
-                return self.submit_collective(team, call, &leases, site);
+                return self.submit_collective(
+                    team,
+                    (Operation::AllToAllV, &Op::Collective(call)),
+                    &leases,
+                    site,
+                );
             }
             let parts = Some(Parts::Counted { sent: sent.place, received: received.place });
             let any = AnyCollective { parts, ..AnyCollective::new(call, dst.place, src.place) };
