@@ -15,3 +15,4 @@ mod real_hip;
 mod running;
 mod setup;
 mod stuck;
+mod watching;

@@ -265,8 +265,12 @@ impl PeStream {
     pub(crate) fn handshake(&self, team: &PeTeam, kind: Kind, signature: Signature) -> Result<()> {
         team.in_world(&self.world)?;
         let op = Op::Collective(without_data(team, kind, signature));
+        // A sync can stand in for another collective.
+        let operation = signature.operation().unwrap_or(kind.operation());
         // SAFETY: it names only the team, which is this world's.
-        unsafe { self.submit_collective(team, &op, &[&team.lease], Location::caller()) }
+        unsafe {
+            self.submit_collective(team, (operation, &op), &[&team.lease], Location::caller())
+        }
     }
 
     /// On a refusal, takes part all the same: the members that did not refuse then get an error, and
@@ -310,7 +314,9 @@ impl PeStream {
         };
         let leases = [&team.lease, dst.lease, src.lease];
         // SAFETY: the description was checked against the operands and the team.
-        unsafe { self.submit_collective(team, &op, &leases, Location::caller()) }
+        unsafe {
+            self.submit_collective(team, (kind.operation(), &op), &leases, Location::caller())
+        }
     }
 
     #[inline(always)]

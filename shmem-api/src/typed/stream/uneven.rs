@@ -100,11 +100,16 @@ impl PeStream {
         // SAFETY: the description was checked against the operands; the backend checks the counts.
         unsafe {
             if is_symmetric {
-                return self.submit_collective(team, &Op::Collective(call), &leases, site);
+                return self.submit_collective(
+                    team,
+                    (Operation::AllToAllV, &Op::Collective(call)),
+                    &leases,
+                    site,
+                );
             }
             let parts = Some(Parts::Counted { sent: sent.place, received: received.place });
             let any = AnyCollective { parts, ..AnyCollective::new(call, dst.place, src.place) };
-            self.take_turn(team, &leases, site, |turn| turn.submit_any(&any))
+            self.take_turn_for(team, &any, &leases, site, |turn| turn.submit_any(&any))
         }
     }
 
