@@ -13,7 +13,7 @@ pub fn trials() -> Vec<Trial> {
         a_checked_run_that_outgrows_its_memory_gets_a_report,
         eight_thousand_live_streams_are_checked_in_little_memory,
         a_hundred_thousand_allocations_hold_steady_memory,
-        an_idle_pe_holds_under_8_mib_whatever_the_heaps_limit,
+        an_idle_pe_holds_under_1_mib_whatever_the_heaps_limit,
         an_allocation_that_a_resource_limit_refuses_names_it,
         more_than_the_machine_has_is_an_error_at_allocation,
         an_exit_with_no_finish_keeps_its_status,
@@ -54,7 +54,7 @@ fn a_hundred_thousand_allocations_hold_steady_memory() {
     run("anyshmem run -n 2 -- $PE churn").succeeded("steady", 2);
 }
 
-fn an_idle_pe_holds_under_8_mib_whatever_the_heaps_limit() {
+fn an_idle_pe_holds_under_1_mib_whatever_the_heaps_limit() {
     run("SHMEM_SYMMETRIC_SIZE=64G anyshmem run -n 2 -- $PE idle").succeeded("small", 2);
 }
 

@@ -218,8 +218,14 @@ fn resident() -> usize {
 
 fn idle(pe: &Pe) -> Result<()> {
     pe.barrier(pe.world())?;
-    let kib = resident() * rustix::param::page_size() / 1024;
-    assert!(kib < 8 << 10, "{kib} KiB are resident");
+    // The program's code is left out. All PEs share it, and how much is mapped depends on the page cache.
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let kib_of = |name| {
+        let line = status.lines().find_map(|line| line.strip_prefix(name)).unwrap();
+        line.trim_end_matches("kB").trim().parse::<usize>().unwrap()
+    };
+    let kib = kib_of("RssAnon:") + kib_of("RssShmem:");
+    assert!(kib < 1 << 10, "{kib} KiB are resident");
     println!("small: {kib} KiB");
     Ok(())
 }
