@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use shmem_api::watch::trace::{self, TraceFile};
 use shmem_api::{Error, Settings};
 
@@ -38,7 +38,13 @@ pub fn begin(option: Option<PathBuf>) -> Result<Option<TraceFile>> {
     settings.trace = option.or(settings.trace);
     let Some(path) = &settings.trace else { return Ok(None) };
     let file = settings.validate().and_then(|()| TraceFile::at(path));
-    file.and_then(|file| file.begin().map(|()| Some(file))).map_err(|error| refuse(path, error))
+    let file = file.map_err(|error| refuse(path, error))?;
+    let whole = file.path();
+    ensure!(
+        whole.to_str().is_some_and(|text| !text.contains('$')),
+        "the trace cannot be {whole:?}, which SHMEM_TRACE cannot pass on; use a path of UTF-8 with no `$`"
+    );
+    file.begin().map(|()| Some(file)).map_err(|error| refuse(path, error))
 }
 
 /// Does what PE 0 would have done at the finish, if the job never got there.

@@ -43,3 +43,22 @@ def test_a_trace_and_the_profiler_have_each_call(jobs):
     found = {(it["line"], it["made_at"], it["bytes"]) for it in sums}
     assert len(sums) >= 6
     assert found == {("program.py:8", "program.py:3", 1024)}
+
+
+def test_a_fork_can_watch_a_world_of_its_own(mock_jobs):
+    source = """\
+    import multiprocessing, time, anyshmem
+
+    def alone():
+        anyshmem.init(rank=0, n_pes=1, unique_id=anyshmem.unique_id())
+        time.sleep(1.2)
+        anyshmem.finalize()
+
+    anyshmem.init()
+    time.sleep(0.1)
+    child = multiprocessing.get_context("fork").Process(target=alone)
+    child.start()
+    child.join()
+    assert child.exitcode == 0, child.exitcode
+    """
+    assert mock_jobs.run(1, source)[0] == 0

@@ -83,6 +83,14 @@ impl Gpu {
         within!(self, cuDeviceGetAttribute(&mut value, attribute, self.device)).map(|()| value)
     }
 
+    /// Otherwise a query of an event would ruin a capture that any thread has begun in the global mode.
+    fn beside_captures<T>(&self, query: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+        within!(self, cuThreadExchangeStreamCaptureMode(&mut mode))?;
+        let answer = query();
+        within!(self, cuThreadExchangeStreamCaptureMode(&mut mode)).and(answer)
+    }
+
     /// An MPS client's share shows in its context's affinity, a query that fails without MPS.
     fn usable_multiprocessors(&self) -> Result<usize> {
         let all = self.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
@@ -251,7 +259,9 @@ impl Driver for Gpu {
     }
 
     unsafe fn is_done(&self, event: RawEvent) -> Result<bool> {
-        within!(self, cuEventQuery(event.0 as _), unless CUDA_ERROR_NOT_READY)
+        self.beside_captures(
+            || within!(self, cuEventQuery(event.0 as _), unless CUDA_ERROR_NOT_READY),
+        )
     }
 
     unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()> {
@@ -268,7 +278,9 @@ impl Driver for Gpu {
 
     unsafe fn elapsed(&self, start: RawEvent, end: RawEvent) -> Result<Duration> {
         let mut millis = 0.0;
-        within!(self, cuEventElapsedTime(&mut millis, start.0 as _, end.0 as _))?;
+        self.beside_captures(|| {
+            within!(self, cuEventElapsedTime(&mut millis, start.0 as _, end.0 as _))
+        })?;
         Ok(Duration::try_from_secs_f64(f64::from(millis) / 1e3).unwrap_or_default())
     }
 

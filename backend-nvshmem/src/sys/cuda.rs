@@ -548,6 +548,9 @@ pub struct Cuda {
         hStream: CUstream,
         mode: CUstreamCaptureMode,
     ) -> CUresult,
+    pub cuThreadExchangeStreamCaptureMode: unsafe extern "C" fn(
+        mode: *mut CUstreamCaptureMode,
+    ) -> CUresult,
     pub cuStreamEndCapture: unsafe extern "C" fn(
         hStream: CUstream,
         phGraph: *mut CUgraph,
@@ -723,6 +726,10 @@ impl Cuda {
             __library.get(b"cuStreamBeginCapture_v2\0")
         }
             .map(|sym| *sym)?;
+        let cuThreadExchangeStreamCaptureMode = unsafe {
+            __library.get(b"cuThreadExchangeStreamCaptureMode\0")
+        }
+            .map(|sym| *sym)?;
         let cuStreamEndCapture = unsafe { __library.get(b"cuStreamEndCapture\0") }
             .map(|sym| *sym)?;
         let cuStreamGetCaptureInfo_v2 = unsafe {
@@ -809,6 +816,7 @@ impl Cuda {
             cuStreamCreateWithPriority,
             cuStreamWaitEvent,
             cuStreamBeginCapture_v2,
+            cuThreadExchangeStreamCaptureMode,
             cuStreamEndCapture,
             cuStreamGetCaptureInfo_v2,
             cuStreamQuery,

@@ -90,6 +90,14 @@ impl Gpu {
         Ok(Current { hip, displaced: (current != self.device).then_some(current) })
     }
 
+    /// Otherwise a query of an event would ruin a capture that any thread has begun in the global mode.
+    fn beside_captures<T>(&self, query: impl FnOnce() -> Result<T>) -> Result<T> {
+        let mut mode = hipStreamCaptureModeRelaxed;
+        on!(self, hipThreadExchangeStreamCaptureMode(&mut mode))?;
+        let answer = query();
+        on!(self, hipThreadExchangeStreamCaptureMode(&mut mode)).and(answer)
+    }
+
     fn is_ready(&self, call: &'static str, status: hipError_t) -> Result<bool> {
         Ok(status != hipErrorNotReady && self.hip.check(call, status).map(|()| true)?)
     }
@@ -204,7 +212,9 @@ impl Driver for Gpu {
     }
 
     unsafe fn is_done(&self, event: RawEvent) -> Result<bool> {
-        self.is_ready("hipEventQuery", on!(self, status hipEventQuery(event.0 as _)))
+        self.beside_captures(|| {
+            self.is_ready("hipEventQuery", on!(self, status hipEventQuery(event.0 as _)))
+        })
     }
 
     unsafe fn wait_event(&self, stream: RawStream, event: RawEvent) -> Result<()> {
@@ -213,7 +223,9 @@ impl Driver for Gpu {
 
     unsafe fn elapsed(&self, start: RawEvent, end: RawEvent) -> Result<Duration> {
         let mut millis = 0.0;
-        on!(self, hipEventElapsedTime(&mut millis, start.0 as _, end.0 as _))?;
+        self.beside_captures(|| {
+            on!(self, hipEventElapsedTime(&mut millis, start.0 as _, end.0 as _))
+        })?;
         Ok(Duration::try_from_secs_f64(f64::from(millis) / 1e3).unwrap_or_default())
     }
 

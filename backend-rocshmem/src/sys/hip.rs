@@ -741,6 +741,9 @@ pub struct Hip {
         pCaptureStatus: *mut hipStreamCaptureStatus,
         pId: *mut ::core::ffi::c_ulonglong,
     ) -> hipError_t,
+    pub hipThreadExchangeStreamCaptureMode: unsafe extern "C" fn(
+        mode: *mut hipStreamCaptureMode,
+    ) -> hipError_t,
     pub hipGraphDestroy: unsafe extern "C" fn(graph: hipGraph_t) -> hipError_t,
     pub hipGraphInstantiateWithFlags: unsafe extern "C" fn(
         pGraphExec: *mut hipGraphExec_t,
@@ -855,6 +858,10 @@ impl Hip {
             __library.get(b"hipStreamGetCaptureInfo\0")
         }
             .map(|sym| *sym)?;
+        let hipThreadExchangeStreamCaptureMode = unsafe {
+            __library.get(b"hipThreadExchangeStreamCaptureMode\0")
+        }
+            .map(|sym| *sym)?;
         let hipGraphDestroy = unsafe { __library.get(b"hipGraphDestroy\0") }
             .map(|sym| *sym)?;
         let hipGraphInstantiateWithFlags = unsafe {
@@ -907,6 +914,7 @@ impl Hip {
             hipStreamBeginCapture,
             hipStreamEndCapture,
             hipStreamGetCaptureInfo,
+            hipThreadExchangeStreamCaptureMode,
             hipGraphDestroy,
             hipGraphInstantiateWithFlags,
             hipGraphLaunch,

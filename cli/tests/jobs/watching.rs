@@ -246,6 +246,12 @@ fn a_bad_trace_file_or_process_is_refused_and_a_lost_one_ends_only_the_trace() {
         ("anyshmem run -n 1 --trace no/t.json true", "the trace cannot be \"no/t.json\""),
         ("SHMEM_TRACE=no/t.json $PE sum", "No such file or directory"),
         ("echo '[]' > mine.json; anyshmem trace mine.json", "anyshmem did not write this one"),
+        ("mkfifo t.json; anyshmem trace t.json", "it is not a plain file"),
+        ("anyshmem run -n 1 --trace 'a$.json' true", "with no `$`"),
+        (
+            "echo {} > mine.json; anyshmem run -n 1 --trace mine.json true; ! grep -qx {} mine.json",
+            "anyshmem did not write this one",
+        ),
         ("anyshmem status $$", "this user has no job on this host in or below process"),
     ] {
         run(script).failed(&[part]);

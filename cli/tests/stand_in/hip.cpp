@@ -37,7 +37,8 @@ enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, INVALID_CONFIGURATION = 9, NO_DEVIC
        INVALID_IMAGE = 200, NO_BINARY = 209, INVALID_HANDLE = 400, ILLEGAL_STATE = 401, NOT_FOUND = 500,
        NOT_READY = 600, NOT_REGISTERED = 713, CAPTURE_UNSUPPORTED = 900 };
 
-static thread_local int device, last_error;
+constexpr int RELAXED = 2;
+static thread_local int device, last_error, capture_mode;
 static int fail(int status) { return last_error = status; }
 static int gpus() { return setting("STAND_IN_GPUS", 16); }
 
@@ -306,7 +307,12 @@ int hipGraphLaunch(Graph* graph, hipStream_t stream) {
 }
 
 int hipEventCreate(Stamp** event) { return *event = new Stamp(new Stamp::element_type(1)), 0; }
-int hipEventQuery(Stamp* event) { return **event ? 0 : fail(NOT_READY); }
+int hipThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, capture_mode), 0; }
+
+int hipEventQuery(Stamp* event) {
+  if (capture_mode != RELAXED) die("a query could have ruined another thread's capture");
+  return **event ? 0 : fail(NOT_READY);
+}
 
 int hipEventRecord(Stamp* event, hipStream_t stream) {
   event->reset(new Stamp::element_type(0));

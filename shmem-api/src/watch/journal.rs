@@ -174,6 +174,12 @@ impl Journal {
         number
     }
 
+    /// Notes that the program has captured a collective, whose replays will not be counted.
+    #[cold]
+    pub fn note_foreign_graph(&self) {
+        self.pages.has_foreign_graphs.store(1, Relaxed);
+    }
+
     pub fn add_buffer(&self, offset: usize, bytes: usize, width: usize, site: Site) {
         let (pages, line) = (&*self.pages, self.line(site));
         let Buffers { by_offset, free_rows, made } = &mut *self.buffers.lock();
@@ -322,7 +328,10 @@ impl Progress for Lane {
 
 impl Drop for Lane {
     fn drop(&mut self) {
-        self.page().owner.store(NOBODY, Release);
+        // A fork shares the pages.
+        if self.journal.is_own() {
+            self.page().owner.store(NOBODY, Release);
+        }
     }
 }
 

@@ -5,6 +5,7 @@
 //! With `SHMEM_TRACE`, the same description of every call also goes to a [`trace`], with its times.
 
 mod call;
+mod file_lock;
 mod journal;
 mod line;
 mod monitor;

@@ -2,13 +2,12 @@
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use std::{process, thread};
 
-use parking_lot::{Condvar, Mutex};
-
+use super::file_lock::Locked;
 use super::snapshot::{LaneSnapshot, now_in_millis};
 use super::{Watch, status};
 use crate::warnings::warn;
@@ -23,8 +22,13 @@ struct Watched {
     pes: Vec<(Arc<Watch>, Arc<Mutex<Told>>)>,
 }
 
+// Not parking_lot's, whose queue of sleepers would still hold this thread in a fork.
 static WATCHED: Mutex<Watched> = Mutex::new(Watched { process: None, pes: Vec::new() });
 static WAKE: Condvar = Condvar::new();
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// What a PE has done about its long waits.
 #[derive(Default)]
@@ -33,12 +37,12 @@ struct Told {
     handled: u64,
     /// A line that always waits long is reported only the first time.
     lines: HashSet<u64>,
-    /// While a PE holds this lock, the others leave the report to it.
-    turn: Option<File>,
+    /// While a PE holds this lock, the others leave the report to it. It does so until it gets further.
+    turn: Option<Locked>,
 }
 
 pub(super) fn add(watch: &Arc<Watch>) {
-    let mut watched = WATCHED.lock();
+    let mut watched = lock(&WATCHED);
     if watched.process != Some(process::id()) {
         watched.pes.retain(|(other, _)| other.journal.is_own());
         // The checker knows this prefix for no thread of the program's.
@@ -52,7 +56,7 @@ pub(super) fn add(watch: &Arc<Watch>) {
 }
 
 pub(super) fn remove(watch: &Arc<Watch>) {
-    let mut watched = WATCHED.lock();
+    let mut watched = lock(&WATCHED);
     watched.pes.retain(|(other, _)| !Arc::ptr_eq(other, watch));
     if watched.pes.is_empty() {
         wake();
@@ -64,17 +68,16 @@ pub(super) fn wake() {
 }
 
 fn run() {
-    let mut watched = WATCHED.lock();
+    let mut watched = lock(&WATCHED);
     while !watched.pes.is_empty() {
         let is_tracing = watched.pes.iter().any(|(watch, _)| watch.tracer.is_some());
-        WAKE.wait_for(&mut watched, if is_tracing { WRITE_EVERY } else { LOOK_EVERY });
-        let pes = watched.pes.clone();
-        parking_lot::MutexGuard::unlocked(&mut watched, || {
-            for (watch, told) in pes {
-                watch.tracer.iter().for_each(super::trace::Tracer::flush);
-                look(&watch, &mut told.lock());
-            }
-        });
+        let woken = WAKE.wait_timeout(watched, if is_tracing { WRITE_EVERY } else { LOOK_EVERY });
+        let pes = woken.unwrap_or_else(PoisonError::into_inner).0.pes.clone();
+        for (watch, told) in pes {
+            watch.tracer.iter().for_each(super::trace::Tracer::flush);
+            look(&watch, &mut lock(&told));
+        }
+        watched = lock(&WATCHED);
     }
     watched.process = None;
 }
@@ -82,30 +85,25 @@ fn run() {
 /// Notes since when each lane has stood still, and reports a wait that has lasted too long.
 fn look(watch: &Watch, told: &mut Told) {
     let (pages, now) = (&*watch.journal.pages, now_in_millis());
-    let (mut lines, mut is_overdue, handled) = (Vec::new(), false, told.handled);
+    let (mut lines, handled) = (Vec::new(), told.handled);
     for lane in pages.lanes() {
         let ([seen, since], position) = (&lane.seen, lane.position());
         if seen.load(Relaxed) != position || since.load(Relaxed) == 0 {
             since.store(now, Relaxed);
             seen.store(position, Relaxed);
+            told.turn = None;
         }
         let since = since.load(Relaxed);
         let is_old = Duration::from_millis(now.saturating_sub(since)) >= watch.patience;
-        if !is_old || since <= handled && told.turn.is_none() {
+        if !is_old || since <= handled {
             continue;
         }
         let LaneSnapshot { is_live, open, pending, .. } = LaneSnapshot::of(lane);
-        for call in open.iter().chain(pending.first()).filter(|_| is_live) {
-            is_overdue = true;
-            lines.extend(
-                Some(call.line).filter(|line| since > handled && !told.lines.contains(line)),
-            );
-        }
+        let calls = open.iter().chain(pending.first()).filter(|_| is_live);
+        lines.extend(calls.map(|call| call.line).filter(|line| !told.lines.contains(line)));
         told.handled = told.handled.max(since);
     }
-    if !is_overdue {
-        told.turn = None;
-    } else if !lines.is_empty() && report(watch, told) {
+    if !lines.is_empty() && report(watch, told) {
         told.lines.extend(lines);
     }
 }
@@ -113,13 +111,10 @@ fn look(watch: &Watch, told: &mut Told) {
 /// Whether this PE or another has printed the status.
 fn report(watch: &Watch, told: &mut Told) -> bool {
     // Any file would do that all of this host's PEs know, and that no other user can lock.
-    let turn = File::open(format!("/proc/{}/fd", watch.first_process)).ok();
-    if turn
-        .as_ref()
-        .is_some_and(|turn| matches!(turn.try_lock(), Err(std::fs::TryLockError::WouldBlock)))
-    {
+    let file = File::open(format!("/proc/{}/fd", watch.first_process)).ok();
+    let Ok(turn) = file.map(|file| Locked::within(Duration::ZERO, file)).transpose() else {
         return true;
-    }
+    };
     let id = watch.journal.pages.job.load(Relaxed);
     let mut jobs = status::jobs().into_iter();
     let Some(job) = jobs.find(|job| job.id() == id && job.longest_wait() >= watch.patience) else {

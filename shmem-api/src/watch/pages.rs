@@ -42,6 +42,7 @@ pub(super) struct Pages {
     pub neighbours: AtomicU64,
     /// How many streams have found no lane.
     pub unseen_streams: AtomicU64,
+    pub has_foreign_graphs: AtomicU64,
     // How much of each table has been used.
     pub lanes_used: AtomicU64,
     pub teams_used: AtomicU64,

@@ -25,6 +25,8 @@ pub(super) struct Snapshot {
     pub neighbours: Vec<usize>,
     pub lanes: Vec<LaneSnapshot>,
     pub unseen_streams: u64,
+    /// Its counts of collectives may then differ from its peers' in a sound job.
+    pub has_foreign_graphs: bool,
     /// By key, the collectives entered on the host and on streams.
     pub teams: HashMap<u64, [u64; 2]>,
     /// By offset: the bytes and the width, and the line.
@@ -140,6 +142,7 @@ impl Snapshot {
             neighbours: ranks_in(text(pages.neighbours.load(Relaxed)), n_pes as usize),
             lanes: pages.lanes().iter().map(LaneSnapshot::of).collect(),
             unseen_streams: pages.unseen_streams.load(Relaxed),
+            has_foreign_graphs: pages.has_foreign_graphs.load(Relaxed) != 0,
             teams: pages.teams().iter().map(team).collect(),
             buffers: buffers.collect(),
             texts,

@@ -17,6 +17,7 @@ pub const HIP: Table = Table {
         hipStreamCreateWithPriority hipStreamDestroy hipStreamQuery hipStreamWaitEvent
         hipStreamGetCaptureInfo hipStreamBeginCapture hipStreamEndCapture
         hipEventCreate hipEventRecord hipEventQuery hipEventElapsedTime
+        hipThreadExchangeStreamCaptureMode
         hipGraphInstantiateWithFlags hipGraphDestroy hipGraphLaunch hipGraphExecDestroy
         hipModuleLoadData hipModuleGetFunction hipModuleLaunchKernel
         hipModuleGetGlobal hipFuncGetAttribute hipModuleOccupancyMaxActiveBlocksPerMultiprocessor

@@ -19,6 +19,7 @@ pub const DRIVER: Table = Table {
         cuMemHostRegister_v2 cuMemHostUnregister cuMemcpyAsync
         cuStreamCreateWithPriority cuStreamDestroy_v2 cuStreamQuery cuStreamSynchronize
         cuStreamWaitEvent cuStreamGetCaptureInfo_v2 cuStreamBeginCapture_v2 cuStreamEndCapture
+        cuThreadExchangeStreamCaptureMode
         cuStreamWaitValue64_v2 cuEventCreate cuEventRecord cuEventQuery cuEventElapsedTime
         cuGraphInstantiateWithFlags cuGraphDestroy cuGraphLaunch cuGraphExecDestroy
         cuModuleLoadData cuModuleGetFunction cuFuncGetAttribute cuLaunchKernelEx cuLaunchKernel

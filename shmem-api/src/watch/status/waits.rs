@@ -56,8 +56,10 @@ impl Job {
             }
             if let Some(call) = self.current(pe, lane) {
                 let awaited = self.awaited(pe, call, true);
-                let is_proven =
-                    matches!(call.about, About::Collective { .. }) && !awaited.is_empty();
+                let is_proven = matches!(call.about, About::Collective { .. })
+                    && awaited
+                        .iter()
+                        .any(|it| self.pes.get(it).is_none_or(|it| !it.has_foreign_graphs));
                 let is_waiting = is_proven || lane.is_busy && can_wait(call);
                 stands.push(Stand { lane, call, is_on_stream: true, is_waiting, awaited });
             }

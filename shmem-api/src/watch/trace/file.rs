@@ -2,14 +2,16 @@
 
 use std::collections::HashMap;
 use std::fmt::Display;
-use std::fs::File;
+use std::fs::{File, OpenOptions};
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use rustix::process::{Resource, getrlimit};
 
 use super::{Event, Phase};
+use crate::watch::file_lock::Locked;
 use crate::{Error, Result};
 
 /// It marks the file as ours.
@@ -19,6 +21,9 @@ const FIRST_LINES: &str =
 const LAST_LINE: &str =
     "{\"name\":\"end of trace\",\"ph\":\"M\",\"pid\":0,\"tid\":1,\"args\":{}}]\n";
 
+/// A PE that is stopped may hold the lock for ever.
+const LOCK_DEADLINE: Duration = Duration::from_secs(30);
+
 /// No line of ours is longer.
 const LONGEST_LINE: u64 = 1 << 20;
 
@@ -27,7 +32,7 @@ const LONGEST_LINE: u64 = 1 << 20;
 pub struct TraceFile(PathBuf);
 
 /// A trace that lacks its last line. Its lock is held.
-pub(super) struct Unclosed<'a>(&'a TraceFile, File);
+pub(super) struct Unclosed<'a>(&'a TraceFile, Locked);
 
 impl TraceFile {
     /// A later change of the working folder does not move it.
@@ -48,21 +53,28 @@ impl TraceFile {
         Error::Setting { name: "SHMEM_TRACE", value: self.0.display().to_string(), expected }
     }
 
-    /// Makes it an empty trace. A new file is private to the user.
+    /// Makes it an empty trace, unless it holds something else. A new file is private to the user.
     ///
     /// # Errors
-    /// [`Error::Setting`], with the system's reason.
+    /// [`Error::Setting`], with the reason.
     pub fn begin(&self) -> Result<()> {
-        let begun = File::options().read(true).append(true).create(true).mode(0o600).open(&self.0);
-        let begun = begun.and_then(lock).and_then(|file| {
+        let begun = self.open(File::options().append(true).create(true)).and_then(|file| {
+            if file.metadata()?.len() > 0 {
+                check_is_ours(&file)?;
+            }
             file.set_len(0)?;
             add(&file, FIRST_LINES.as_bytes())
         });
         begun.map_err(|error| self.refuse(error))
     }
 
-    fn open(&self) -> io::Result<File> {
-        File::options().read(true).append(true).open(&self.0).and_then(lock)
+    fn open(&self, options: &mut OpenOptions) -> io::Result<Locked> {
+        // Opening a pipe would wait for its other end.
+        if self.0.metadata().is_ok_and(|about| !about.is_file()) {
+            return Err(io::Error::other("it is not a plain file"));
+        }
+        Locked::within(LOCK_DEADLINE, options.read(true).mode(0o600).open(&self.0)?)
+            .map_err(|_| io::Error::other("another process keeps it locked"))
     }
 
     /// Adds whole lines, or nothing.
@@ -70,29 +82,33 @@ impl TraceFile {
     /// # Errors
     /// [`Error::Setting`], with the system's reason.
     pub fn append(&self, lines: &[u8]) -> Result<()> {
-        self.open().and_then(|file| add(&file, lines)).map_err(|error| self.refuse(error))
+        let added =
+            self.open(File::options().append(true)).and_then(|file| match is_closed(&file) {
+                true => {
+                    Err(io::Error::other("something else has finished it; give each job its own"))
+                }
+                false => add(&file, lines),
+            });
+        added.map_err(|error| self.refuse(error))
     }
 
     /// Whether a job's last PE has finished it.
     pub fn is_closed(&self) -> bool {
-        File::open(&self.0).is_ok_and(|file| is_closed(&file))
+        self.open(&mut File::options()).is_ok_and(|file| is_closed(&file))
     }
 
     /// Visits the spans and remarks. A span that was written in two halves comes whole, and one that never ended
     /// has no `dur`.
     pub(super) fn read(&self, mut visit: impl FnMut(&Event)) -> Result<Option<Unclosed<'_>>> {
         let mut read = || {
-            let file = if self.is_closed() { File::open(&self.0)? } else { self.open()? };
-            let (mut reader, mut line) = (BufReader::new(&file), Vec::new());
-            reader.by_ref().take(FIRST_LINES.len() as u64).read_to_end(&mut line)?;
-            if line != FIRST_LINES.as_bytes() {
-                return Err(io::Error::other("anyshmem did not write this one"));
-            }
+            let is_writing = !self.is_closed();
+            let file = self.open(File::options().append(is_writing))?;
+            check_is_ours(&file)?;
+            let (mut reader, mut line) = (BufReader::new(&*file), Vec::new());
             fn parse(line: &[u8]) -> Option<Event<'_>> {
                 serde_json::from_slice(line.strip_suffix(b",\n")?).ok()
             }
             let mut begun = HashMap::new();
-            line.clear();
             while reader.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line)? > 0 {
                 match parse(&line) {
                     Some(Event { ph: Phase::Begin, pid, tid, .. }) => {
@@ -124,13 +140,12 @@ impl Unclosed<'_> {
     }
 }
 
-fn lock(file: File) -> io::Result<File> {
-    if !file.metadata()?.is_file() {
-        return Err(io::Error::other("it is not a plain file"));
+fn check_is_ours(file: &File) -> io::Result<()> {
+    let mut start = [0; FIRST_LINES.len()];
+    match file.read_exact_at(&mut start, 0).is_ok() && start == FIRST_LINES.as_bytes() {
+        true => Ok(()),
+        false => Err(io::Error::other("anyshmem did not write this one")),
     }
-    // Some file systems have no locks, and there appending has to do.
-    let _ = file.lock();
-    Ok(file)
 }
 
 fn is_closed(file: &File) -> bool {

@@ -26,6 +26,8 @@ const MOST_RECORDS: usize = 1 << 16;
 const MOST_QUEUED: usize = 1 << 14;
 /// The streams are asked for their times after this many calls.
 const SETTLE_EVERY: usize = 32;
+/// A stream's last event ties its next call's time to the last, but keeps the stream and its lane alive.
+const MOST_IDLE_STREAMS: usize = 8;
 /// A call that has lasted this long is written as begun, in case the job is killed in it.
 const LONG_NANOS: u64 = 100_000_000;
 
@@ -204,8 +206,7 @@ impl Tracer {
         for clock in streams.values_mut() {
             clock.settle(|| self.now(), |record| records.push(record));
         }
-        // One that is kept ties the next call's time to the last.
-        let is_crowded = streams.len() > SETTLE_EVERY;
+        let is_crowded = streams.len() > MOST_IDLE_STREAMS;
         streams.retain(|_, clock| !is_crowded || !clock.queued.is_empty());
         (*queued, *since_settling) = (streams.values().map(|clock| clock.queued.len()).sum(), 0);
     }
