@@ -9,6 +9,7 @@ macro_rules! pages {
             #[doc = "[checker-kernels]: crate::manual::testing#kernels"]
             #[doc = "[experts]: crate::manual::experts"]
             #[doc = "[glossary]: crate::manual::glossary"]
+            #[doc = "[hosts]: crate::Collectives"]
             #[doc = "[kernels]: crate::manual::kernels"]
             #[doc = "[kernel-model]: crate::manual::kernels#memory-model"]
             #[doc = "[memory model]: crate::manual::memory_model"]
