@@ -129,8 +129,7 @@ impl Liveness {
 
     /// Ends this PE's thread, because it has finished or else because of `culprit`.
     pub fn leave(&self, culprit: Option<usize>) {
-        let is_fork =
-            self.ring.members.last().is_some_and(|me| me.process != u64::from(process::id()));
+        let is_fork = self.ring.members.last().is_some_and(|me| me.process != process::id().into());
         if !is_fork {
             self.ring.tell(culprit.map_or(FINISHED, |pe| pe as u32));
             self.to_thread.lock().take();

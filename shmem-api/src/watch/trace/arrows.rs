@@ -149,7 +149,7 @@ impl Arrow {
         [
             Event { id, ..event(signal, "signal", Phase::ArrowStart, signal.start) },
             Event { dur: Some(1e-3), ..event(wait, "woken", Phase::Whole, woken) },
-            Event { id, bp: Some('e'), ..event(wait, "signal", Phase::ArrowEnd, woken) },
+            Event { id, bp: Some("e".into()), ..event(wait, "signal", Phase::ArrowEnd, woken) },
         ]
     }
 }

@@ -81,7 +81,7 @@ pub struct Event<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub id: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub bp: Option<char>,
+    pub bp: Option<Text<'a>>,
     #[serde(borrow)]
     pub args: Arguments<'a>,
 }
@@ -214,9 +214,23 @@ impl<'a> Event<'a> {
 
     /// Adds its line to `lines`.
     pub fn write(&self, lines: &mut Vec<u8>) {
-        serde_json::to_writer(&mut *lines, self)
-            .expect("its keys are text, and a vector takes all");
+        let (start, mut room) = (lines.len(), 512);
+        let len = loop {
+            lines.resize(start + room, 0);
+            match serde_json_core::to_slice(self, &mut lines[start..]) {
+                Ok(len) => break len,
+                // Its only error is a full buffer.
+                Err(_) => room *= 2,
+            }
+        };
+        lines.truncate(start + len);
         lines.extend(b",\n");
+    }
+
+    /// The event of such a line.
+    pub(super) fn read(line: &'a [u8]) -> Option<Self> {
+        let (json, mut unescaped) = (line.strip_suffix(b",\n")?, vec![0; line.len()]);
+        serde_json_core::from_slice_escaped(json, &mut unescaped).ok().map(|(event, _)| event)
     }
 
     pub(super) fn pe(&self) -> usize {
@@ -226,5 +240,23 @@ impl<'a> Event<'a> {
     /// Whether it is the time that a call took where it ran.
     pub(super) fn is_work(&self) -> bool {
         matches!(self.cat, Some(Place::Host | Place::Stream))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_text_and_any_number_survive_a_line() {
+        let text = "\0\u{1b}\"},\n\\u00e9 \u{e9}\u{1f600}\\".repeat(99);
+        let until = Some((">=".into(), u64::MAX));
+        let args = Arguments { line: Some(text.as_str().into()), until, ..Arguments::default() };
+        let event =
+            Event { args, ..Event::new(&*text, Phase::Begin, 3, Track::Stream(1), 1 << 50) };
+        let mut line = Vec::new();
+        event.write(&mut line);
+        assert_eq!(line.iter().position(|&byte| byte < b' '), Some(line.len() - 1));
+        assert_eq!(format!("{:?}", Event::read(&line).unwrap()), format!("{event:?}"));
     }
 }

@@ -105,17 +105,16 @@ impl TraceFile {
             let file = self.open(File::options().append(is_writing))?;
             check_is_ours(&file)?;
             let (mut reader, mut line) = (BufReader::new(&*file), Vec::new());
-            fn parse(line: &[u8]) -> Option<Event<'_>> {
-                serde_json::from_slice(line.strip_suffix(b",\n")?).ok()
-            }
             let mut begun = HashMap::new();
             while reader.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line)? > 0 {
-                match parse(&line) {
+                match Event::read(&line) {
                     Some(Event { ph: Phase::Begin, pid, tid, .. }) => {
                         drop(begun.insert((pid, tid), line.clone()))
                     }
                     Some(Event { ph: Phase::End, pid, tid, ts, .. }) => {
-                        if let Some(first) = begun.remove(&(pid, tid)).as_deref().and_then(parse) {
+                        if let Some(first) =
+                            begun.remove(&(pid, tid)).as_deref().and_then(Event::read)
+                        {
                             visit(&Event { dur: Some(ts - first.ts), ..first });
                         }
                     }
@@ -124,7 +123,7 @@ impl TraceFile {
                 }
                 line.clear();
             }
-            begun.values().filter_map(|line| parse(line)).for_each(|event| visit(&event));
+            begun.values().filter_map(|line| Event::read(line)).for_each(|event| visit(&event));
             Ok((!is_closed(&file)).then(|| Unclosed(self, file)))
         };
         read().map_err(|error: io::Error| self.refuse(error))
