@@ -117,7 +117,7 @@ fn the_status_names_the_pe_that_is_behind() {
             launched,
             "unsent",
             "^PEs 0, 2, 3$",
-            &["PE 1 is behind.", "is == 7 no PE's last calls update it has 1 more queued", IN_SUM],
+            &["PE 1 is behind.", "is == 7 no PE has sent it lately has 1 more queued", IN_SUM],
         ),
         (
             launched,
@@ -198,7 +198,10 @@ fn a_killed_job_leaves_a_trace_that_shows_where_it_hung() {
     let (as_left, completed) = ended.stdout.split_once("====").unwrap();
     let as_left = events_in(&format!("{}]", as_left.rsplit_once(",\n").unwrap().0));
     assert!(as_left.len() > 40 && events_in(completed).starts_with(&as_left), "{ended}");
-    assert_has(&ended.stderr, &["PEs 0, 1, 3 never left all_reduce at sum:3."]);
+    assert_has(
+        &ended.stderr,
+        &["PEs 0, 1, 3 never left all_reduce at sum:3. PE 2 never entered it."],
+    );
 }
 
 fn the_checker_writes_the_schedule_that_fails() {

@@ -87,7 +87,7 @@ fn describe(pe: &Snapshot, stand: &Stand, place: &str, rows: &mut Vec<Row>) {
     if !awaited.is_empty() {
         rows.push(Row { awaited: awaited.clone(), ..row("", lead.into()) });
     } else if let About::Wait(_) = call.about {
-        rows.push(row("", "no PE's last calls update it".into()));
+        rows.push(row("", "no PE has sent it lately".into()));
     }
 }
 

@@ -6,7 +6,7 @@ use std::fmt::Write;
 use super::blame::Blame;
 use super::{Event, Phase, Place};
 use crate::watch::plain;
-use crate::watch::text::{pes, time};
+use crate::watch::text::{pes, ranks_in, time};
 
 pub(super) const LOST: &str = "calls lost";
 pub(super) const FULL: &str = "trace full";
@@ -22,12 +22,24 @@ struct Total {
     bytes: f64,
 }
 
+/// A team's collectives on its hosts, or on its streams.
+type Order = (Place, u32);
+
+#[derive(Default)]
+struct Unfinished {
+    pes: BTreeSet<usize>,
+    /// Each collective among them, with its number and its team's members.
+    collectives: BTreeSet<(Order, u64, String)>,
+}
+
 #[derive(Default)]
 pub(super) struct Table {
     totals: BTreeMap<(String, Place), Total>,
     pub blame: Blame,
     pes: BTreeSet<usize>,
-    unfinished: BTreeMap<String, BTreeSet<usize>>,
+    unfinished: BTreeMap<String, Unfinished>,
+    /// The number of each PE's latest collective.
+    entered: BTreeMap<(Order, usize), u64>,
     lost: u64,
     cut_short: BTreeSet<usize>,
 }
@@ -42,8 +54,17 @@ impl Table {
         let (Some(place), true) = (event.cat, event.is_work()) else { return };
         self.pes.insert(pe);
         let line = args.line.as_deref().unwrap_or_default();
+        let collective = args.team_id.map(|team| (place, team)).zip(args.number);
+        if let Some((order, number)) = collective {
+            let latest = self.entered.entry((order, pe)).or_default();
+            *latest = number.max(*latest);
+        }
         let Some(dur) = event.dur else {
-            self.unfinished.entry(format!("{}{}", event.name, at(line))).or_default().insert(pe);
+            let call = self.unfinished.entry(format!("{}{}", event.name, at(line))).or_default();
+            let members = args.team.as_deref().unwrap_or_default();
+            call.pes.insert(pe);
+            call.collectives
+                .extend(collective.map(|(order, number)| (order, number, members.into())));
             return;
         };
         let total = self.totals.entry((event.name.to_string(), place)).or_default();
@@ -79,6 +100,23 @@ impl Table {
         culprits.sort_unstable_by(|one, other| other.1.total_cmp(&one.1));
         let all: f64 = culprits.iter().map(|(_, time, _)| time).sum();
         text += "\n";
+        let end = self.pes.last().map_or(0, |last| last.saturating_add(1));
+        for (name, call) in self.unfinished.iter().take(MOST_ROWS) {
+            let absent = BTreeSet::from_iter(call.collectives.iter().flat_map(
+                |(order, number, members)| {
+                    let is_absent = |&pe: &usize| self.entered.get(&(*order, pe)) < Some(number);
+                    ranks_in(members, end).into_iter().filter(is_absent)
+                },
+            ));
+            let _ = write!(text, "{} never left {}.", pes(call.pes.clone()), plain(name));
+            if !absent.is_empty() {
+                let _ = write!(text, " {} never entered it.", pes(absent));
+            }
+            text += "\n";
+        }
+        if !self.unfinished.is_empty() && !culprits.is_empty() {
+            text += "In the calls that ended:\n";
+        }
         for (pe, time, by_line) in culprits.into_iter().take(MOST_CULPRITS) {
             let (line, _) = by_line.iter().max_by(|one, other| one.1.total_cmp(other.1))?;
             let (share, most) = (100.0 * time / all, if line.is_empty() { "" } else { ", most" });
@@ -87,9 +125,6 @@ impl Table {
                 text,
                 "The others waited {time} for PE {pe} ({share:.0}% of all waiting){most}{line}."
             );
-        }
-        for (call, ranks) in self.unfinished.into_iter().take(MOST_ROWS) {
-            let _ = writeln!(text, "{} never left {}.", pes(ranks), plain(&call));
         }
         if self.lost > 0 {
             let _ = writeln!(
