@@ -74,6 +74,17 @@ impl Kind {
     pub const EVEN: &[Self] =
         &[Self::Broadcast, Self::AllGather, Self::AllToAll, Self::ReduceScatter, Self::AllReduce];
 
+    /// All but the all-to-all-v, whose parts have no fixed size.
+    pub const FIXED: &[Self] = &[
+        Self::Barrier,
+        Self::Broadcast,
+        Self::AllGather,
+        Self::AllToAll,
+        Self::ReduceScatter,
+        Self::AllReduce,
+        Self::Norm,
+    ];
+
     pub fn of(kind: CollectiveKind) -> Option<Self> {
         Some(match kind {
             CollectiveKind::Barrier | CollectiveKind::Sync => Self::Barrier,

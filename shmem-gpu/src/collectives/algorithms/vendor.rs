@@ -14,14 +14,7 @@ use crate::vendor::RawTeam;
 
 pub(super) const VENDOR: Algorithm = Algorithm {
     name: "vendor",
-    kinds: &[
-        Kind::Barrier,
-        Kind::Broadcast,
-        Kind::AllGather,
-        Kind::AllToAll,
-        Kind::ReduceScatter,
-        Kind::AllReduce,
-    ],
+    kinds: Kind::FIXED,
     can_run,
     method: Method::Exchange {
         source: |is_linked| {

@@ -32,15 +32,7 @@ const PHASES: usize = 3;
 
 pub(super) const TWO_LEVEL: Algorithm = Algorithm {
     name: "two-level",
-    kinds: &[
-        Kind::Barrier,
-        Kind::Broadcast,
-        Kind::AllGather,
-        Kind::AllToAll,
-        Kind::ReduceScatter,
-        Kind::AllReduce,
-        Kind::Norm,
-    ],
+    kinds: Kind::FIXED,
     can_run: |_| true,
     method: Method::Exchange {
         source: |_| {
