@@ -103,6 +103,17 @@ KERNEL(hang, uint64_t* signals) {
   while (atomic_fetch(signals, my_pe()) == 0) {}
 }
 
+KERNEL(hand_down_volatile_flags, uint32_t* cell) {
+  __shared__ volatile unsigned turn;
+  if (threadIdx.x == 0) turn = blockDim.x - 1;
+  __syncthreads();
+  while (turn != threadIdx.x) {}
+  __threadfence_block();
+  *cell = *cell * 10 + threadIdx.x;
+  __threadfence_block();
+  turn = threadIdx.x - 1;
+}
+
 KERNEL(wait_beside_a_spin, uint64_t* signals) {
   if (threadIdx.x == 0) wait_until(signals, Cmp::Eq, 1);  // here
   while (atomic_fetch(signals, my_pe()) == 0) {}

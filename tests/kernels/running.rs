@@ -42,6 +42,15 @@ fn the_manuals_kernel_shifts_to_the_right() {
 }
 
 #[test]
+fn a_thread_that_spins_on_a_volatile_word_lets_the_others_run() {
+    gives(vec![3210], |pe| {
+        let cell = pe.alloc::<u32>(1)?;
+        run(pe, "hand_down_volatile_flags", Grid::new(1, 4), &[&cell])?;
+        pe.to_vec(&cell)
+    });
+}
+
+#[test]
 fn each_block_has_its_own_shared_memory() {
     gives(Vec::from_iter((0..5).map(|block| block * (1023 * 1024 / 2 + 1))), |pe| {
         let (sums, arrived) = (pe.alloc::<u32>(5)?, pe.signal()?);

@@ -71,19 +71,25 @@ impl Compiler {
         command
     }
 
+    /// The options that put a call of `hooks.cpp` before each access.
+    fn hooks(&self) -> &'static str {
+        match self.version.contains("clang") {
+            true => "-fsanitize=thread -mllvm -tsan-distinguish-volatile",
+            false => "-fsanitize=thread --param=tsan-distinguish-volatile=1",
+        }
+    }
+
     fn options(&self, flavour: Flavour) -> String {
         // An optimizer would move and invent accesses. But g++ misses those of a struct that is passed
         // to or from a call, unless it inlines the call, for which it needs its lowest level. In a
         // template, it would call an `extern __shared__` array's initializer, which does not exist.
         let (always, checked) = match self.version.contains("clang") {
-            true => ("-c", "-O0 -mllvm -tsan-distinguish-volatile"),
-            false => ("-c -fno-extern-tls-init", "-Og --param=tsan-distinguish-volatile=1"),
+            true => ("-c", "-O0"),
+            false => ("-c -fno-extern-tls-init", "-Og"),
         };
         match flavour {
             Flavour::Fast => format!("{always} -O2"),
-            Flavour::Checked => {
-                format!("{always} {checked} -gdwarf-4 -fsanitize=thread -DANYSHMEM_CHECKED")
-            }
+            Flavour::Checked => format!("{always} {checked} -gdwarf-4 -DANYSHMEM_CHECKED"),
         }
     }
 
@@ -187,7 +193,11 @@ impl<'a> Workshop<'a> {
         }
         // Calling a kernel takes code that names it, so a first pass finds those that are `extern "C"`.
         self.write("entries.cpp", &entries)?;
-        let assembly = self.run(&mut self.compile("-S -o - -DANYSHMEM_LISTING", "entries.cpp"))?;
+        let hooks = self.compiler.hooks();
+        let listing = format!("-S -o - -DANYSHMEM_LISTING {hooks}");
+        let assembly = self.run(&mut self.compile(&listing, "entries.cpp"))?;
+        // A thread that spins on a volatile word must let the others of its block run.
+        let is_hooked = flavour == Flavour::Checked || assembly.contains("__tsan_volatile_read");
         let expanded = self.preprocess()?;
         for kernel in kernels_in(&assembly) {
             let namespaces = namespaces_of(kernel, &expanded);
@@ -195,15 +205,17 @@ impl<'a> Workshop<'a> {
         }
         self.write("entries.cpp", &entries)?;
         let mut compile = self.compile(&self.compiler.options(flavour), "entries.cpp");
+        compile.args(hooks.split_whitespace().filter(|_| is_hooked));
         self.run(compile.arg("-o").arg(self.path("kernels.o")))?;
 
         let mut main = format!("#define ANYSHMEM_SHARED_BYTES {SHARED_BYTES}\n");
-        main += match flavour {
-            Flavour::Fast => "#include \"runtime.cpp\"\n",
-            Flavour::Checked => {
-                "#define ANYSHMEM_CHECKED\n#include \"runtime.cpp\"\n#include \"hooks.cpp\"\n"
-            }
-        };
+        if flavour == Flavour::Checked {
+            main += "#define ANYSHMEM_CHECKED\n";
+        }
+        main += "#include \"runtime.cpp\"\n";
+        if is_hooked {
+            main += "#include \"hooks.cpp\"\n";
+        }
         for (number, array) in dynamic_arrays_in(&expanded, &assembly).iter().enumerate() {
             let _ = writeln!(main, "ANYSHMEM_ALIAS({number}, \"{array}\")");
         }

@@ -20,7 +20,7 @@ use super::headers::is_ours;
 use super::{Interpreter, LineId, Origin, RESIDENT_BLOCKS, SHARED_BYTES, SourceLine, abi};
 
 /// Which engine a source is built for.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Flavour {
     Fast,
     /// Each plain access is passed to the engine too.

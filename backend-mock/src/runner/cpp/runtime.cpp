@@ -283,6 +283,8 @@ inline void note(const void* at, size_t bytes, Mode mode, void* from) {
   // A module's constructors run outside any block.
   if (block && at) refuse_if_too_early({}, at);
   while (block && !launch->access(launch->host, at, bytes, mode, (char*)from - 1 - __ehdr_start)) yield(*block);
+#else
+  if (block && mode == FLAG_LOAD) poll();
 #endif
 }
 
