@@ -218,6 +218,14 @@ KERNEL(put) {
   put_block(a, b, 8, right());  // here
 }
 
+KERNEL(store_to_a_peer) {
+  *peer_ptr(a, right()) = 1;  // here
+}
+
+KERNEL(ready) {
+  signal_ready(signals, 1, right());
+}
+
 KERNEL(notify) {
   fence(), quiet();
   signal_set(signals, 1, right());

@@ -78,6 +78,24 @@ fn blocks_wait_for_each_other_only_in_a_cooperative_launch() {
 }
 
 #[test]
+fn a_store_to_a_peer_needs_a_fence_before_a_ready_signal_or_a_collective_with_data() {
+    for is_signalled in [true, false] {
+        caught(SOURCE, Race, &["store_to_a_peer", "load"], &["only after a `fence`"], |scene| {
+            let Scene { pe, stream, b, .. } = scene;
+            scene.launch("store_to_a_peer", THREAD)?;
+            if scene.fixed {
+                stream.fence()?;
+            }
+            if is_signalled {
+                return scene.launch("ready", THREAD).and_then(|()| scene.load_when_signalled());
+            }
+            stream.all_reduce(pe.world(), b, b, anyshmem::ReduceOp::Sum)?;
+            scene.launch("load", BLOCK)
+        });
+    }
+}
+
+#[test]
 fn a_block_sees_only_what_its_stream_has_completed() {
     caught(SOURCE, Race, &["load"], &["add a `quiet`"], |scene| {
         scene.stream.put(&scene.a, &scene.b, scene.pe.rank())?;

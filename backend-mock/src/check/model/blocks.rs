@@ -306,14 +306,14 @@ impl World {
         call: Call,
         vouches: Vouches,
     ) -> Checked {
-        let (block, order) = self.block_and_order(id);
+        let (block, order) = (self.blocks.get_mut(&id).expect("it is running"), &mut self.order);
         let (actor, knows) = block.threads.get(thread, order);
         let (fenced, epoch, stream) = (knows.fenced.clone(), order.now(actor), block.stream);
         let released = match vouches {
             _ if message.atomic.is_none() => Clock::default(),
             Vouches::All => order.clock(actor).clone(),
             Vouches::Fenced => block.threads.without_unfenced(actor, order),
-            Vouches::BeforeTheBlock => block.at_start.clone(),
+            Vouches::BeforeTheBlock => self.hosts[call.pe].peer_stores.left_out_of(&block.at_start),
         };
         let from = FromThread { outbox: block.outbox, fenced, released };
         let point = self.send(stream, Some(from), message, call, epoch)?;

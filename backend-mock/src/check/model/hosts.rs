@@ -8,6 +8,7 @@ use shmem_api::Error;
 use shmem_api::backend::{Atomic, Wait};
 
 use super::order::Clock;
+use super::peer_stores::PeerStores;
 use super::schedule::Task;
 use super::shadow::Mode;
 use super::streams::{Marker, Stream};
@@ -31,6 +32,7 @@ pub struct Host {
     pub teams: BTreeMap<usize, usize>,
     /// How many collectives it has called, by team and by whether they were for a stream.
     pub collectives: BTreeMap<(usize, bool), u64>,
+    pub(super) peer_stores: PeerStores,
     pub streams_made: usize,
     pub closed_streams: Vec<usize>,
     /// Where its heap ends.

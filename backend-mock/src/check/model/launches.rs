@@ -10,7 +10,7 @@ use super::blocks::RunningBlock;
 use super::network::{Network, Outbox};
 use super::schedule::Task;
 use super::streams::Stream;
-use super::threads::{Knowledge, Threads};
+use super::threads::{Knowledge, SYSTEM, Threads};
 use super::{Call, Checked, World};
 use crate::check::worker::{Vouched, Worker};
 use crate::runner::{Access, Origin, RESIDENT_BLOCKS};
@@ -119,6 +119,7 @@ impl World {
         let block = self.blocks.remove(&id).expect("a block ends once");
         let RunningBlock { worker, stream, slot, call, mut threads, outbox, gets, .. } = block;
         threads.meet_all(&self.order);
+        self.hosts[call.pe].peer_stores.fence(&threads.common.released[SYSTEM]);
         if let Some(&(call, _)) = gets.first() {
             return Err(self.unfinished_get(call).into());
         }

@@ -14,6 +14,7 @@ mod log;
 pub mod messages;
 mod network;
 pub mod order;
+mod peer_stores;
 mod schedule;
 pub mod shadow;
 mod siblings;
@@ -224,6 +225,9 @@ impl World {
         self.afford(PER_RECORD, call)?;
         self.accesses += 1;
         let access = Access { call, point, mode, serial: self.accesses };
+        if access.stores_to_a_peer(pe) {
+            self.hosts[call.pe].peer_stores.note(point.epoch);
+        }
         let space = self.space_index(pe);
         match self.spaces[space].shadow.record(bytes, &access, &self.order) {
             Some(conflict) => Err(self.race(pe, &conflict, &access).into()),

@@ -197,6 +197,7 @@ impl World {
         if let Some(atomic) = &message.atomic {
             self.touch(span_of(atomic), mode_of(atomic), call, point)?;
             clock = released.unwrap_or_else(|| self.order.clock(epoch.actor).clone());
+            self.hosts[call.pe].peer_stores.fence(&clock);
         }
 
         let channels = [Some(outer.0), inner];

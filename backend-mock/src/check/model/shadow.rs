@@ -65,6 +65,12 @@ pub struct Access {
 }
 
 impl Access {
+    /// Whether it is a stream's plain store, where `owner` has the memory.
+    pub fn stores_to_a_peer(&self, owner: Option<usize>) -> bool {
+        let is_store = self.mode == Mode::Write && self.point.landing.is_none();
+        is_store && self.call.stream.is_some() && owner.is_some_and(|pe| pe != self.call.pe)
+    }
+
     /// A read that lasts until a landing outlives the actor's later ones.
     fn reader(&self) -> (u32, Mode, bool) {
         (self.point.epoch.actor, self.mode, self.point.landing.is_some())

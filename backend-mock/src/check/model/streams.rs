@@ -226,6 +226,10 @@ impl World {
         let stream = &self.streams[id];
         let (actor, first) = (stream.actor, &stream.queue[0]);
         self.order.join(actor, &first.issuer);
+        // What the host has waited for is complete.
+        let is_fence = matches!(work, Work::Op(Op::Fence | Op::Quiet));
+        let fenced = if is_fence { self.order.clock(actor) } else { &first.issuer };
+        self.hosts[call.pe].peer_stores.fence(fenced);
 
         let needs_quiet = matches!(work, Work::Op(Op::Quiet))
             || matches!(work, Work::Op(Op::Collective(it)) if it.kind == CollectiveKind::Barrier);

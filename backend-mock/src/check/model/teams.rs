@@ -208,10 +208,15 @@ impl World {
     fn run_collective(&mut self, members: &[Member]) -> Checked {
         let (collective, size) = (members[0].collective, members.len());
         // A member that leaves knows only that those whom it needed had *entered*.
+        let fences = collective.kind == Kind::Barrier
+            || collective.signature == Signature::new(Operation::Sync);
+        for member in members.iter().filter(|_| fences) {
+            self.hosts[member.call.pe].peer_stores.fence(self.order.clock(member.actor));
+        }
         #[deny(clippy::wildcard_enum_match_arm)]
         let needed = match collective.kind {
             Kind::Barrier | Kind::AllToAllV { .. } => members,
-            Kind::Sync if collective.signature == Signature::new(Operation::Sync) => members,
+            Kind::Sync if fences => members,
             _ if collective.count == 0 => &[],
             Kind::Broadcast(root) => &members[root..=root],
             Kind::Sync
@@ -222,7 +227,7 @@ impl World {
             _ => unreachable!("this crate and shmem-api are released together"),
         };
         let mut entered = Clock::default();
-        needed.iter().for_each(|member| entered.join(self.order.clock(member.actor)));
+        needed.iter().for_each(|member| entered.join(&self.on_entry(member)));
         let lessons: Vec<_> = members.iter().map(|member| self.lesson(member, members)).collect();
 
         // A PE that has failed may have unwound past the memory that it lent.
@@ -268,13 +273,18 @@ impl World {
         Ok(())
     }
 
+    /// What `member` passes on.
+    fn on_entry(&self, member: &Member) -> Clock {
+        self.hosts[member.call.pe].peer_stores.left_out_of(self.order.clock(member.actor))
+    }
+
     /// What `member` learns, if it gets data from only some of `members`.
     fn lesson(&self, member: &Member, members: &[Member]) -> Option<Clock> {
         let mut entered = Clock::default();
         if !member.discards() {
             let expected = &member.sizes().filter(|sizes| sizes.expected.contains(&0))?.expected;
             let senders = members.iter().zip(expected).filter(|&(_, &count)| count > 0);
-            senders.for_each(|(sender, _)| entered.join(self.order.clock(sender.actor)));
+            senders.for_each(|(sender, _)| entered.join(&self.on_entry(sender)));
         }
         Some(entered)
     }

@@ -77,6 +77,9 @@ impl World {
             explain_one_pe(&mut finding, earlier, now);
         } else {
             explain_two_pes(&mut finding, earlier, now);
+            if earlier.stores_to_a_peer(pe) {
+                finding.note("note", "`signal_ready` and collectives with data announce a store to a peer only after a `fence`");
+            }
         }
         if same_block != Some(true) && are_in_kernels {
             if !was_issued && [earlier, now].iter().any(|access| self.has_siblings(access.call)) {
