@@ -1,6 +1,7 @@
 //! Python runs its signal handlers only on the main thread, which must therefore look for them while it waits.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
+use std::ops::ControlFlow;
 use std::rc::Rc;
 use std::sync::mpsc;
 use std::thread;
@@ -49,27 +50,26 @@ pub fn interruptibly<T: Send + 'static>(
     }
 }
 
-/// Runs `work`, which waits for a stream on the CPU, on this thread, which must not hold the GIL. If a
-/// handler raises, `stop` must make `work` end.
+/// Runs `work` on this thread, which must not hold the GIL. If a handler raises, `stop` must end any wait
+/// for a stream.
 pub fn run_here<T>(work: impl FnOnce() -> T, stop: impl Fn(&PyErr) + 'static) -> PyResult<T> {
     if !IS_MAIN.with(|&is_main| is_main) {
         return Ok(work());
     }
-    let (raised, mut last_check) = (Rc::new(Cell::new(None)), None);
+    let (raised, mut last_check) = (Rc::new(OnceCell::new()), None);
     let noted = raised.clone();
     let hook = move || {
-        if last_check.get_or_insert_with(Instant::now).elapsed() < CHECK_SIGNALS_EVERY {
-            return;
+        if last_check.get_or_insert_with(Instant::now).elapsed() >= CHECK_SIGNALS_EVERY {
+            let was_holding = HOLDS_UP_A_CALL.replace(true);
+            let handled = Python::attach(|py| py.check_signals());
+            HOLDS_UP_A_CALL.set(was_holding);
+            last_check = None;
+            if let Err(error) = handled {
+                stop(noted.get_or_init(|| error));
+            }
         }
-        let was_holding = HOLDS_UP_A_CALL.replace(true);
-        let handled = Python::attach(|py| py.check_signals());
-        HOLDS_UP_A_CALL.set(was_holding);
-        last_check = None;
-        if let Err(error) = handled {
-            stop(&error);
-            noted.set(Some(error));
-        }
+        noted.get().map_or(ControlFlow::Continue(()), |_| ControlFlow::Break(()))
     };
     let outcome = with_wait_hook(hook, work);
-    raised.take().map_or(Ok(outcome), Err)
+    Rc::into_inner(raised).and_then(OnceCell::into_inner).map_or(Ok(outcome), Err)
 }

@@ -5,7 +5,7 @@ use anyshmem::{Operation, Result, Settings, UniqueId};
 use pyo3::prelude::*;
 
 use crate::errors::{exception, natural};
-use crate::interrupts::interruptibly;
+use crate::interrupts::{interruptibly, run_here};
 use crate::world::World;
 
 /// Joins the launcher's job, or else makes a world of one PE.
@@ -48,5 +48,7 @@ pub fn join(
         World::new(anyshmem::join(&id, rank, n_pes, &settings)?, launch, has_watchdog)
     };
     // A GPU backend takes the calling thread's current device, which another thread does not share.
-    if is_on_cpu { interruptibly(py, start)? } else { py.detach(start) }.map_err(exception)
+    let joined =
+        if is_on_cpu { interruptibly(py, start) } else { py.detach(|| run_here(start, |_| ())) };
+    joined?.map_err(exception)
 }

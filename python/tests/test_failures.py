@@ -157,6 +157,18 @@ def test_ctrl_c_interrupts_a_wait(jobs, call):
     assert "\nKeyboardInterrupt" in output and "the watchdog ends PE 1: PE 0 failed" in output
 
 
+def test_ctrl_c_interrupts_a_start_from_a_unique_id(jobs):
+    program = """
+        import os, signal, threading, anyshmem
+        unique_id = anyshmem.unique_id()
+        threading.Timer(3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        anyshmem.init(unique_id=unique_id, rank=0, n_pes=2)
+    """
+    start = time.monotonic()
+    status, output = jobs.run(1, program)
+    assert status != 0 and time.monotonic() - start < 90 and "\nKeyboardInterrupt" in output
+
+
 def test_a_signal_handler_runs_during_a_wait_which_then_goes_on(mock_jobs):
     program = """
         import pytest

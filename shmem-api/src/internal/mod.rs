@@ -13,7 +13,7 @@ mod rendezvous;
 mod room;
 mod sync_area;
 mod team_timeout;
-pub(crate) mod wait_hook;
+pub mod wait_hook;
 mod wire;
 
 use std::hash::{BuildHasher, Hash};
