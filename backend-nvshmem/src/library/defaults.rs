@@ -23,11 +23,17 @@ const NO_MULTICAST: Variable = ("NVSHMEM_DISABLE_NVLS", "1");
 /// Otherwise each of its teams gets a communicator, and its start hangs if only some hosts have NCCL.
 const NO_NCCL: Variable = ("NVSHMEM_DISABLE_NCCL", "1");
 
+/// CUDA's most. Its default is 8, and a stream that waits for a peer holds up the others of its queue.
+const ALL_QUEUES: Variable = ("CUDA_DEVICE_MAX_CONNECTIONS", "32");
+
 pub fn any_job(settings: &Settings) -> Vec<Variable> {
-    match settings.collectives {
-        Collectives::Vendor => vec![NO_IDLE_PROXY],
-        _ => vec![NO_IDLE_PROXY, NO_MULTICAST, NO_NCCL],
+    let mut variables = vec![NO_IDLE_PROXY];
+    if settings.collectives != Collectives::Vendor {
+        variables.extend([NO_MULTICAST, NO_NCCL]);
     }
+    // PEs that share a GPU would together ask for more queues than it has.
+    variables.extend((!settings.share_gpu).then_some(ALL_QUEUES));
+    variables
 }
 
 /// A one-host job has no use for a network, unless an adapter can do the atomics that its GPUs'

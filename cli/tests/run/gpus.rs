@@ -49,8 +49,8 @@ fn no_daemon_starts_unless_it_is_needed_and_wanted() {
         let ended = sandbox.complete(sandbox.script(args, SHOW).envs(env.iter().copied()));
         ended.lines().concat()
     };
-    assert_eq!(shown(&nvshmem("-n 2"), &[]), "- - - - -");
-    assert_eq!(shown("--assume-gpus 1 -n 4", &[]), "- - - - -");
+    assert_eq!(shown(&nvshmem("-n 2"), &[]), "- - 32 - -");
+    assert_eq!(shown("--assume-gpus 1 -n 4", &[]), "- - 32 - -");
     assert_eq!(shown(&nvshmem("-n 4 --no-mps"), &[]), "on - - - -");
     let own = [("CUDA_MPS_PIPE_DIRECTORY", "theirs"), ("CUDA_DEVICE_MAX_CONNECTIONS", "3")];
     assert_eq!(shown(&nvshmem("-n 4"), &own), "on 50 3 - theirs");
