@@ -25,6 +25,7 @@ mod operand;
 mod profiler;
 mod programs;
 mod reduction;
+mod replays;
 mod start;
 mod storage;
 mod streams;
@@ -55,6 +56,7 @@ mod _native {
         messages::send_recv,
         one_sided::{fence, get, put, put_signal, quiet, send_signal, wait_until},
         programs::{Program, launch_interpreted},
+        replays::{CapturedCalls, begin_capture, end_capture},
         start::{join, launch, unique_id},
         teams::{
             destroy_team, drop_team, set_team_timeout, split_2d, split_by_colour, split_strided,

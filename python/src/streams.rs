@@ -2,6 +2,7 @@
 
 use std::collections::btree_map::{BTreeMap, Entry};
 
+use anyshmem::dynamic::ForeignCapture;
 use anyshmem::{Device, Event, Pe, PeStream, Result};
 
 /// What Python's `threading.get_ident` gives.
@@ -24,6 +25,7 @@ pub struct Streams {
     /// The ends of the calls in progress on the CPU, by number.
     calls: BTreeMap<u64, (Event, ThreadId)>,
     last_call: u64,
+    pub capture: ForeignCapture,
 }
 
 impl Streams {
@@ -31,8 +33,12 @@ impl Streams {
         let (stream, user) = match self.adopted.entry(raw) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) if pe.device() == Device::Cpu => new.insert((pe.stream()?, NOBODY)),
-            // SAFETY: it is the default stream or PyTorch's, on this device, and PyTorch destroys none.
-            Entry::Vacant(new) => new.insert((unsafe { pe.adopt_stream(raw as _) }?, NOBODY)),
+            Entry::Vacant(new) => {
+                // SAFETY: it is the default stream or PyTorch's, on this device, and PyTorch destroys none.
+                let mut stream = unsafe { pe.adopt_stream(raw as _) }?;
+                self.capture.watch(&mut stream);
+                new.insert((stream, NOBODY))
+            }
         };
         *user = this_thread();
         Ok(stream)

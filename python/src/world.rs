@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 
 use anyshmem::dynamic::{
-    Membership, backend_of, explainer, finish_or_abandon, on_behalf_of, second_handle,
+    ForeignCapture, Membership, backend_of, explainer, finish_or_abandon, on_behalf_of,
+    second_handle, team_waiter,
 };
 use anyshmem::mock::binding::Queue;
 use anyshmem::platform::Launch;
@@ -57,6 +58,10 @@ impl Shared {
 
     pub fn local(&self) -> Result<MappedMutexGuard<'_, Local>> {
         self.state().map(|state| MappedMutexGuard::map(state, |state| &mut state.0))
+    }
+
+    pub fn capture(&self) -> Result<ForeignCapture> {
+        Ok(self.state()?.1.capture.clone())
     }
 
     /// A checked stream, on which a thread can wait without holding up the others.
@@ -329,6 +334,14 @@ impl World {
             let stream = unsafe { shared.state()?.0.pe.adopt_stream(raw as _) }?;
             stream.synchronize()
         })
+    }
+
+    /// Calls `wait`, which a status shows as a wait for a new team's members.
+    fn await_team<'py>(&self, wait: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let (py, mut outcome) = (wait.py(), None);
+        let _line = on_behalf_of(program_line(py)?);
+        self.call(py, |local| Ok(team_waiter(&local.pe)))?(&mut || outcome = Some(wait.call0()));
+        outcome.expect("the waiter calls it")
     }
 
     /// The finish will not wait for this stream, unless it is used again.

@@ -58,7 +58,7 @@ def test_computation_may_outlast_the_timeout(gpu_jobs, collectives):
     assert gpu_jobs.run(2, program(source), SHMEM_TIMEOUT="10", **variables)[0] == 0
 
 
-def test_graphs_that_overlap_on_a_team_are_an_error(gpu_jobs):
+def test_unseen_replays_that_overlap_on_a_team_are_an_error(gpu_jobs):
     source = """
         tensors, graphs = [anyshmem.zeros(4).fill_(1) for _ in range(2)], []
         for tensor in tensors:
@@ -69,7 +69,7 @@ def test_graphs_that_overlap_on_a_team_are_an_error(gpu_jobs):
         time.sleep(me)
         for graph in graphs:
             with torch.cuda.stream(torch.cuda.Stream()):
-                graph.replay()
+                torch._C._CUDAGraph.replay(graph)
         print("got", tensors[1].device, torch.cuda.synchronize())
     """
     status, output = gpu_jobs.run(2, program(source))

@@ -26,6 +26,19 @@ def test_a_status_and_a_timeout_name_lines_of_the_program(jobs):
     assert "(element 2 of those made at program.py:4) becoming >= 1" in output
 
 
+def test_a_status_names_the_rank_that_is_absent_from_a_groups_first_call(mock_jobs):
+    source = """\
+    import time, anyshmem, torch.distributed as dist
+    dist.init_process_group("anyshmem")
+    group = dist.new_group()
+    time.sleep(3 * (dist.get_rank() == 1))
+    dist.barrier(group)
+    """
+    status, output = mock_jobs.run(3, source, SHMEM_STATUS_AFTER="0.5")
+    assert status == 0 and "PE 1 may be behind" in output
+    assert "PEs 0, 2\n  host      is in team_of at program.py:5" in output
+
+
 def test_a_trace_and_the_profiler_have_each_call(jobs):
     source = """\
     anyshmem.barrier()

@@ -10,11 +10,13 @@
 //! | borrow a framework's own memory | [`Pe::adopt_memory`], or [`Memory::foreign`] for a collective, a [`put`] or a [`get`] |
 //! | queue a collective, or take part in one whose arguments were bad | [`collective`], [`uneven`], [`all_to_all_v`], [`all_reduce_rms_norm`], [`refuse`] |
 //! | send and receive | [`message`] |
+//! | order a framework's graphs among a team's calls | [`ForeignCapture`] |
 //! | use memory as signals | [`signals_in`] |
 //! | share a PE among threads | [`second_handle`], [`backend_of`], [`finish_or_abandon`] |
 //! | reach the mock's calls for bindings | [`backend_stream`], [`kernel`] |
-//! | let Ctrl-C end a wait on the CPU | [`with_wait_hook`] |
+//! | let Ctrl-C end a wait | [`with_wait_hook`] |
 //! | have a status, a trace or a timeout name its program's lines | [`on_behalf_of`], [`explainer`] |
+//! | have a status show a wait of its own for a team's members | [`team_waiter`] |
 //!
 //! On its way to the stream, a collective takes no lock, and allocates only a list of uneven sizes. A queue on the CPU
 //! then keeps a copy of the call.
@@ -57,10 +59,12 @@ pub use crate::internal::wait_hook::with_wait_hook;
 use crate::typed::memory::operand::{Operand, Region};
 use crate::typed::memory::tensor::count_of;
 pub use crate::typed::pe::{finish_or_abandon, second_handle};
+pub use crate::typed::stream::foreign_graph::{ForeignCapture, ForeignGraph};
 use crate::typed::stream::norm::Arguments;
 pub use crate::typed::stream::sized::Uneven;
 pub use crate::typed::world::export::Export;
 use crate::typed::world::lease::Lease;
+use crate::watch::About;
 #[doc(inline)]
 pub use crate::watch::{OnBehalfOf, on_behalf_of};
 use crate::{
@@ -408,6 +412,19 @@ pub fn backend_of<B: Shmem>(pe: &Pe<B>) -> Arc<B> {
 pub fn explainer<B: Shmem>(pe: &Pe<B>) -> impl Fn(Error) -> Error + Send + Sync + use<B> {
     let journal = pe.world.journal.clone();
     move |error| crate::typed::world::span::explain(journal.as_ref(), error)
+}
+
+/// Gives a function that runs a binding's own wait for the members of a new team, which a status and a trace then
+/// show as a [`Pe::team_of`].
+#[track_caller]
+pub fn team_waiter<B: Shmem>(pe: &Pe<B>) -> impl FnOnce(&mut dyn FnMut()) + Send + use<B> {
+    let (world, site) = (pe.world.clone(), Location::caller());
+    move |wait| {
+        let lane = world.lane(None);
+        let _span =
+            world.noted_span(lane.as_ref(), Operation::TeamOf, site, About::Nothing, || None);
+        wait();
+    }
 }
 
 /// The backend's own side of a stream.

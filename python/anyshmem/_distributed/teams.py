@@ -98,6 +98,12 @@ class LazyTeam:
 
     def get(self) -> Team:
         """Waits for all members to have announced themselves."""
+        if (team := self.made) is not None:
+            return team
+        self.check_open()
+        return _world.running().await_team(self._await_members)
+
+    def _await_members(self) -> Team:
         start = time.monotonic()
         while (team := self.made) is None:
             maker, world = self.check_open(), _world.running()

@@ -1,5 +1,7 @@
 """A team's collectives take effect in the order in which the host queued them."""
 
+from functools import partial
+
 import anyshmem
 import pytest
 import torch
@@ -19,14 +21,14 @@ def tensors(request, count):
     return made if request.param == "symmetric" else [tensor.clone() for tensor in made]
 
 
-def reduce_on_two_streams(tensors, streams, me):
+def reduce_on_two_streams(tensors, streams, me, calls=None):
     """Left to the GPU, even and odd PEs would run the two in opposite orders."""
     for index, (stream, tensor) in enumerate(zip(streams, tensors, strict=True)):
         with torch.cuda.stream(stream):
             tensor.fill_(100**index)
             if (index + me) % 2:
                 torch.cuda._sleep(MILLISECOND)
-            anyshmem.all_reduce(tensor)
+            calls[index]() if calls else anyshmem.all_reduce(tensor)
 
 
 def are_sums(tensors, n):
@@ -52,6 +54,18 @@ def test_two_streams_of_one_capture_share_a_team(tensors, me, n):
             torch.cuda.current_stream().wait_stream(stream)
     for _ in range(20):
         graph.replay()
+        assert are_sums(tensors, n)
+
+
+@pytest.mark.parametrize("eager", [None, 0, 1])
+def test_replays_on_two_streams_share_a_team(tensors, eager, me, n):
+    streams, calls = [torch.cuda.Stream() for _ in tensors], []
+    for index, tensor in enumerate(tensors):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            anyshmem.all_reduce(tensor)
+        calls.append(partial(anyshmem.all_reduce, tensor) if index == eager else graph.replay)
+    for _ in range(20):
+        reduce_on_two_streams(tensors, streams, me, calls)
         assert are_sums(tensors, n)
 
 

@@ -6,10 +6,12 @@ use std::panic::Location;
 use std::sync::Arc;
 
 use super::PeStream;
-use crate::backend::Route;
+use super::turns::Queueing;
+use crate::backend::{Route, Site};
 use crate::typed::team::PeTeam;
 use crate::typed::world::World;
 use crate::typed::world::lease::Lease;
+use crate::typed::world::span::NotedSpan;
 use crate::watch::About;
 use crate::{Operation, Result, backend};
 
@@ -43,6 +45,31 @@ pub(crate) struct Captured {
     teams: Vec<(PeTeam, u64)>,
     /// Those of its messages, with their teams' slots.
     routes: BTreeMap<(usize, Route), PeTeam>,
+}
+
+impl Captured {
+    pub fn add_collective(&mut self, team: &PeTeam) {
+        match self.teams.iter_mut().find(|(known, _)| known.slot == team.slot) {
+            Some((_, count)) => *count += 1,
+            None => self.teams.push((team.clone(), 1)),
+        }
+    }
+
+    pub fn add_messages<'a>(&mut self, used: impl Iterator<Item = (&'a PeTeam, Route)>) {
+        self.routes.extend(used.map(|(team, route)| ((team.slot, route), team.clone())));
+    }
+
+    pub fn takes_turns(&self) -> bool {
+        !(self.teams.is_empty() && self.routes.is_empty())
+    }
+
+    pub fn team_leases(&self) -> impl Iterator<Item = &Arc<Lease>> {
+        self.teams.iter().map(|(team, _)| team).chain(self.routes.values()).map(|team| &team.lease)
+    }
+
+    fn routes(&self) -> impl Iterator<Item = (&PeTeam, Route)> {
+        self.routes.iter().map(|(&(_, route), team)| (team, route))
+    }
 }
 
 impl fmt::Debug for Graph {
@@ -110,45 +137,52 @@ impl PeStream {
         self.world.check()?;
         self.world.check_owns(&graph.world, "graph")?;
         self.check_not_capturing(Operation::Graph)?;
-        let Captured { leases, teams, routes } = &graph.captured;
+        let _span = self.note_replay(&graph.captured, site);
+        let turns = self.begin_replay(&graph.captured, site)?;
+        // SAFETY: the graph holds the leases of its operations, and their use is noted below.
+        let replayed = unsafe { self.stream.replay(&graph.graph, site) };
+        self.note_uses(graph.captured.leases.iter());
+        self.world.escalate(replayed.and(self.end_replay(&graph.captured, &turns, site)))
+    }
+
+    pub(super) fn note_replay(&self, captured: &Captured, site: Site) -> NotedSpan<'_> {
         let count = |(team, count): &(PeTeam, u64)| {
             team.count_collectives(&self.world, true, *count, (0, None))
         };
-        let about = teams.iter().map(count).fold(About::Nothing, |_, last| last);
-        let _span = self.noted_span(Operation::Graph, site, about);
-        let each_route = || routes.iter().map(|(&(_, route), team)| (team, route));
-        self.world.escalate(self.follow_routes(each_route(), site))?;
-        let turns: Vec<_> =
-            teams.iter().map(|(team, _)| self.begin_turn(team, site)).collect::<Result<_>>()?;
-        // SAFETY: the graph holds the leases of its operations, and their use is noted below.
-        let replayed = unsafe { self.stream.replay(&graph.graph, site) };
-        self.note_uses(leases.iter());
-        let is_followed = !(turns.is_empty() && routes.is_empty());
-        let end = is_followed.then(|| self.stream.record_turn(site)).transpose();
-        if let Ok(Some(end)) = &end {
-            turns.iter().for_each(|turn| turn.ends_with(end.clone()));
-            self.end_routes(each_route(), end);
-        }
-        self.world.escalate(replayed.and(end).map(drop))
+        let about = captured.teams.iter().map(count).fold(About::Nothing, |_, last| last);
+        self.noted_span(Operation::Graph, site, about)
     }
 
-    /// Whether [`capture`](Self::capture) is at work. If so, its graph will keep its place on these routes.
-    pub(super) fn note_captured_routes<'a>(
+    pub(super) fn begin_replay<'a>(
         &self,
-        used: impl Iterator<Item = (&'a PeTeam, Route)>,
-    ) -> bool {
-        let Some(Captured { routes, .. }) = &mut *self.captured.borrow_mut() else { return false };
-        routes.extend(used.map(|(team, route)| ((team.slot, route), team.clone())));
-        true
+        captured: &'a Captured,
+        site: Site,
+    ) -> Result<Vec<Queueing<'a>>> {
+        self.world.escalate(self.follow_routes(captured.routes(), site))?;
+        captured.teams.iter().map(|(team, _)| self.begin_turn(team, site)).collect()
     }
 
-    /// Whether [`capture`](Self::capture) is at work. If so, its graph will take turns at `team`.
-    #[inline]
-    pub(crate) fn note_captured(&self, team: &PeTeam) -> bool {
-        let Some(Captured { teams, .. }) = &mut *self.captured.borrow_mut() else { return false };
-        match teams.iter_mut().find(|(known, _)| known.slot == team.slot) {
-            Some((_, count)) => *count += 1,
-            None => teams.push((team.clone(), 1)),
+    pub(super) fn end_replay(
+        &self,
+        captured: &Captured,
+        turns: &[Queueing],
+        site: Site,
+    ) -> Result<()> {
+        if captured.takes_turns() {
+            let end = self.stream.record_turn(site)?;
+            turns.iter().for_each(|turn| turn.ends_with(end.clone()));
+            self.end_routes(captured.routes(), &end);
+        }
+        Ok(())
+    }
+
+    /// Whether a capture is at work. If so, `note` adds the call to its graph, which takes the turn when it is replayed.
+    #[inline(always)]
+    pub(super) fn note_captured(&self, note: impl FnOnce(&mut Captured)) -> bool {
+        match &mut *self.captured.borrow_mut() {
+            Some(captured) => note(captured),
+            None if self.stream.is_captured_by_owner() => self.note_captured_by_owner(note),
+            None => return false,
         }
         true
     }

@@ -186,8 +186,7 @@ impl PeStream {
             return Ok(());
         }
         let routes = || batch.iter().map(|message| (team, message.route));
-        // A graph's messages take their place when it is replayed.
-        let is_captured = self.note_captured_routes(routes()) || self.stream.is_captured_by_owner();
+        let is_captured = self.note_captured(|graph| graph.add_messages(routes()));
         if !is_captured {
             self.follow_routes(routes(), site)?;
         }

@@ -3,6 +3,7 @@
 mod any_memory;
 pub(crate) mod atomics;
 pub(crate) mod collectives;
+pub(crate) mod foreign_graph;
 pub(crate) mod graph;
 pub(crate) mod messages;
 pub(crate) mod norm;
@@ -28,6 +29,7 @@ use crate::typed::world::span::{NotedSpan, OnStream};
 use crate::typed::world::timeline::Timeline;
 use crate::watch::{About, Lane};
 use crate::{Error, Operation, Result, Stream};
+use foreign_graph::ForeignCapture;
 use graph::Captured;
 
 /// A queue of operations that run in order, beside the host; from [`Pe::stream`](crate::Pe::stream).
@@ -55,6 +57,7 @@ pub struct PeStream {
     pub(crate) timeline: Arc<Timeline>,
     pub(crate) number: u64,
     pub(crate) captured: RefCell<Option<Captured>>,
+    foreign: Option<ForeignCapture>,
     /// What a status and a trace call it.
     track: u64,
     lane: Option<Arc<Lane>>,
@@ -72,7 +75,16 @@ impl PeStream {
         }
         world.timelines.lock().push(timeline.clone());
         let (number, captured) = (timeline.id(), RefCell::new(None));
-        Self { world: world.clone(), stream, timeline, number, captured, track, lane }
+        Self {
+            world: world.clone(),
+            stream,
+            timeline,
+            number,
+            captured,
+            foreign: None,
+            track,
+            lane,
+        }
     }
 
     /// A span around a call that is queued, and that can wait or end a wait.

@@ -73,13 +73,6 @@ impl PeStream {
         self.world.raise(Error::Mismatch { calls })
     }
 
-    #[inline(always)]
-    fn note_captured_by_owner(&self) -> bool {
-        let is_captured = self.stream.is_captured_by_owner();
-        self.world.journal.iter().filter(|_| is_captured).for_each(|it| it.note_foreign_graph());
-        is_captured
-    }
-
     /// Queues one collective call, whose operations `queue` submits. `sides` are its bytes, and its destination's
     /// offset if it has one.
     ///
@@ -95,8 +88,7 @@ impl PeStream {
         queue: impl FnOnce(&mut InTurn) -> Result<()>,
     ) -> Result<()> {
         self.world.check()?;
-        // A graph takes its turn when it is replayed.
-        let is_captured = self.note_captured(team) || self.note_captured_by_owner();
+        let is_captured = self.note_captured(|graph| graph.add_collective(team));
         let queueing = if is_captured { None } else { Some(self.begin_turn(team, site)?) };
         // Only now, as taking the turn would wait for these stores.
         let about = team.count_collectives(&self.world, true, (!is_captured).into(), sides);
