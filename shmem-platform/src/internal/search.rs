@@ -1,7 +1,7 @@
 //! Finding and loading a vendor's shared library.
 
 use std::cmp::Reverse;
-use std::ffi::OsStr;
+use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::io::{Read, Seek};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -189,19 +189,29 @@ pub fn root_cause(error: &dyn std::error::Error) -> String {
     error.source().map_or_else(|| error.to_string(), root_cause)
 }
 
-/// The file of a library that this process has loaded.
+/// The file of a library that this process has loaded. Of two copies it is the earlier, whose names win. The later
+/// one would call into that: PyTorch loads its own NCCL even beside one that `LD_PRELOAD` has brought.
 pub fn loaded(name: &str) -> Option<PathBuf> {
-    let maps = fs::read("/proc/self/maps").ok()?;
-    let mut files = maps.split(|&byte| byte == b'\n').filter_map(|line| {
-        let start = line.iter().position(|&byte| byte == b'/')?;
-        Some(Path::new(OsStr::from_bytes(&line[start..])))
-    });
-    // The kernel shows the target of a link, such as libx.so.3.4.5 for libx.so.3.
-    let is_named = |file: &Path| {
+    unsafe extern "C" fn add(
+        object: *mut libc::dl_phdr_info,
+        _: usize,
+        files: *mut c_void,
+    ) -> c_int {
+        // SAFETY: the loader gives each object a name, and `files` is the list below.
+        let (file, files) =
+            unsafe { (CStr::from_ptr((*object).dlpi_name), &mut *files.cast::<Vec<PathBuf>>()) };
+        files.push(OsStr::from_bytes(file.to_bytes()).into());
+        0
+    }
+    let mut files = Vec::<PathBuf>::new();
+    // SAFETY: that is the list which `add` expects.
+    unsafe { libc::dl_iterate_phdr(Some(add), (&raw mut files).cast()) };
+    // A link's target has a longer name, such as libx.so.3.4.5 for libx.so.3.
+    let is_named = |file: &PathBuf| {
         let rest = file.file_name().and_then(|file| file.to_str()?.strip_prefix(name));
         rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
     };
-    files.find(|file| is_named(file) && file.is_file()).map(Path::to_owned)
+    files.iter().flat_map(fs::canonicalize).find(is_named)
 }
 
 fn packages(prefix: PathBuf) -> Vec<PathBuf> {
@@ -268,6 +278,18 @@ mod tests {
         let found = search.under([root.path()], &["lib", "sdk-*", "never"]);
         assert_eq!(found, Some(root.path().join("sdk-25.11/libx.so.3")));
         assert_eq!(search.to_string(), format!("\n  {0}/lib\n  {0}/sdk-*", root.path().display()));
+    }
+
+    #[test]
+    fn of_two_loaded_copies_the_earlier_is_found() {
+        let (root, original) = (tree(&["a/x", "b/x"]), loaded("libgcc_s.so.1").unwrap());
+        let copies = ["b", "a"].map(|folder| root.path().join(folder).join("libtwice.so.1"));
+        for copy in &copies {
+            fs::copy(&original, copy).unwrap();
+            // SAFETY: it is the compiler's own library, and its names stay local.
+            unsafe { load(copy) }.unwrap();
+        }
+        assert_eq!(loaded("libtwice.so.1"), copies[0].canonicalize().ok());
     }
 
     #[test]
