@@ -37,11 +37,19 @@ fn straggle(pe: &Pe) -> Result<()> {
         stream.synchronize()?;
         await_status(&["PE 1 may be behind", "has queued wait at", "until the signal (made at"]);
         stream.send_signal(&ready, SignalOp::Set(1), 0)?;
+        stream.wait_until(&ready, Cmp::Eq(1))?;
     } else {
         stream.wait_until(&ready, Cmp::Eq(1))?;
         // A capture must come to no harm, and its calls have no times of their own.
         let graph = stream.capture(|stream| stream.fill(&values, 1.0))?;
         stream.replay(&graph)?;
+        stream.synchronize()?;
+    }
+    stream.sync(pe.world())?;
+    if pe.rank() == 0 {
+        // PE 1 has queued the sync too, but behind its wait.
+        await_status(&["PE 1 is behind", "has queued sync at", "has 1 more queued behind it"]);
+        pe.send_signal(&ready, SignalOp::Set(1), 1)?;
     }
     stream.synchronize()
 }
@@ -63,11 +71,11 @@ fn a_spinning_kernel_shows_in_the_status_and_a_trace_has_the_devices_times() {
                 Vec::from_iter(events.iter().filter(|it| it["cat"] == "stream" && it["pid"] == 0));
             assert_eq!(
                 Vec::from_iter(on_stream.iter().map(|it| &it["name"])),
-                ["all_reduce", "wait", "graph"]
+                ["all_reduce", "wait", "graph", "sync"]
             );
             assert_eq!(on_stream[0]["args"]["algorithm"], "one-shot-push");
             assert!(on_stream[..2].iter().all(|it| it["dur"].as_f64() > Some(50_000.0)), "{text}");
-            assert_eq!(events.iter().filter(|it| it["ph"] == "f").count(), 1, "{text}");
+            assert_eq!(events.iter().filter(|it| it["ph"] == "f").count(), 2, "{text}");
         }
     };
     on_pes(2, prepare, body, |output| {

@@ -125,16 +125,22 @@ impl Job {
         match call.about {
             About::Collective { team, number, .. } => {
                 // A member that has queued it may still be in an earlier call. A finish first drains the streams.
-                let is_held_up = |lane: &LaneSnapshot| {
+                let is_held_up = |member: &Snapshot, lane: &LaneSnapshot| {
                     let is_it = |call: &Call| matches!(call.about, About::Collective { team: a, number: b, .. } if (a, b) == (team, number));
                     match is_on_stream {
-                        true => lane.is_exact && lane.pending.iter().skip(1).any(is_it),
+                        true => self.current(member, lane).is_some_and(|now| {
+                            lane.pending
+                                .iter()
+                                .rev()
+                                .take_while(|&it| !std::ptr::eq(it, now))
+                                .any(is_it)
+                        }),
                         false => lane.is_busy && call.operation == Operation::Finish,
                     }
                 };
                 let is_late = |member: &Snapshot| {
                     entered(member, team, is_on_stream) < number
-                        || member.live_lanes().any(is_held_up)
+                        || member.live_lanes().any(|lane| is_held_up(member, lane))
                 };
                 let others = pe.members(team).into_iter().filter(|&member| member != pe.rank);
                 others
