@@ -126,19 +126,29 @@ INLINE void store_value(u64 at, int width, u64 bits) {
 // AMD's compiler stops inlining in a kernel that has many branches, so one way must do.
 INLINE void copy_by(Scope scope, u64 dst, u64 src, u64 bytes, u32) { copy_bytes(dst, src, bytes, thread_in(scope), threads_in(scope)); }
 #else
-// Each thread has several loads in flight.
+// All of a thread's loads are in flight at once.
+template <class Unit, u32 DEPTH> INLINE void copy_short(u64 dst, u64 src, u32 bytes, u32 thread, u32 threads) {
+  Unit units[DEPTH];
+#pragma unroll
+  for (u32 d = 0; d < DEPTH; d++) if (const u32 at = (d * threads + thread) * sizeof(Unit); at < bytes) units[d] = *(const Unit*)(src + at);
+#pragma unroll
+  for (u32 d = 0; d < DEPTH; d++) if (const u32 at = (d * threads + thread) * sizeof(Unit); at < bytes) *(Unit*)(dst + at) = units[d];
+}
+
+// Four are, until fewer are left.
 template <class Unit> INLINE void copy_units(u64 dst, u64 src, u64 bytes, u32 thread, u32 threads) {
-  constexpr u32 DEPTH = 4;
   const u32 step = threads * sizeof(Unit);
+  u64 at = thread * sizeof(Unit);
 #pragma unroll 1
-  for (u64 at = thread * sizeof(Unit); at < bytes; at += DEPTH * step) {
-    const u32 left = least<u64>(bytes - at, DEPTH * step);
-    Unit units[DEPTH] = {};
+  for (; at + 3 * step < bytes; at += 4 * step) {
+    Unit units[4];
 #pragma unroll
-    for (u32 d = 0; d < DEPTH; d++) if (d * step < left) units[d] = *(const Unit*)(src + at + d * step);
+    for (u32 d = 0; d < 4; d++) units[d] = *(const Unit*)(src + at + d * step);
 #pragma unroll
-    for (u32 d = 0; d < DEPTH; d++) if (d * step < left) *(Unit*)(dst + at + d * step) = units[d];
+    for (u32 d = 0; d < 4; d++) *(Unit*)(dst + at + d * step) = units[d];
   }
+#pragma unroll 1
+  for (u32 left = at < bytes ? bytes - at : 0, done = 0; done < left; done += step) *(Unit*)(dst + at + done) = *(const Unit*)(src + at + done);
 }
 
 // Inlined in every transfer, it would be most of a module's code.
@@ -148,10 +158,10 @@ COLD void copy_unaligned(u64 dst, u64 src, u64 bytes, u32 thread, u32 threads) {
 // both sides, and is known before a peer's address is.
 INLINE void copy_by(Scope scope, u64 dst, u64 src, u64 bytes, u32 alignment) {
   const u32 thread = thread_in(scope), threads = threads_in(scope);
-  if (bytes <= 16 * threads) {
-    if ((alignment | bytes) % 16 == 0) {
-      if (16 * thread < (u32)bytes) ((Widest*)dst)[thread] = ((const Widest*)src)[thread];
-      return;
+  if (bytes <= 32 * threads) {
+    if ((alignment | bytes) % 16 == 0) return copy_short<Widest, 2>(dst, src, bytes, thread, threads);
+    if (bytes > 16 * threads && (alignment | bytes) % 4 == 0) {
+      return (alignment | bytes) % 8 ? copy_short<u32, 8>(dst, src, bytes, thread, threads) : copy_short<u64, 4>(dst, src, bytes, thread, threads);
     }
   } else if (alignment % 16 == 0) {
     const u64 whole = bytes / 16 * 16;
