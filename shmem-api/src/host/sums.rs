@@ -45,24 +45,19 @@ impl<F: Fn(usize) -> usize> Sum<'_, F> {
     #[target_feature(enable = "avx2")]
     unsafe fn with_avx2(&self, dtype: DType, scale: Scale) -> usize {
         let same = |vector| vector;
-        let singles = |total| match scale {
-            Scale::One => total,
-            Scale::Times(factor) => _mm256_mul_ps(total, _mm256_set1_ps(factor as f32)),
-            Scale::Over(members) => _mm256_div_ps(total, _mm256_set1_ps(members as f32)),
-        };
         // SAFETY: the caller vouches for the memory.
         unsafe {
             match dtype {
-                DType::F32 => self.blocks(
-                    |vector| _mm256_castsi256_ps(vector),
-                    |a, b| _mm256_add_ps(a, b),
-                    |total| _mm256_castps_si256(singles(total)),
-                ),
-                DType::Bf16 => self.blocks(
-                    |vector| widen_bf16(vector),
-                    |a, b| [_mm256_add_ps(a[0], b[0]), _mm256_add_ps(a[1], b[1])],
-                    |[even, odd]| narrow_bf16([singles(even), singles(odd)]),
-                ),
+                // Asking for the scale inside the loop would cost a plain sum a fifteenth.
+                DType::F32 | DType::Bf16 => match scale {
+                    Scale::One => self.singles(dtype, |total| total),
+                    Scale::Times(factor) => self.singles(dtype, |total| {
+                        _mm256_mul_ps(total, _mm256_set1_ps(factor as f32))
+                    }),
+                    Scale::Over(members) => self.singles(dtype, |total| {
+                        _mm256_div_ps(total, _mm256_set1_ps(members as f32))
+                    }),
+                },
                 _ if scale != Scale::One => self.part.start,
                 DType::F64 => self.blocks(
                     |vector| _mm256_castsi256_pd(vector),
@@ -72,6 +67,26 @@ impl<F: Fn(usize) -> usize> Sum<'_, F> {
                 DType::I32 | DType::U32 => self.blocks(same, |a, b| _mm256_add_epi32(a, b), same),
                 DType::I64 | DType::U64 => self.blocks(same, |a, b| _mm256_add_epi64(a, b), same),
                 _ => self.part.start,
+            }
+        }
+    }
+
+    /// For the two types that are summed in `f32`.
+    #[target_feature(enable = "avx2")]
+    unsafe fn singles(&self, dtype: DType, scaled: impl Fn(__m256) -> __m256) -> usize {
+        // SAFETY: the caller vouches for the memory.
+        unsafe {
+            match dtype {
+                DType::F32 => self.blocks(
+                    |vector| _mm256_castsi256_ps(vector),
+                    |a, b| _mm256_add_ps(a, b),
+                    |total| _mm256_castps_si256(scaled(total)),
+                ),
+                _ => self.blocks(
+                    |vector| widen_bf16(vector),
+                    |a, b| [_mm256_add_ps(a[0], b[0]), _mm256_add_ps(a[1], b[1])],
+                    |[even, odd]| narrow_bf16([scaled(even), scaled(odd)]),
+                ),
             }
         }
     }
