@@ -142,6 +142,19 @@ fn one_pe_that_cannot_connect_ends_the_start_at_once_and_says_why() {
     on_pes(4, || machine("2", true, &[("STAND_IN_RCCL_REFUSES", "3")]), body, |_| {});
 }
 
+#[test]
+#[ignore = "needs g++"]
+fn an_exit_straight_after_a_failure_first_aborts_rccl() {
+    let differ = |pe: &Pe| if pe.rank() == 0 { all_reduce(pe) } else { barrier(pe) };
+    let body = || assert!(anyshmem::run(differ).unwrap_err().is_fatal());
+    on_pes(4, || machine("2", true, &[]), body, |_| {});
+}
+
+fn barrier(pe: &Pe) -> Result<()> {
+    let (_values, stream) = (pe.alloc_from(&[1.0_f32; 1 << 18])?, pe.stream()?);
+    stream.barrier(pe.world()).and_then(|()| stream.synchronize())
+}
+
 /// Runs `program` on a world whose collectives time out after two seconds, and prints its error.
 fn fails_soon(program: fn(&Pe) -> Result<()>) {
     let launch = Launch::detect().unwrap().unwrap();

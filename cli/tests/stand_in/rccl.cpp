@@ -42,6 +42,7 @@ struct Communicator {
 struct Transfer { bool is_send; int peer; char* at; size_t length, left; };
 struct Id { char path[128]; };
 
+static std::atomic<int> unaborted;
 static thread_local struct { Communicator* communicator; hipStream_t stream; std::vector<Transfer> transfers; } group;
 
 // Moves a pipe's worth, if it can.
@@ -84,6 +85,7 @@ int ncclCommInitRank(Communicator** made, int size, Id id, int rank) {
   for (unsigned polls = 0; file->arrivals < size;) relax(polls++);
   // The real one refuses two ranks on one GPU of one host.
   if (std::set<std::string>(file->hosts, file->hosts + size).size() < (size_t)size) return INVALID_USAGE;
+  if (unaborted++ == 0) atexit([] { if (unaborted && !setting("STAND_IN_RCCL_REFUSES", 0)) die("the exit tore RCCL down before its aborts had ended"); });
   return *made = new Communicator{file, rank, size}, SUCCESS;
 }
 
@@ -110,5 +112,6 @@ int ncclGroupEnd() {
 }
 
 int ncclCommGetAsyncError(Communicator* c, int* status) { return *status = c->status, SUCCESS; }
-int ncclCommAbort(Communicator* c) { return c->is_aborted = true, hipFree(nullptr), SUCCESS; }
+// The real one takes about half a second.
+int ncclCommAbort(Communicator* c) { return c->is_aborted = true, hipFree(nullptr), usleep(200000), unaborted--, SUCCESS; }
 }

@@ -3,12 +3,13 @@
 //! Making, connecting or freeing one blocks the host, and can wait for the device. So all are made at the start, for
 //! the first few slots, and a team borrows its slot's. Teams cannot share one, since they have no common order.
 
+use std::ffi::c_int;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Once, Weak};
-use std::thread;
+use std::sync::{Arc, Once, OnceLock, Weak};
 use std::time::Duration;
+use std::{process, thread};
 
 use parking_lot::Mutex;
 use shmem_api::{Error, Result};
@@ -22,6 +23,13 @@ use crate::vendor::{RawStream, with_current};
 
 /// Time is counted in these, so that a job that was suspended for long goes on.
 const TICK: Duration = Duration::from_millis(20);
+
+/// A process has one world. With them is its id, since a fork has none of their threads.
+static OF_PROCESS: OnceLock<(u32, Weak<Communicators>)> = OnceLock::new();
+
+unsafe extern "C" {
+    safe fn atexit(handler: extern "C" fn()) -> c_int;
+}
 
 pub(crate) struct Communicators {
     health: Arc<Health>,
@@ -56,8 +64,10 @@ impl Communicators {
             clocks_address,
             closed,
         });
-        let watched = Arc::downgrade(&made);
+        let watched = made.clone();
         thread::Builder::new().name("anyshmem nccl".into()).spawn(move || watch(&watched))?;
+        OF_PROCESS.get_or_init(|| (process::id(), Arc::downgrade(&made)));
+        atexit(close_at_exit);
         Ok(made)
     }
 
@@ -142,9 +152,24 @@ impl Communicators {
     }
 }
 
-fn watch(communicators: &Weak<Communicators>) {
+/// NCCL's own exit handlers come next, and an abort that is still under way would crash on what they free.
+extern "C" fn close_at_exit() {
+    let own = OF_PROCESS.get().filter(|(id, _)| *id == process::id());
+    if let Some(all) = own.and_then(|(_, all)| all.upgrade()) {
+        // The watching thread does it, as this one has lost its thread-locals.
+        all.is_closing.store(true, SeqCst);
+        all.closed.wait();
+    }
+}
+
+fn watch(all: &Communicators) {
     let mut seen = NCCL_SLOTS.map(|_| (0, Duration::ZERO));
-    while let Some(all) = communicators.upgrade().filter(|all| !all.closed.is_completed()) {
+    while !all.closed.is_completed() {
+        if all.is_closing.load(SeqCst) {
+            // Our next kernel must not take what NCCL leaves for a result.
+            all.health.first.abort();
+            return all.close();
+        }
         for (index, (last, waited)) in seen.iter_mut().enumerate() {
             let clock = all.clocks[index].load(Relaxed);
             (*last, *waited) =
@@ -157,7 +182,6 @@ fn watch(communicators: &Weak<Communicators>) {
                 return all.end_with(&error);
             }
         }
-        drop(all);
         thread::sleep(TICK);
     }
 }
