@@ -62,12 +62,22 @@ fn run_each_collective(pe: &Pe) -> Result<()> {
 
 #[test]
 #[ignore = "needs g++"]
-fn every_carrier_gives_the_same_bits() {
+fn every_carrier_gives_the_same_bits_on_uneven_hosts() {
+    compare_carriers("2+3+2", 7, || anyshmem::run(run_each_collective).unwrap());
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn every_carrier_gives_the_same_bits_on_two_hosts() {
+    compare_carriers("2", 4, || anyshmem::run(run_each_collective).unwrap());
+}
+
+fn compare_carriers(hosts: &str, n_pes: usize, body: impl Fn() + Copy) {
     let seen = Mutex::new(BTreeSet::new());
     for (has_rccl, has_device_calls) in [(true, true), (false, true), (false, false)] {
         let prepare = || match has_device_calls {
-            true => machine("2+3+2", has_rccl, &[]),
-            false => Machine::among_hosts("2+3+2", false),
+            true => machine(hosts, has_rccl, &[]),
+            false => Machine::among_hosts(hosts, false),
         };
         let check = |output: &str| {
             assert_eq!(output.contains("RCCL sends"), has_rccl);
@@ -76,12 +86,12 @@ fn every_carrier_gives_the_same_bits() {
                 .unwrap()
                 .extend(results.filter(|line| line[4..].starts_with(" has ")).map(String::from));
         };
-        on_pes(7, prepare, || anyshmem::run(run_each_collective).unwrap(), check);
+        on_pes(n_pes, prepare, body, check);
         if is_pe() {
             return;
         }
     }
-    assert_eq!(seen.lock().unwrap().len(), 7, "{seen:?}");
+    assert_eq!(seen.lock().unwrap().len(), n_pes, "{seen:?}");
 }
 
 fn all_reduce(pe: &Pe) -> Result<()> {
