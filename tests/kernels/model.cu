@@ -220,9 +220,11 @@ KERNEL(put) {
 
 KERNEL(store_to_a_peer) {
   *peer_ptr(a, right()) = 1;  // here
+  *b = 1;
 }
 
 KERNEL(ready) {
+  if (fixed) __threadfence_system();
   signal_ready(signals, 1, right());
 }
 

@@ -83,16 +83,33 @@ fn a_store_to_a_peer_needs_a_fence_before_a_ready_signal_or_a_collective_with_da
         caught(SOURCE, Race, &["store_to_a_peer", "load"], &["only after a `fence`"], |scene| {
             let Scene { pe, stream, b, .. } = scene;
             scene.launch("store_to_a_peer", THREAD)?;
-            if scene.fixed {
-                stream.fence()?;
-            }
             if is_signalled {
                 return scene.launch("ready", THREAD).and_then(|()| scene.load_when_signalled());
+            }
+            if scene.fixed {
+                stream.fence()?;
             }
             stream.all_reduce(pe.world(), b, b, anyshmem::ReduceOp::Sum)?;
             scene.launch("load", BLOCK)
         });
     }
+}
+
+#[test]
+fn an_unfenced_store_to_a_peer_hides_no_other_work() {
+    if compiler::is_missing() {
+        return;
+    }
+    Checker::new(3).seeds(0..4).run(|pe| {
+        let scene = Scene::new(pe, SOURCE, false)?;
+        let (stream, sum) = (&scene.stream, pe.alloc::<u32>(8)?);
+        scene.launch("store_to_a_peer", THREAD)?;
+        stream.all_reduce(pe.world(), &sum, &sum, anyshmem::ReduceOp::Sum)?;
+        stream.get(&sum, &scene.b, scene.right())?;
+        stream.synchronize()?;
+        assert_eq!(pe.to_vec(&sum)?[0], 1);
+        Ok(())
+    });
 }
 
 #[test]

@@ -75,8 +75,12 @@ impl World {
         } else if mode.writes() {
             self.note_overwrite(pe, bytes);
             if pe.is_some() {
+                let deputy = self.hosts[call.pe]
+                    .peer_stores
+                    .deputy_of(actor)
+                    .filter(|_| pe != Some(call.pe));
                 let (block, order) = self.block_and_order(id);
-                block.threads.note_store(actor, order);
+                block.threads.note_store(deputy.unwrap_or(actor), order);
             }
         }
         Ok(())

@@ -308,6 +308,7 @@ impl World {
     ) -> Checked {
         let (block, order) = (self.blocks.get_mut(&id).expect("it is running"), &mut self.order);
         let (actor, knows) = block.threads.get(thread, order);
+        self.hosts[call.pe].peer_stores.fence(&knows.released[SYSTEM]);
         let (fenced, epoch, stream) = (knows.fenced.clone(), order.now(actor), block.stream);
         let released = match vouches {
             _ if message.atomic.is_none() => Clock::default(),

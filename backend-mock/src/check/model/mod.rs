@@ -224,9 +224,9 @@ impl World {
         }
         self.afford(PER_RECORD, call)?;
         self.accesses += 1;
-        let access = Access { call, point, mode, serial: self.accesses };
+        let mut access = Access { call, point, mode, serial: self.accesses };
         if access.stores_to_a_peer(pe) {
-            self.hosts[call.pe].peer_stores.note(point.epoch);
+            access.point.epoch = self.hosts[call.pe].peer_stores.note(point.epoch, &mut self.order);
         }
         let space = self.space_index(pe);
         match self.spaces[space].shadow.record(bytes, &access, &self.order) {
