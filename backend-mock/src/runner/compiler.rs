@@ -194,10 +194,18 @@ impl<'a> Workshop<'a> {
         // Calling a kernel takes code that names it, so a first pass finds those that are `extern "C"`.
         self.write("entries.cpp", &entries)?;
         let hooks = self.compiler.hooks();
-        let listing = format!("-S -o - -DANYSHMEM_LISTING {hooks}");
-        let assembly = self.run(&mut self.compile(&listing, "entries.cpp"))?;
-        // A thread that spins on a volatile word must let the others of its block run.
-        let is_hooked = flavour == Flavour::Checked || assembly.contains("__tsan_volatile_read");
+        let list = |hooks| {
+            self.run(
+                &mut self.compile(&format!("-S -o - -DANYSHMEM_LISTING {hooks}"), "entries.cpp"),
+            )
+        };
+        // An old compiler refuses the hooks, and so does one that `CXX` gives another sanitizer.
+        let assembly = list(hooks).or_else(|_| list(""))?;
+        // A thread that spins on a volatile word must let the others of its block run. The host compiler's own
+        // atomics have no hooks.
+        let may_spin =
+            assembly.contains("__tsan_volatile_read") && !assembly.contains("__tsan_atomic");
+        let is_hooked = flavour == Flavour::Checked || may_spin;
         let expanded = self.preprocess()?;
         for kernel in kernels_in(&assembly) {
             let namespaces = namespaces_of(kernel, &expanded);
