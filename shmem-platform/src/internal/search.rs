@@ -1,7 +1,7 @@
 //! Finding and loading a vendor's shared library.
 
 use std::cmp::Reverse;
-use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::ffi::{OsStr, c_int, c_void};
 use std::io::{Read, Seek};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -195,23 +195,29 @@ pub fn loaded(name: &str) -> Option<PathBuf> {
     unsafe extern "C" fn add(
         object: *mut libc::dl_phdr_info,
         _: usize,
-        files: *mut c_void,
+        list: *mut c_void,
     ) -> c_int {
-        // SAFETY: the loader gives each object a name, and `files` is the list below.
-        let (file, files) =
-            unsafe { (CStr::from_ptr((*object).dlpi_name), &mut *files.cast::<Vec<PathBuf>>()) };
-        files.push(OsStr::from_bytes(file.to_bytes()).into());
+        // SAFETY: the loader describes an object, and `list` is the one below.
+        unsafe { (*list.cast::<Vec<usize>>()).push((*object).dlpi_phdr.addr()) };
         0
     }
-    let mut files = Vec::<PathBuf>::new();
+    // The loader knows the order, but only the kernel knows where a relative path has led.
+    let (mut headers, maps) = (Vec::<usize>::new(), fs::read("/proc/self/maps").ok()?);
     // SAFETY: that is the list which `add` expects.
-    unsafe { libc::dl_iterate_phdr(Some(add), (&raw mut files).cast()) };
-    // A link's target has a longer name, such as libx.so.3.4.5 for libx.so.3.
-    let is_named = |file: &PathBuf| {
-        let rest = file.file_name().and_then(|file| file.to_str()?.strip_prefix(name));
-        rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
-    };
-    files.iter().flat_map(fs::canonicalize).find(is_named)
+    unsafe { libc::dl_iterate_phdr(Some(add), (&raw mut headers).cast()) };
+    let copies = maps.split(|&byte| byte == b'\n').filter_map(|line| {
+        let (fields, file) = line.split_at(line.iter().position(|&byte| byte == b'/')?);
+        let file = Path::new(OsStr::from_bytes(file));
+        // The kernel shows the target of a link, such as libx.so.3.4.5 for libx.so.3.
+        let rest = file.file_name()?.to_str()?.strip_prefix(name)?;
+        let mut ends =
+            str::from_utf8(fields).ok()?.split(['-', ' ']).map(|it| usize::from_str_radix(it, 16));
+        let addresses = ends.next()?.ok()?..ends.next()?.ok()?;
+        let place = headers.iter().position(|header| addresses.contains(header));
+        ((rest.is_empty() || rest.starts_with('.')) && file.is_file())
+            .then_some((place.unwrap_or(usize::MAX), file))
+    });
+    copies.min().map(|(_, file)| file.to_owned())
 }
 
 fn packages(prefix: PathBuf) -> Vec<PathBuf> {
