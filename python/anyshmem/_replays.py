@@ -41,7 +41,7 @@ def _hook(module: ModuleType) -> None:
     def replay(graph: Any) -> None:
         if (calls := graph._anyshmem_calls) is None:
             return launch(graph)
-        stream = raw_stream(None, _world.device())
+        stream = raw_stream(None, calls.device)
         calls.before_replay(stream)
         launch(graph)
         calls.after_replay(stream)

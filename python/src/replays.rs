@@ -2,17 +2,18 @@
 
 use std::sync::Arc;
 
-use anyshmem::Operation;
 use anyshmem::dynamic::ForeignGraph;
+use anyshmem::{Operation, PeStream, Result};
 use pyo3::prelude::*;
 
-use crate::errors::exception;
+use crate::errors::{exception, invalid};
+use crate::teams::GraphCalls;
 use crate::world::World;
 
 #[pyclass(frozen, module = "anyshmem._native")]
 pub struct CapturedCalls {
     world: World,
-    graph: ForeignGraph,
+    calls: Arc<GraphCalls>,
 }
 
 #[pyfunction]
@@ -23,16 +24,40 @@ pub fn begin_capture(py: Python<'_>, world: &World) -> PyResult<()> {
 #[pyfunction]
 pub fn end_capture(py: Python<'_>, world: &World) -> PyResult<Option<CapturedCalls>> {
     let graph = py.detach(|| world.0.capture().map(|capture| capture.end())).map_err(exception)?;
-    Ok(graph.map(|graph| CapturedCalls { world: World(Arc::clone(&world.0)), graph }))
+    let calls = world.call(py, |local| Ok(graph.map(|graph| local.teams.add_graph(graph))))?;
+    Ok(calls.map(|calls| CapturedCalls { world: World(world.0.clone()), calls }))
+}
+
+impl CapturedCalls {
+    fn submit(
+        &self,
+        py: Python<'_>,
+        operation: Operation,
+        raw: usize,
+        step: fn(&ForeignGraph, &PeStream) -> Result<()>,
+    ) -> PyResult<()> {
+        self.world.submit(py, operation, raw, |_, stream| match &*self.calls.lock() {
+            Some(graph) => step(graph, stream),
+            None => Err(invalid(
+                Operation::Graph,
+                "a team of this graph has been destroyed; capture another",
+            )),
+        })
+    }
 }
 
 #[pymethods]
 impl CapturedCalls {
+    #[getter]
+    fn device(&self) -> &str {
+        &self.world.0.device
+    }
+
     fn before_replay(&self, py: Python<'_>, raw: usize) -> PyResult<()> {
-        self.world.submit(py, Operation::Graph, raw, |_, stream| self.graph.before_replay(stream))
+        self.submit(py, Operation::Graph, raw, ForeignGraph::before_replay)
     }
 
     fn after_replay(&self, py: Python<'_>, raw: usize) -> PyResult<()> {
-        self.world.submit(py, Operation::Event, raw, |_, stream| self.graph.after_replay(stream))
+        self.submit(py, Operation::Event, raw, ForeignGraph::after_replay)
     }
 }

@@ -1,9 +1,12 @@
 //! Teams, which Python and its compiled graphs name by number.
 
 use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use anyshmem::dynamic::ForeignGraph;
 use anyshmem::{Error, Operation, Pe, PeTeam, Result, TeamRank};
+use parking_lot::Mutex;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -13,16 +16,24 @@ use crate::world::{Shared, World};
 /// The world, the node and the shared team.
 const BUILT_IN: usize = 3;
 
+/// Those of a graph of PyTorch's, until one of their teams is destroyed.
+pub type GraphCalls = Mutex<Option<ForeignGraph>>;
+
 pub struct Teams {
     by_number: BTreeMap<usize, PeTeam>,
     /// A number is never reused, so that a stale one names no other team.
     next: usize,
+    graphs: Vec<Weak<GraphCalls>>,
 }
 
 impl Teams {
     pub fn new(pe: &Pe) -> Self {
         let built_in = [pe.world(), pe.node(), pe.shared()].map(PeTeam::clone);
-        Self { by_number: built_in.into_iter().enumerate().collect(), next: BUILT_IN }
+        Self {
+            by_number: built_in.into_iter().enumerate().collect(),
+            next: BUILT_IN,
+            graphs: Vec::new(),
+        }
     }
 
     pub fn get(&self, operation: Operation, number: usize) -> Result<&PeTeam> {
@@ -36,10 +47,22 @@ impl Teams {
         self.next - 1
     }
 
-    fn remove(&mut self, number: usize) {
-        if number >= BUILT_IN {
-            self.by_number.remove(&number);
+    pub fn add_graph(&mut self, graph: ForeignGraph) -> Arc<GraphCalls> {
+        let calls = Arc::new(Mutex::new(Some(graph)));
+        self.graphs.retain(|graph| graph.strong_count() > 0);
+        self.graphs.push(Arc::downgrade(&calls));
+        calls
+    }
+
+    /// A compiler can own graphs, which the program then cannot drop.
+    fn take_from_graphs(&self, team: &PeTeam) {
+        for calls in self.graphs.iter().filter_map(Weak::upgrade) {
+            calls.lock().take_if(|graph| graph.holds(team));
         }
+    }
+
+    fn remove(&mut self, number: usize) -> Option<PeTeam> {
+        (number >= BUILT_IN).then(|| self.by_number.remove(&number))?
     }
 }
 
@@ -159,7 +182,9 @@ pub fn split_2d(
 pub fn destroy_team(py: Python<'_>, world: &World, number: usize) -> PyResult<()> {
     world.call_on_host(py, move |pe, shared| {
         let team = shared.local()?.teams.get(Operation::Destroy, number)?.clone();
-        shared.local()?.teams.remove(number);
+        let mut local = shared.local()?;
+        local.teams.remove(number).into_iter().for_each(|team| local.teams.take_from_graphs(&team));
+        drop(local);
         pe.destroy(team)
     })
 }

@@ -69,6 +69,17 @@ def test_replays_on_two_streams_share_a_team(tensors, eager, me, n):
         assert are_sums(tensors, n)
 
 
+def test_a_team_can_be_destroyed_while_its_graph_lives(n):
+    team, tensor = anyshmem.world().split_strided(0, 1, n), anyshmem.zeros(4).fill_(1)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        anyshmem.all_reduce(tensor, team=team)
+    graph.replay()
+    team.destroy()
+    with pytest.raises(ValueError, match="a team of this graph has been destroyed"):
+        graph.replay()
+    assert tensor.tolist() == [n] * 4
+
+
 def test_a_new_stream_does_not_wait_for_later_work_on_the_old_one(n):
     tensor, old, new = anyshmem.zeros(4).fill_(1), torch.cuda.Stream(), torch.cuda.Stream()
     torch.cuda._sleep(1), torch.cuda.synchronize()

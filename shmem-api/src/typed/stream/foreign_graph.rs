@@ -9,8 +9,10 @@ use parking_lot::Mutex;
 use super::PeStream;
 use super::graph::Captured;
 use crate::Result;
+use crate::typed::team::PeTeam;
 
-/// Notes the collectives and messages that are queued while a framework captures its own streams.
+/// Notes the collectives and messages that are queued while a framework captures its own streams. Like PyTorch,
+/// it takes one capture at a time.
 #[derive(Clone, Default)]
 pub struct ForeignCapture(Arc<Mutex<Option<Captured>>>);
 
@@ -50,6 +52,11 @@ impl ForeignCapture {
 }
 
 impl ForeignGraph {
+    /// Whether it keeps `team` alive.
+    pub fn holds(&self, team: &PeTeam) -> bool {
+        self.0.team_leases().any(|lease| Arc::ptr_eq(lease, &team.lease))
+    }
+
     /// Makes what is queued next on `stream` follow the earlier calls of the graph's teams.
     ///
     /// # Errors
