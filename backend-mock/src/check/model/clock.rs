@@ -66,6 +66,15 @@ impl Clock {
         0
     }
 
+    /// This, but knowing of each of those actors only what came before that time.
+    pub fn before(&self, moments: impl Iterator<Item = Epoch>) -> Self {
+        let mut clock = self.clone();
+        for moment in moments.filter(|&moment| self.knows(moment)) {
+            *clock.time_mut(moment.actor) = moment.time - 1;
+        }
+        clock
+    }
+
     pub fn is_empty(&self) -> bool {
         self.root.is_none()
     }

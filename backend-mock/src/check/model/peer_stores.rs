@@ -45,12 +45,6 @@ impl PeerStores {
 
     /// What `clock` knows, without the stores that no fence has covered.
     pub fn left_out_of(&self, clock: &Clock) -> Clock {
-        let mut known = clock.clone();
-        for (&deputy, &(first, _)) in &self.unfenced {
-            if known.time(deputy) >= first {
-                *known.time_mut(deputy) = first - 1;
-            }
-        }
-        known
+        clock.before(self.unfenced.iter().map(|(&actor, &(time, _))| Epoch { actor, time }))
     }
 }

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use super::order::{Clock, Order};
+use super::order::{Clock, Epoch, Order};
 use crate::runner::{ACQUIRES, RELEASES};
 
 /// Whom a fence is for: the block, the PE's device, or the whole system. Each includes those before it.
@@ -116,12 +116,6 @@ impl Threads {
 
     /// What an actor knows, up to each store that no fence has covered.
     pub fn without_unfenced(&self, actor: u32, order: &Order) -> Clock {
-        let mut clock = order.clock(actor).clone();
-        for (&actor, &time) in &self.unfenced {
-            if clock.time(actor) >= time {
-                *clock.time_mut(actor) = time - 1;
-            }
-        }
-        clock
+        order.clock(actor).before(self.unfenced.iter().map(|(&actor, &time)| Epoch { actor, time }))
     }
 }
