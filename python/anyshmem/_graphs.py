@@ -80,7 +80,7 @@ def _in_heaps(addresses: list[int]) -> list[int]:
     return _native.in_heaps(_world.current, addresses) if _world.current else []
 
 
-def _is_symmetric(value: object) -> bool:
+def is_symmetric(value: object) -> bool:
     return bool(_in_heaps([storage_address(tensor) or 0 for tensor in _plain_tensors(value)]))
 
 
@@ -96,7 +96,7 @@ def _finder(examples: list[Any]) -> Callable[[Any], tuple[int, ...]]:
 
     def find(arguments: Any) -> tuple[int, ...]:
         found = _in_heaps([arguments[place].data_ptr() for place in plain])
-        wrappers = [place for place in others if _is_symmetric(arguments[place])]
+        wrappers = [place for place in others if is_symmetric(arguments[place])]
         return (*[plain[index] for index in found], *wrappers)
 
     return find
@@ -147,7 +147,7 @@ class _Program:
         fixed = self.graph.find_nodes(op="get_attr")
         values |= {node: operator.attrgetter(node.target)(module) for node in fixed}
         self.tensors = [node for node in values if self.facts[node].storages]
-        self.always_symmetric = [node for node in fixed if _is_symmetric(values[node])]
+        self.always_symmetric = [node for node in fixed if is_symmetric(values[node])]
         order = getattr(sys.modules.get("anyshmem._operators"), "_order", self)
         self.order = [node for node, value in values.items() if value is order]
 

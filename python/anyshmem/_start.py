@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from . import _compiler_hook, _hip, _native, _replays, _teams, _tensors, _threads, _world
+from . import _compiler_hook, _exports, _hip, _native, _replays, _teams, _tensors, _threads, _world
 from ._native import ShmemError, World
 from ._simulated import here
 
@@ -68,6 +68,7 @@ def adopt(world: World) -> None:
     atexit.register(_at_exit)
     _finalize_in_forked_worker()
     _compiler_hook.install()
+    _exports.install()
     if world.device != "cpu":
         _replays.install()
     if sys.modules.get("torch") is not None:
