@@ -48,6 +48,7 @@ mod _native {
         errors::ShmemError,
         experts::Exchange,
         hooks::set_hooks,
+        lines::Caller,
         machine::{default_timeout, device_bitcode, platform, vendor_variables},
         memory::{
             Array, HostRegistration, allocate, free, heap_bases, hold, in_heaps, peer_array,

@@ -1,6 +1,7 @@
 //! The program's line that makes a call, for `anyshmem status`, traces and timeouts. Every call asks, so Python code
 //! runs only the first time that an instruction does.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use parking_lot::Mutex;
@@ -27,8 +28,36 @@ struct Known {
 /// It is locked only under the GIL, and never while Python code runs.
 static KNOWN: Mutex<Known> = Mutex::new(Known { codes: BTreeMap::new(), lines: BTreeSet::new() });
 
+thread_local! {
+    /// The line of the [`Caller`] whose task this thread is running.
+    static ON_BEHALF_OF: Cell<Option<&'static str>> = const { Cell::new(None) };
+}
+
+/// The line that makes an asynchronous call, which runs later and maybe on another thread.
+#[pyclass(frozen, module = "anyshmem._native")]
+pub struct Caller(&'static str);
+
+#[pymethods]
+impl Caller {
+    #[new]
+    fn new(py: Python<'_>) -> PyResult<Self> {
+        program_line(py).map(Self)
+    }
+
+    fn __enter__(&self) {
+        ON_BEHALF_OF.set(Some(self.0));
+    }
+
+    fn __exit__(&self, _kind: Py<PyAny>, _error: Py<PyAny>, _traceback: Py<PyAny>) {
+        ON_BEHALF_OF.set(None);
+    }
+}
+
 /// That of this thread's innermost frame that is the program's own, as in `train.py:12`. It is empty if there is none.
 pub fn program_line(py: Python<'_>) -> PyResult<&'static str> {
+    if let Some(line) = ON_BEHALF_OF.get() {
+        return Ok(line);
+    }
     // SAFETY: we hold the GIL, and the result is null or a borrowed frame.
     let innermost = unsafe { Bound::from_borrowed_ptr_or_opt(py, ffi::PyEval_GetFrame().cast()) };
     let Some(mut frame) = innermost else { return Ok("") };

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 START = """\
     import time, torch, anyshmem
     anyshmem.init()
@@ -37,6 +39,22 @@ def test_a_status_names_the_rank_that_is_absent_from_a_groups_first_call(mock_jo
     status, output = mock_jobs.run(3, source, SHMEM_STATUS_AFTER="0.5")
     assert status == 0 and "PE 1 may be behind" in output
     assert "PEs 0, 2\n  host      is in team_of at program.py:5" in output
+
+
+@pytest.mark.parametrize(
+    "call", ["dist.all_reduce(torch.ones(2), async_op=True)", "loss.backward()"]
+)
+def test_a_status_gives_the_line_that_made_an_asynchronous_call(mock_jobs, call):
+    source = f"""\
+    import time, torch, anyshmem, torch.distributed as dist
+    dist.init_process_group("anyshmem")
+    loss = (model := torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1)))(torch.ones(2))
+    dist.barrier(), time.sleep(3 * (dist.get_rank() == 1))
+    work = {call}
+    work and work.wait()
+    """
+    status, output = mock_jobs.run(2, source, SHMEM_STATUS_AFTER="1")
+    assert status == 0 and "all_reduce at program.py:5" in output
 
 
 def test_a_trace_and_the_profiler_have_each_call(jobs):

@@ -12,7 +12,7 @@ from datetime import timedelta
 import torch
 from torch import Tensor
 
-from .._native import ShmemError
+from .._native import Caller, ShmemError
 from .untraced import untraced_methods
 from .work import Work
 
@@ -103,7 +103,7 @@ class HostQueue:
 class HostWork(Work):
     def __init__(self, owner: HostQueue, task: Callable[[], object], result: list[Tensor]) -> None:
         super().__init__(result)
-        self._owner = owner
+        self._owner, self._caller = owner, Caller()
         self._task: Callable[[], object] | None = task
         self._error: BaseException | None = None
         self._watchers: list[torch.futures.Future[None]] = []
@@ -113,7 +113,8 @@ class HostWork(Work):
     def run(self) -> None:
         assert self._task is not None
         try:
-            self._task()
+            with self._caller:
+                self._task()
         except BaseException as error:
             self._error = error
             if not isinstance(error, Exception):
