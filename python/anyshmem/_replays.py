@@ -26,16 +26,18 @@ def _hook(module: ModuleType) -> None:
     @functools.wraps(begin)
     def capture_begin(graph: Any, *arguments: Any, **keywords: Any) -> None:
         begin(graph, *arguments, **keywords)
-        if _world.current is not None:
-            _native.begin_capture(_world.current)
+        graph._anyshmem_capture = graph._anyshmem_calls = None
+        if (world := _world.current) is not None:
+            graph._anyshmem_capture = _native.begin_capture(world, raw_stream(None, world.device))
 
     @functools.wraps(end)
     def capture_end(graph: Any) -> None:
         try:
             end(graph)
         finally:
-            world = _world.current
-            graph._anyshmem_calls = world and _native.end_capture(world)
+            world, capture = _world.current, graph._anyshmem_capture
+            if world is not None and capture is not None:
+                graph._anyshmem_calls = _native.end_capture(world, capture)
 
     @functools.wraps(launch)
     def replay(graph: Any) -> None:
@@ -46,5 +48,5 @@ def _hook(module: ModuleType) -> None:
         launch(graph)
         calls.after_replay(stream)
 
-    kind._anyshmem_calls = None
+    kind._anyshmem_capture = kind._anyshmem_calls = None
     kind.capture_begin, kind.capture_end, kind.replay = capture_begin, capture_end, replay

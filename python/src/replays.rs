@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyshmem::dynamic::ForeignGraph;
-use anyshmem::{Operation, PeStream, Result};
+use anyshmem::{Operation, PeStream, Result, Shmem};
 use pyo3::prelude::*;
 
 use crate::errors::{exception, invalid};
@@ -17,13 +17,19 @@ pub struct CapturedCalls {
 }
 
 #[pyfunction]
-pub fn begin_capture(py: Python<'_>, world: &World) -> PyResult<()> {
-    py.detach(|| world.0.capture().map(|capture| capture.begin())).map_err(exception)
+pub fn begin_capture(py: Python<'_>, world: &World, raw: usize) -> PyResult<Option<u64>> {
+    let begin = || {
+        // SAFETY: PyTorch is using the stream, and the handle does not outlive this call.
+        let capture = unsafe { world.0.backend.adopt_stream(raw as _) }?.owners_capture();
+        let captures = world.0.capture()?;
+        Ok(capture.inspect(|&capture| captures.begin(capture)))
+    };
+    py.detach(begin).map_err(exception)
 }
 
 #[pyfunction]
-pub fn end_capture(py: Python<'_>, world: &World) -> PyResult<Option<CapturedCalls>> {
-    let graph = py.detach(|| world.0.capture().map(|capture| capture.end())).map_err(exception)?;
+pub fn end_capture(py: Python<'_>, world: &World, capture: u64) -> PyResult<Option<CapturedCalls>> {
+    let graph = py.detach(|| world.0.capture().map(|all| all.end(capture))).map_err(exception)?;
     let calls = world.call(py, |local| Ok(graph.map(|graph| local.teams.add_graph(graph))))?;
     Ok(calls.map(|calls| CapturedCalls { world: World(world.0.clone()), calls }))
 }

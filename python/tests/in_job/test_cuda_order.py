@@ -69,6 +69,25 @@ def test_replays_on_two_streams_share_a_team(tensors, eager, me, n):
         assert are_sums(tensors, n)
 
 
+def test_graphs_that_were_captured_at_once_share_a_team(tensors, me, n):
+    streams = [torch.cuda.Stream() for _ in tensors]
+    graphs = [torch.cuda.CUDAGraph() for _ in tensors]
+    anyshmem.all_reduce(tensors[0])
+    torch.cuda.synchronize()
+    steps = (
+        lambda graph, _: graph.capture_begin(capture_error_mode="relaxed"),
+        lambda _, tensor: anyshmem.all_reduce(tensor),
+        lambda graph, _: graph.capture_end(),
+    )
+    for step in steps:
+        for stream, graph, tensor in zip(streams, graphs, tensors, strict=True):
+            with torch.cuda.stream(stream):
+                step(graph, tensor)
+    for _ in range(20):
+        reduce_on_two_streams(tensors, streams, me, [graph.replay for graph in graphs])
+        assert are_sums(tensors, n)
+
+
 def test_a_team_can_be_destroyed_while_its_graph_lives(n):
     team, tensor = anyshmem.world().split_strided(0, 1, n), anyshmem.zeros(4).fill_(1)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

@@ -206,9 +206,9 @@ pub unsafe trait Stream: Any + Send + Sync {
     /// A fatal error.
     unsafe fn replay(&self, graph: &Arc<dyn Graph>, site: Site) -> Result<()>;
 
-    /// Whether the program is capturing the stream through the vendor's handle.
-    fn is_captured_by_owner(&self) -> bool {
-        false
+    /// The vendor's number for the capture that the program is making through the stream's handle, if any.
+    fn owners_capture(&self) -> Option<u64> {
+        None
     }
 
     /// Notes that the program has dropped its handle. The owner of an adopted stream that was

@@ -46,7 +46,7 @@ impl GpuStream {
 
     /// These would ruin a capture of the program's.
     fn check_not_captured(&self, operation: Operation) -> Result<()> {
-        if self.is_captured_by_owner() { Err(Error::Capturing { operation }) } else { Ok(()) }
+        self.owners_capture().map_or(Ok(()), |_| Err(Error::Capturing { operation }))
     }
 }
 
@@ -117,7 +117,7 @@ unsafe impl Stream for GpuStream {
         let (Gpu { context, messages, collectives, .. }, on) = (&*self.gpu, self.raw);
         let _open = context.open()?;
         // The typed layer cannot order the streams of a capture of the program's.
-        let captured = if self.is_captured_by_owner() { batch } else { &[] };
+        let captured = if self.owners_capture().is_some() { batch } else { &[] };
         let orders = || captured.iter().map(|message| (team, Some(message.route)));
         // SAFETY: the caller's promise is the same.
         unsafe {
@@ -201,10 +201,10 @@ unsafe impl Stream for GpuStream {
         unsafe { self.gpu.driver().launch_graph(graph.raw, self.raw) }
     }
 
-    fn is_captured_by_owner(&self) -> bool {
+    fn owners_capture(&self) -> Option<u64> {
         // SAFETY: the stream is live.
-        self.is_shared.load(Relaxed)
-            && unsafe { self.gpu.driver().is_capturing(self.raw) } == Ok(true)
+        let ask = || unsafe { self.gpu.driver().capture_id(self.raw) };
+        self.is_shared.load(Relaxed).then(ask)?.ok()?
     }
 
     fn note_shared(&self) {

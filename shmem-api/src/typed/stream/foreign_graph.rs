@@ -1,5 +1,6 @@
 //! Graphs that a framework captures and replays, which take their turns if its binding tells of them.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
@@ -11,10 +12,10 @@ use super::graph::Captured;
 use crate::Result;
 use crate::typed::team::PeTeam;
 
-/// Notes the collectives and messages that are queued while a framework captures its own streams. Like PyTorch,
-/// it takes one capture at a time.
+/// Notes the collectives and messages that are queued while a framework captures its own streams. Several captures
+/// may be under way at once.
 #[derive(Clone, Default)]
-pub struct ForeignCapture(Arc<Mutex<Option<Captured>>>);
+pub struct ForeignCapture(Arc<Mutex<BTreeMap<u64, Captured>>>);
 
 /// What a [`ForeignCapture`] has noted. It keeps those calls' teams alive.
 ///
@@ -40,14 +41,14 @@ impl ForeignCapture {
         stream.foreign = Some(self.clone());
     }
 
-    /// Forgets what it has noted, and notes what is captured from now on.
-    pub fn begin(&self) {
-        *self.0.lock() = Some(Captured::default());
+    /// Notes the calls of the capture with [that number](crate::Stream::owners_capture), on whichever streams.
+    pub fn begin(&self, capture: u64) {
+        self.0.lock().insert(capture, Captured::default());
     }
 
-    /// Gives what it has noted, unless that is nothing.
-    pub fn end(&self) -> Option<ForeignGraph> {
-        self.0.lock().take().filter(Captured::takes_turns).map(ForeignGraph)
+    /// Gives what it has noted of that capture, unless that is nothing.
+    pub fn end(&self, capture: u64) -> Option<ForeignGraph> {
+        self.0.lock().remove(&capture).filter(Captured::takes_turns).map(ForeignGraph)
     }
 }
 
@@ -90,9 +91,9 @@ impl ForeignGraph {
 
 impl PeStream {
     #[cold]
-    pub(super) fn note_captured_by_owner(&self, note: impl FnOnce(&mut Captured)) {
-        let mut noted = self.foreign.as_ref().map(|capture| capture.0.lock());
-        match noted.as_deref_mut().and_then(Option::as_mut) {
+    pub(super) fn note_captured_by_owner(&self, capture: u64, note: impl FnOnce(&mut Captured)) {
+        let mut noted = self.foreign.as_ref().map(|captures| captures.0.lock());
+        match noted.as_mut().and_then(|captures| captures.get_mut(&capture)) {
             Some(captured) => note(captured),
             None => self.world.journal.iter().for_each(|it| it.note_foreign_graph()),
         }

@@ -181,8 +181,10 @@ impl PeStream {
     pub(super) fn note_captured(&self, note: impl FnOnce(&mut Captured)) -> bool {
         match &mut *self.captured.borrow_mut() {
             Some(captured) => note(captured),
-            None if self.stream.is_captured_by_owner() => self.note_captured_by_owner(note),
-            None => return false,
+            None => match self.stream.owners_capture() {
+                Some(capture) => self.note_captured_by_owner(capture, note),
+                None => return false,
+            },
         }
         true
     }

@@ -34,7 +34,7 @@ struct State {
 
 impl State {
     fn is_capturing(&self) -> bool {
-        let by_owner = || self.stream.as_ref().is_some_and(|stream| stream.is_captured_by_owner());
+        let by_owner = || self.stream.as_ref().is_some_and(|it| it.owners_capture().is_some());
         self.capturing || self.has_handle && by_owner()
     }
 }
