@@ -110,7 +110,7 @@ def _run_as_pe(test: Any) -> None:
 def _start_processes(item: pytest.Item, n_pes: int, options: Options) -> None:
     __tracebackhide__ = True
     if (launcher := shutil.which("anyshmem")) is None:
-        message = "--shmem-processes needs the command `anyshmem`; run `cargo install --path cli`"
+        message = "--shmem-processes needs `anyshmem`; run `cargo install --locked --path cli`"
         pytest.fail(message, pytrace=False)
     if options.kills or options.failed_allocations:
         pytest.skip("only the checker can inject a fault")
