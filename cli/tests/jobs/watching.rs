@@ -154,7 +154,7 @@ fn a_trace_has_each_call_its_arrows_and_its_straggler() {
             run(&format!("{start} $PE watched straggler && stat -c %a t.json >&2 && cat t.json"));
         let events = events_in(&ended.stdout);
         let (_, verdict) = ended.stderr.split_once("The others waited").unwrap();
-        assert!(verdict.lines().next().unwrap().contains("for PE 2 "), "{ended}");
+        assert_has(verdict.lines().next().unwrap(), &["for PE 2 ", "The longest wait took "]);
         assert!(
             ended.stderr.matches("GB/s").count() == 1 && ended.stderr.ends_with("\n600\n"),
             "{ended}"

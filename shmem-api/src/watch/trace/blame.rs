@@ -28,6 +28,15 @@ struct Visit {
     line: Rc<str>,
 }
 
+/// The time that others spent waiting for one PE.
+#[derive(Default)]
+pub(super) struct Waiting {
+    /// By the line that waited, and summed over the PEs.
+    pub by_line: HashMap<Rc<str>, f64>,
+    /// It tells a PE that was very late once from one that is a little late in each step.
+    pub longest: f64,
+}
+
 #[derive(Default)]
 pub(super) struct Blame {
     visits: Vec<Visit>,
@@ -85,10 +94,10 @@ impl Blame {
         delays
     }
 
-    /// By the PE that held them up, and then by their line, how long the others waited.
-    pub fn into_times(self) -> HashMap<usize, HashMap<Rc<str>, f64>> {
+    /// How long the others waited, by the PE that held them up.
+    pub fn into_times(self) -> HashMap<usize, Waiting> {
         let mut earlier = HashMap::<usize, Vec<(f64, f64, usize)>>::new();
-        let mut times = HashMap::<_, HashMap<_, _>>::new();
+        let mut times = HashMap::<_, Waiting>::new();
         for Delay { pe, culprit, from, to, line } in self.into_delays() {
             let own = earlier.get(&culprit).into_iter().flatten().rev().take(MOST_EXCUSES);
             let overlaps = own.map(|&(start, end, first)| (end - start.max(from), first));
@@ -96,7 +105,9 @@ impl Blame {
             let culprit =
                 excuse.filter(|(overlap, _)| 2.0 * overlap > to - from).map_or(culprit, |it| it.1);
             if culprit != pe {
-                *times.entry(culprit).or_default().entry(line).or_default() += to - from;
+                let waiting = times.entry(culprit).or_default();
+                *waiting.by_line.entry(line).or_default() += to - from;
+                waiting.longest = waiting.longest.max(to - from);
             }
             earlier.entry(pe).or_default().push((from, to, culprit));
         }

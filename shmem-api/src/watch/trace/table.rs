@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 
-use super::blame::Blame;
+use super::blame::{Blame, Waiting};
 use super::{Event, Phase, Place};
 use crate::watch::plain;
 use crate::watch::text::{pes, ranks_in, time};
@@ -88,7 +88,8 @@ impl Table {
         rows.sort_unstable_by(|one, other| other.1.time.total_cmp(&one.1.time));
         for ((name, place), Total { calls, time, bytes }) in rows.into_iter().take(MOST_ROWS) {
             let place = if place == Place::Host { "host" } else { "stream" };
-            let has_rate = bytes > 0.0 && time > 0.0;
+            // Below 1 MB/s it would print as zero.
+            let has_rate = bytes >= time && time > 0.0;
             let rate = if has_rate { format!("{:.3}", bytes / time / 1e3) } else { String::new() };
             let (each, mean) = (micros(time / n_pes), micros(time / calls as f64));
             text += &columns([&plain(&name), place, &calls.to_string(), &each, &mean, &rate]);
@@ -96,7 +97,7 @@ impl Table {
 
         let blame = self.blame.into_times();
         let mut culprits =
-            Vec::from_iter(blame.iter().map(|(pe, by)| (pe, by.values().sum::<f64>(), by)));
+            Vec::from_iter(blame.iter().map(|(pe, by)| (pe, by.by_line.values().sum::<f64>(), by)));
         culprits.sort_unstable_by(|one, other| other.1.total_cmp(&one.1));
         let all: f64 = culprits.iter().map(|(_, time, _)| time).sum();
         text += "\n";
@@ -117,13 +118,14 @@ impl Table {
         if !self.unfinished.is_empty() && !culprits.is_empty() {
             text += "In the calls that ended:\n";
         }
-        for (pe, time, by_line) in culprits.into_iter().take(MOST_CULPRITS) {
+        for (pe, time, Waiting { by_line, longest }) in culprits.into_iter().take(MOST_CULPRITS) {
             let (line, _) = by_line.iter().max_by(|one, other| one.1.total_cmp(other.1))?;
             let (share, most) = (100.0 * time / all, if line.is_empty() { "" } else { ", most" });
-            let (time, line) = (micros(time), plain(&at(line)));
+            let (time, longest, line) = (micros(time), micros(*longest), plain(&at(line)));
             let _ = writeln!(
                 text,
-                "The others waited {time} for PE {pe} ({share:.0}% of all waiting){most}{line}."
+                "The others waited {time} for PE {pe} ({share:.0}% of all waiting){most}{line}. \
+                 The longest wait took {longest}."
             );
         }
         if self.lost > 0 {
