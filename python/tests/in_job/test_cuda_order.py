@@ -44,12 +44,25 @@ def test_two_streams_share_a_team(tensors, me, n):
         assert are_sums(tensors, n)
 
 
-def test_two_streams_of_one_capture_share_a_team(tensors, me, n):
-    streams, graph = [torch.cuda.Stream() for _ in tensors], torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+@pytest.mark.parametrize("another_capture_between", [False, True])
+def test_two_streams_of_one_capture_share_a_team(tensors, another_capture_between, me, n):
+    side, *streams = [torch.cuda.Stream() for _ in range(3)]
+    graph, other = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+
+    def first():
+        anyshmem.all_reduce(tensors[0])
+        if another_capture_between:
+            with torch.cuda.stream(side):
+                other.capture_begin(capture_error_mode="relaxed")
+                anyshmem.all_reduce(tensors[0])
+                other.capture_end()
+
+    mode = "relaxed" if another_capture_between else "global"
+    with torch.cuda.graph(graph, capture_error_mode=mode):
         for stream in streams:
             stream.wait_stream(torch.cuda.current_stream())
-        reduce_on_two_streams(tensors, streams, me)
+        calls = [first, partial(anyshmem.all_reduce, tensors[1])]
+        reduce_on_two_streams(tensors, streams, me, calls)
         for stream in streams:
             torch.cuda.current_stream().wait_stream(stream)
     for _ in range(20):

@@ -5,7 +5,6 @@
 //! memory, and a kernel on the new stream waits for that count. Within a capture events are free.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -36,8 +35,9 @@ type Order = (usize, Option<Route>);
 pub(crate) struct TurnOrder {
     context: Arc<Context>,
     kernels: Kernels,
-    /// The last turn of each in a capture of the program's, which may span streams.
-    captured: Mutex<HashMap<Order, CapturedTurn>>,
+    /// The last turn of each on every stream that the program has captured, with the latest at the back. A capture
+    /// may span streams, and several may be under way.
+    captured: Mutex<HashMap<Order, Vec<CapturedTurn>>>,
 }
 
 struct CapturedTurn {
@@ -112,27 +112,29 @@ impl TurnOrder {
     }
 
     pub unsafe fn follow_in_capture(&self, order: Order, on: RawStream) -> Result<()> {
-        let turns = self.captured.lock();
-        let Some(last) = turns.get(&order).filter(|last| last.stream != on) else { return Ok(()) };
-        // SAFETY: the stream is live, and events are never destroyed.
-        unsafe {
-            match self.context.driver.capture_id(on)? == last.capture {
-                true => self.context.driver.wait_event(on, last.end),
-                false => Ok(()),
-            }
+        // SAFETY: the stream is live.
+        let capture = unsafe { self.context.driver.capture_id(on) }?;
+        let captured = self.captured.lock();
+        match captured.get(&order).into_iter().flatten().rfind(|turn| turn.capture == capture) {
+            // SAFETY: the stream is live, and events are never destroyed.
+            Some(last) if last.stream != on => unsafe {
+                self.context.driver.wait_event(on, last.end)
+            },
+            _ => Ok(()),
         }
     }
 
     pub unsafe fn note_captured(&self, order: Order, stream: RawStream) -> Result<()> {
-        let mut turns = self.captured.lock();
-        let end = match turns.entry(order) {
-            Entry::Occupied(last) => last.get().end,
-            Entry::Vacant(_) => self.context.driver.create_event()?,
+        let mut captured = self.captured.lock();
+        let turns = captured.entry(order).or_default();
+        let end = match turns.iter().position(|turn| turn.stream == stream) {
+            Some(earlier) => turns.remove(earlier).end,
+            None => self.context.driver.create_event()?,
         };
         // SAFETY: the stream is live, and events are never destroyed.
         unsafe {
             let capture = self.context.driver.capture_id(stream)?;
-            turns.insert(order, CapturedTurn { capture, stream, end });
+            turns.push(CapturedTurn { capture, stream, end });
             self.context.driver.record(end, stream)
         }
     }

@@ -93,8 +93,9 @@ impl PeStream {
     #[cold]
     pub(super) fn note_captured_by_owner(&self, capture: u64, note: impl FnOnce(&mut Captured)) {
         let mut noted = self.foreign.as_ref().map(|captures| captures.0.lock());
-        match noted.as_mut().and_then(|captures| captures.get_mut(&capture)) {
-            Some(captured) => note(captured),
+        // A conditional node's body is a capture of its own, with a higher number than its graph's.
+        match noted.as_mut().and_then(|captures| captures.range_mut(..=capture).next_back()) {
+            Some((_, captured)) => note(captured),
             None => self.world.journal.iter().for_each(|it| it.note_foreign_graph()),
         }
     }
