@@ -182,6 +182,8 @@ def test_an_exported_program_never_writes_symmetric_memory_back(device):
     assert decomposed(x, 2, workspace=ordinary).tolist() == [2] * 4 and ordinary.equal(workspace)
     with pytest.raises(ValueError, match="writes all of workspace, which is symmetric"):
         decomposed(x, 2, workspace=workspace)
+    decomposed.validate_inputs = False
+    assert decomposed(x, factor=2, workspace=ordinary).tolist() == [2] * 4
     decomposed.steps = zeros(4)
     with pytest.raises(ValueError, match="writes all of steps, which is symmetric"):
         decomposed(x, 2, workspace=ordinary)
