@@ -337,10 +337,15 @@ impl World {
     }
 
     /// Calls `wait`, which a status shows as a wait for a new team's members.
-    fn await_team<'py>(&self, wait: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    fn await_team<'py>(
+        &self,
+        members: Vec<usize>,
+        wait: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyAny>> {
         let (py, mut outcome) = (wait.py(), None);
         let _line = on_behalf_of(program_line(py)?);
-        self.call(py, |local| Ok(team_waiter(&local.pe)))?(&mut || outcome = Some(wait.call0()));
+        let waiter = self.call(py, |local| Ok(team_waiter(&local.pe, &members)))?;
+        waiter(&mut || outcome = Some(wait.call0()));
         outcome.expect("the waiter calls it")
     }
 

@@ -37,8 +37,36 @@ def test_a_status_names_the_rank_that_is_absent_from_a_groups_first_call(mock_jo
     dist.barrier(group)
     """
     status, output = mock_jobs.run(3, source, SHMEM_STATUS_AFTER="0.5")
-    assert status == 0 and "PE 1 may be behind" in output
+    assert status == 0 and "PE 1 is behind" in output
     assert "PEs 0, 2\n  host      is in team_of at program.py:5" in output
+
+
+def test_a_status_shows_earlier_allocations_while_a_pe_is_in_one(mock_jobs):
+    source = """\
+    import time, anyshmem
+    anyshmem.init()
+    anyshmem.barrier()
+    first = anyshmem.zeros(4)
+    time.sleep(2 * anyshmem.rank())
+    second = anyshmem.zeros(4)
+    """
+    status, output = mock_jobs.run(2, source, SHMEM_STATUS_AFTER="0.5")
+    assert status == 0 and output.count("after alloc at program.py:4") == 2
+
+
+def test_a_status_names_a_member_that_has_skipped_its_subgroups_first_call(mock_jobs):
+    source = """\
+    import anyshmem, torch.distributed as dist
+    dist.init_process_group("anyshmem")
+    group = dist.new_group([0, 1])
+    dist.barrier()
+    dist.get_rank() == 0 and dist.barrier(group)
+    dist.barrier()
+    """
+    status, output = mock_jobs.run(3, source, SHMEM_STATUS_AFTER="1", SHMEM_TIMEOUT="4")
+    assert status != 0 and "PEs 0, 1 wait for each other" in output
+    assert "makes the team of PEs 0, 1\n            waits for PE 1\n" in output
+    assert "after barrier at program.py:4" in output and "after team_of" not in output
 
 
 @pytest.mark.parametrize(

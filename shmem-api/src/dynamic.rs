@@ -64,7 +64,6 @@ use crate::typed::stream::norm::Arguments;
 pub use crate::typed::stream::sized::Uneven;
 pub use crate::typed::world::export::Export;
 use crate::typed::world::lease::Lease;
-use crate::watch::About;
 #[doc(inline)]
 pub use crate::watch::{OnBehalfOf, on_behalf_of};
 use crate::{
@@ -414,15 +413,18 @@ pub fn explainer<B: Shmem>(pe: &Pe<B>) -> impl Fn(Error) -> Error + Send + Sync 
     move |error| crate::typed::world::span::explain(journal.as_ref(), error)
 }
 
-/// Gives a function that runs a binding's own wait for the members of a new team, which a status and a trace then
+/// Gives a function that runs a binding's own wait for the `members` of a new team, which a status and a trace then
 /// show as a [`Pe::team_of`].
 #[track_caller]
-pub fn team_waiter<B: Shmem>(pe: &Pe<B>) -> impl FnOnce(&mut dyn FnMut()) + Send + use<B> {
+pub fn team_waiter<B: Shmem>(
+    pe: &Pe<B>,
+    members: &[usize],
+) -> impl FnOnce(&mut dyn FnMut()) + Send + use<B> {
     let (world, site) = (pe.world.clone(), Location::caller());
+    let about = world.about_new_team(members);
     move |wait| {
         let lane = world.lane(None);
-        let _span =
-            world.noted_span(lane.as_ref(), Operation::TeamOf, site, About::Nothing, || None);
+        let _span = world.noted_span(lane.as_ref(), Operation::TeamOf, site, about, || None);
         wait();
     }
 }

@@ -80,6 +80,7 @@ class LazyTeam:
         self, maker: TeamMaker, name: str, members: list[Member], timeout: timedelta
     ) -> None:
         self.name, self.members = name, members
+        self._pes = [member.pe for member in members]
         self.key = hashlib.sha256(repr((name, members)).encode()).hexdigest()[:24]
         self.rank, self.size = [each.rank for each in members].index(maker.rank), len(members)
         self.made: Team | None = None
@@ -101,7 +102,7 @@ class LazyTeam:
         if (team := self.made) is not None:
             return team
         self.check_open()
-        return _world.running().await_team(self._await_members)
+        return _world.running().await_team(self._pes, self._await_members)
 
     def _await_members(self) -> Team:
         start = time.monotonic()
@@ -124,7 +125,7 @@ class LazyTeam:
 
     def make(self) -> None:
         try:
-            team = _teams.team_of([member.pe for member in self.members], self._seconds())
+            team = _teams.team_of(self._pes, self._seconds())
             self.made = None if self._maker is None else team
         except ShmemError as error:
             self._error = error

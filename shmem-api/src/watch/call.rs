@@ -33,6 +33,10 @@ pub enum About {
     Kernel {
         name: u64,
     },
+    /// A team that these members are making alone.
+    NewTeam {
+        members: u64,
+    },
 }
 
 impl About {
@@ -74,6 +78,7 @@ const ADD: u64 = 3;
 const WAIT: u64 = 4;
 const COLLECTIVE: u64 = 5;
 const KERNEL: u64 = 6;
+const NEW_TEAM: u64 = 7;
 
 /// One call, as a journal holds it.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -108,6 +113,7 @@ impl Call {
                 store(COLLECTIVE, &[bytes as u64, optional(buffer), team, number]);
             }
             About::Kernel { name } => store(KERNEL, &[name]),
+            About::NewTeam { members } => store(NEW_TEAM, &[members]),
         }
     }
 
@@ -123,6 +129,7 @@ impl Call {
             WAIT => About::Wait(unpack_wait([a, b, c, d])),
             COLLECTIVE => About::Collective { team: c, number: d, bytes, buffer: optional },
             KERNEL => About::Kernel { name: a },
+            NEW_TEAM => About::NewTeam { members: a },
             _ => About::Nothing,
         };
         Some(Self { operation: *Operation::ALL.get(usize::from(head as u8))?, line, about })

@@ -95,7 +95,7 @@ impl Journal {
         pages.n_pes.store(who.n_pes as u64, Relaxed);
         pages.process.store(self.process.into(), Relaxed);
         pages.backend.store(self.name(who.backend), Relaxed);
-        pages.neighbours.store(self.name(&list_of(who.neighbours)), Relaxed);
+        pages.neighbours.store(self.name_ranks(who.neighbours), Relaxed);
         pages.mark.store(MARK, Release);
     }
 
@@ -113,6 +113,10 @@ impl Journal {
         let key = digest(text);
         self.add_text(key, || text);
         key
+    }
+
+    pub fn name_ranks(&self, ranks: &[usize]) -> u64 {
+        self.name(&list_of(ranks))
     }
 
     /// One that is too long, or finds no room, is left out.

@@ -167,7 +167,7 @@ impl Snapshot {
         named.unwrap_or_else(|| format!("at heap offset {offset:#x}"))
     }
 
-    pub fn live_lanes(&self) -> impl Iterator<Item = &LaneSnapshot> {
+    pub fn live_lanes(&self) -> impl DoubleEndedIterator<Item = &LaneSnapshot> {
         self.lanes.iter().filter(|lane| lane.is_live)
     }
 }

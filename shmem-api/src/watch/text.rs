@@ -5,7 +5,7 @@ use std::fmt::Write;
 /// Writes ranks as `0-3, 6`, keeping their order.
 pub fn list_of(pes: &[usize]) -> String {
     let mut list = String::new();
-    for run in pes.chunk_by(|one, next| one + 1 == *next) {
+    for run in pes.chunk_by(|one, next| one.checked_add(1) == Some(*next)) {
         let comma = if list.is_empty() { "" } else { ", " };
         let _ = match run {
             [first, _, .., last] => write!(list, "{comma}{first}-{last}"),

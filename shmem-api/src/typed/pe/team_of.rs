@@ -7,7 +7,6 @@ use super::Pe;
 use super::slots::Tenant;
 use crate::backend::Site;
 use crate::typed::team::{PeTeam, check_timeout};
-use crate::watch::About;
 use crate::{Error, Operation, Result, Shmem};
 
 /// Teams with no parent.
@@ -57,7 +56,7 @@ impl<B: Shmem> Pe<B> {
         timeout: Option<Duration>,
         site: Site,
     ) -> Result<PeTeam> {
-        let _span = self.noted_span(Operation::TeamOf, site, About::Nothing);
+        let _span = self.noted_span(Operation::TeamOf, site, self.world.about_new_team(members));
         self.check()?;
         self.check_members(members)?;
         self.world.check_not_capturing(Operation::TeamOf)?;

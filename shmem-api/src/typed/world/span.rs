@@ -9,7 +9,7 @@ use tracing::span::EnteredSpan;
 use super::World;
 use crate::backend::Site;
 use crate::watch::trace::{Traced, Tracer};
-use crate::watch::{About, Inside, Lane, Range};
+use crate::watch::{About, Inside, Journal, Lane, Range};
 use crate::{Error, Operation, Stream};
 
 /// A stream that is being queued on, and its number among its PE's.
@@ -82,6 +82,12 @@ impl World {
         self.watch.get()?.tracer.as_ref()
     }
 
+    pub fn about_new_team(&self, members: &[usize]) -> About {
+        let named =
+            |journal: &Arc<Journal>| About::NewTeam { members: journal.name_ranks(members) };
+        self.journal.as_ref().map_or(About::Nothing, named)
+    }
+
     pub fn lane(&self, stream: Option<u64>) -> Option<Lane> {
         self.journal.as_ref()?.lane(stream)
     }
@@ -93,7 +99,7 @@ impl World {
     }
 }
 
-pub(crate) fn explain(journal: Option<&Arc<crate::watch::Journal>>, error: Error) -> Error {
+pub(crate) fn explain(journal: Option<&Arc<Journal>>, error: Error) -> Error {
     match journal {
         Some(journal) => journal.explain(error),
         None => error,

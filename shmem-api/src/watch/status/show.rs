@@ -66,6 +66,9 @@ fn details(pe: &Snapshot, call: &Call) -> (Option<String>, &'static str) {
             (Some(text), "earlier updates came from")
         }
         About::Data { bytes, .. } => (Some(format!("{bytes} bytes")), "waits for"),
+        About::NewTeam { members } => {
+            (Some(format!("makes the team of {}", pes(pe.members(members)))), "waits for")
+        }
         _ => (None, ""),
     }
 }
@@ -110,7 +113,12 @@ fn history<'a>(
     shown.into_iter().map(|text| row("", text)).collect()
 }
 
-fn rows_of(pe: &Snapshot, stands: &[Stand]) -> Vec<Row> {
+fn is_set_up(call: &Call) -> bool {
+    use Operation::*;
+    matches!(call.operation, Alloc | Free | Split | TeamOf | Destroy)
+}
+
+fn rows_of(pe: &Snapshot, stands: &[Stand], shows_set_up: bool) -> Vec<Row> {
     let mut rows = Vec::new();
     for stand in stands.iter().filter(|stand| !stand.is_on_stream) {
         describe(pe, stand, "host", &mut rows);
@@ -118,14 +126,13 @@ fn rows_of(pe: &Snapshot, stands: &[Stand]) -> Vec<Row> {
     if rows.is_empty() {
         rows.push(row("host", "is outside anyshmem".into()));
     }
-    let hosts = pe.live_lanes().filter(|lane| lane.stream.is_none());
-    rows.extend(history(
-        pe,
-        hosts.flat_map(|lane| &lane.done).collect::<Vec<_>>().into_iter(),
-        "after",
-    ));
-
     let mut streams = Vec::from_iter(pe.live_lanes().filter_map(|lane| Some((lane.stream?, lane))));
+    // Lanes have no common order, so an old allocation would pass for later than all that has been queued since.
+    let has_queued = streams.iter().any(|(_, lane)| lane.done.len() + lane.pending.len() > 0);
+    let is_shown = |call: &&Call| shows_set_up || !has_queued || !is_set_up(call);
+    let hosts = pe.live_lanes().filter(|lane| lane.stream.is_none()).flat_map(|lane| &lane.done);
+    rows.extend(history(pe, hosts.filter(is_shown), "after"));
+
     streams.sort_unstable_by_key(|&(number, _)| number);
     for (number, lane) in streams {
         let place = format!("stream {number}");
@@ -156,8 +163,11 @@ fn rows_of(pe: &Snapshot, stands: &[Stand]) -> Vec<Row> {
 impl Job {
     fn groups(&self, stands: &BTreeMap<usize, Vec<Stand>>) -> Vec<Group> {
         let mut groups = Vec::<Group>::new();
+        // A wait for a new team names its late members, so it needs no history.
+        let needs_history = |call| is_set_up(call) && call.operation != Operation::TeamOf;
+        let shows_set_up = stands.values().flatten().any(|stand| needs_history(stand.call));
         for pe in self.pes.values() {
-            let rows = rows_of(pe, &stands[&pe.rank]);
+            let rows = rows_of(pe, &stands[&pe.rank], shows_set_up);
             let is_alike = |group: &&mut Group| {
                 let [ours, theirs] =
                     [&rows, &group.rows].map(|it| it.iter().map(|row| (&row.place, &row.text)));

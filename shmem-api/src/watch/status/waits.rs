@@ -150,6 +150,17 @@ impl Job {
             About::Wait(wait) => {
                 self.signals_for(pe.rank, &wait).into_iter().map(|(sender, ..)| sender).collect()
             }
+            About::NewTeam { members } => {
+                let is_late = |member: &Snapshot| {
+                    !member
+                        .live_lanes()
+                        .any(|lane| lane.open.is_some_and(|it| it.about == call.about))
+                };
+                let members = pe.members(members).into_iter();
+                members
+                    .filter(|it| self.is_halted(*it) || self.pes.get(it).is_some_and(is_late))
+                    .collect()
+            }
             About::Data { pe: peer, .. } if can_wait(call) => peer.into_iter().collect(),
             _ => BTreeSet::new(),
         }

@@ -142,7 +142,7 @@ impl Arguments<'_> {
     pub fn of(about: About) -> Self {
         let (all, size) = (Self::default(), |bytes| Some(bytes).filter(|&bytes| bytes > 0));
         match about {
-            About::Nothing | About::Kernel { .. } => all,
+            About::Nothing | About::Kernel { .. } | About::NewTeam { .. } => all,
             About::Data { bytes, pe } => Self { bytes: size(bytes), peer: pe, ..all },
             About::Signal { update, bytes } => {
                 let all = Self { bytes: size(bytes), peer: Some(update.pe), ..all };
