@@ -30,6 +30,15 @@ def _hook(module: ModuleType) -> None:
         compile_whole = functools.partial(call_backend, output, graph_module, inputs)
         if output.export:
             return compile_whole()
-        return compile_graph(graph_module, inputs, output.compiler_fn, compile_whole)
+        is_part = _is_part_of_a_graph(output.root_tx)
+        return compile_graph(graph_module, inputs, output.compiler_fn, compile_whole, is_part)
 
     module.OutputGraph.call_user_compiler = call_user_compiler
+
+
+def _is_part_of_a_graph(frame: Any) -> bool:
+    """Whether Dynamo began in a graph's generated code after a break, or in an unflattened submodule."""
+    is_resumed = frame.f_code.co_name.startswith("torch_dynamo_resume_in")
+    is_submodule = type(frame.f_locals.get("self")).__name__ == "InterpreterModule"
+    is_generated = "fx_pytree" in frame.f_globals and "__file__" not in frame.f_globals
+    return is_submodule or (is_resumed and is_generated)

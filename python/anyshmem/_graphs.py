@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, TypeAlias
@@ -21,8 +21,8 @@ from torch._dynamo.mutation_guard import GenerationTracker
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from . import _native, _world
-from ._tensors import storage_address
+from . import _write_backs
+from ._symmetric import in_heaps, is_symmetric, plain_tensors
 
 _Function: TypeAlias = Callable[..., Any]
 
@@ -46,10 +46,17 @@ class _Facts:
 
 
 def compile_graph(
-    module: GraphModule, inputs: list[Any], backend: _Function, compile_whole: Callable[[], Any]
+    module: GraphModule,
+    inputs: list[Any],
+    backend: _Function,
+    compile_whole: Callable[[], Any],
+    is_part: bool,
 ) -> _Function:
-    """Compiles what Dynamo has traced, for whichever inputs turn out to be symmetric in each call."""
-    program = _Program(module, inputs)
+    """Compiles what Dynamo has traced, for whichever inputs turn out to be symmetric in each call.
+
+    If the graph `is_part` of a program, its inputs may have been computed from each other.
+    """
+    program = _Program(module, inputs, is_part)
     if not program.nodes_to_run_eagerly(program.tensors):
         return compile_whole()
     symmetric_among = _finder(inputs)
@@ -64,26 +71,6 @@ def compile_graph(
     return lambda *arguments: version_for(symmetric_among(arguments))(*arguments)
 
 
-def _plain_tensors(value: object) -> Iterator[torch.Tensor]:
-    for leaf in tree_leaves(value):
-        if not isinstance(leaf, torch.Tensor):
-            continue
-        if hasattr(leaf, "__tensor_flatten__"):
-            yield from _plain_tensors(
-                [getattr(leaf, name) for name in leaf.__tensor_flatten__()[0]]
-            )
-        elif leaf.layout is torch.strided:
-            yield torch.func.debug_unwrap(leaf)
-
-
-def _in_heaps(addresses: list[int]) -> list[int]:
-    return _native.in_heaps(_world.current, addresses) if _world.current else []
-
-
-def is_symmetric(value: object) -> bool:
-    return bool(_in_heaps([storage_address(tensor) or 0 for tensor in _plain_tensors(value)]))
-
-
 def _finder(examples: list[Any]) -> Callable[[Any], tuple[int, ...]]:
     """Gives the places of the symmetric arguments. It runs in each call, over all of a model's weights."""
     plain, others = [], []
@@ -95,7 +82,7 @@ def _finder(examples: list[Any]) -> Callable[[Any], tuple[int, ...]]:
             others.append(place)
 
     def find(arguments: Any) -> tuple[int, ...]:
-        found = _in_heaps([arguments[place].data_ptr() for place in plain])
+        found = in_heaps([arguments[place].data_ptr() for place in plain])
         wrappers = [place for place in others if is_symmetric(arguments[place])]
         return (*[plain[index] for index in found], *wrappers)
 
@@ -104,7 +91,7 @@ def _finder(examples: list[Any]) -> Callable[[Any], tuple[int, ...]]:
 
 def _facts(node: Node) -> _Facts:
     def tensors(*nodes: Node) -> list[torch.Tensor]:
-        return list(_plain_tensors([each.meta.get("example_value") for each in nodes]))
+        return list(plain_tensors([each.meta.get("example_value") for each in nodes]))
 
     def storages(tensors: list[torch.Tensor]) -> frozenset[int]:
         return frozenset(tensor.untyped_storage()._cdata for tensor in tensors)
@@ -135,8 +122,8 @@ def _is_built_in(node: Node) -> bool:
 class _Program:
     """A copy of a traced graph, which a backend would change, without the tracer's tensors."""
 
-    def __init__(self, module: GraphModule, inputs: list[Any]) -> None:
-        self.module, self.graph = module, Graph()
+    def __init__(self, module: GraphModule, inputs: list[Any], is_part: bool) -> None:
+        self.module, self.graph, self.is_part = module, Graph(), is_part
         copies: dict[Node, Node] = {}
         self.output = self.graph.graph_copy(module.graph, copies)
         self.facts = {copy: _facts(node) for node, copy in copies.items()}
@@ -166,9 +153,20 @@ class _Program:
     def must_cut(self, places: tuple[int, ...]) -> bool:
         return bool(self.nodes_to_run_eagerly(self._symmetric(places)))
 
+    def _refuse_write_backs(self, symmetric: list[Node]) -> None:
+        storages = frozenset().union(*(self.facts[node].storages for node in symmetric))
+        for copy in self.graph.find_nodes(op="call_function", target=_write_backs.COPY):
+            written = self.facts[_write_backs.destination(copy)]
+            may_be_read = self.is_part and written.role is _Role.INPUT
+            if written.storages & storages and (
+                may_be_read or _write_backs.reads_its_destination(copy)
+            ):
+                raise _write_backs.refusal(copy)
+
     def cut(self, places: tuple[int, ...], backend: _Function) -> _Function:
         symmetric = self._symmetric(places)
         eager, views = self.nodes_to_run_eagerly(symmetric), self._users(symmetric, _Role.VIEWS)
+        self._refuse_write_backs(symmetric)
         driver = Graph()
         copies: dict[Node, Node] = {}
         piece: dict[Node, None] = {}
@@ -198,6 +196,9 @@ class _Program:
                 piece[node] = None
                 continue
             copies[node] = driver.node_copy(node, copies.__getitem__)
+            if node.target is _write_backs.COPY:
+                # The operator would check it again, but could not tell what a piece has read.
+                copies[node].target = torch.Tensor.copy_
         end_piece()
         driver.output(torch.fx.map_arg(self.output, copies.__getitem__))
         return GraphModule(self.module, driver).forward

@@ -19,9 +19,11 @@ def test_compiled_calls(mock_jobs):
     mock_jobs.check_in_job(2, "test_compile.py", "test_compile_norm.py", "test_functional.py")
 
 
-@pytest.mark.parametrize("file", ["test_compile_symmetric.py", "test_compile_random.py"])
-def test_compiled_code_gives_what_eager_code_gives(jobs, file):
-    jobs.check_in_job(2, file)
+@pytest.mark.parametrize(
+    "files", ["test_compile_symmetric.py test_exports.py", "test_compile_random.py"]
+)
+def test_compiled_code_gives_what_eager_code_gives(jobs, files):
+    jobs.check_in_job(2, *files.split())
 
 
 def test_pytorch_can_be_imported_after_the_start(mock_jobs):

@@ -158,32 +158,3 @@ def test_memory_and_teams_are_made_inside_a_compiled_function(me, right):
 
     assert exchange().tolist() == [2 * right + 2] * 2
     settle()
-
-
-class DoublesIntoRow0(torch.nn.Module):
-    def __init__(self, steps):
-        super().__init__()
-        self.register_buffer("steps", steps)
-
-    def forward(self, x, factor, *, workspace):
-        workspace[0] = x * factor
-        self.steps[0] += 1
-        return x + 1
-
-
-def test_an_exported_program_never_writes_symmetric_memory_back(device):
-    x, workspace = zeros(4).fill_(1), zeros((2, 4))
-    module = DoublesIntoRow0(x.clone())
-    program = torch.export.export(module, (x.clone(), 2), {"workspace": workspace.clone()})
-    program.module()(x, 2, workspace=workspace)
-    assert workspace.tolist() == [[2] * 4, [0] * 4]
-
-    decomposed, ordinary = program.run_decompositions().module(), workspace * 0
-    assert decomposed(x, 2, workspace=ordinary).tolist() == [2] * 4 and ordinary.equal(workspace)
-    with pytest.raises(ValueError, match="writes all of workspace, which is symmetric"):
-        decomposed(x, 2, workspace=workspace)
-    decomposed.validate_inputs = False
-    assert decomposed(x, factor=2, workspace=ordinary).tolist() == [2] * 4
-    decomposed.steps = zeros(4)
-    with pytest.raises(ValueError, match="writes all of steps, which is symmetric"):
-        decomposed(x, 2, workspace=ordinary)
