@@ -12,6 +12,7 @@ import triton
 
 from .. import _native, _world
 from ._library import NAME, Library, library
+from ._residency import IF_IT_WAITS, OPTION, compile_kernel
 
 _uninitialised: list[int] = []
 
@@ -40,6 +41,11 @@ triton.knobs.runtime.kernel_load_end_hook.add(_on_load)
 
 
 class _Kernel(triton.JITFunction):
+    def create_binder(self) -> Any:
+        binder = super().create_binder()
+        self.compile = compile_kernel
+        return binder
+
     def run(self, *args: Any, **kwargs: Any) -> Any:
         device = _world.device()
         if device == "cpu":
@@ -52,6 +58,7 @@ class _Kernel(triton.JITFunction):
             fix = "call torch.cuda.set_device(anyshmem.device())"
             raise ValueError(f"the current device is {current}, but this PE is on {device}; {fix}")
         ours.add_to(kwargs)
+        kwargs.setdefault(OPTION, IF_IT_WAITS)
         _initialise()
         compiled = super().run(*args, **kwargs)
         _world.kept.add(compiled)

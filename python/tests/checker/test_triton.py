@@ -80,13 +80,31 @@ def chain(ready, step):
 def test_only_so_many_programs_run_at_once():
     def program(step):
         ready = anyshmem.zeros(170, torch.int64)
-        chain[(170,)](ready, step)
+        chain[(170,)](ready, step, launch_cooperative_grid=False)
         anyshmem.quiet()
         return ready.sum().item()
 
     assert run(1, lambda: program(-1), seeds=2) == [170]
     with pytest.raises(Report, match="only 160 programs of `chain` run at once"):
         run(1, lambda: program(1))
+
+
+def test_programs_that_wait_must_all_fit():
+    def program(programs, **options):
+        ready = anyshmem.zeros(programs, torch.int64)
+        chain[(programs,)](ready, -1, **options)
+        anyshmem.quiet()
+        return ready.sum().item()
+
+    def goes_on():
+        with pytest.raises(ValueError, match=refusal):
+            program(161, launch_cooperative_grid=True)
+        return program(160)
+
+    refusal = "`chain` is launched with 161 programs that may wait, but only 160 fit"
+    assert run(1, goes_on, seeds=1) == [160]
+    with pytest.raises(Report, match=refusal):
+        run(1, lambda: program(161), seeds=1)
 
 
 @triton.autotune([triton.Config({"BLOCK": 4}), triton.Config({"BLOCK": 8})], key=[])

@@ -22,6 +22,17 @@ def ring(inbox, outbox, arrived, laps, BLOCK: tl.constexpr):
     shmem.wait_until(signal, "==", laps)
 
 
+@shmem.jit
+def meet(arrived, met, target, WAITS: tl.constexpr = True):
+    """Each program tells every PE that it has begun, and may wait until `target` of them have."""
+    for pe in range(shmem.n_pes()):
+        shmem.signal_add(arrived, 1, pe)
+    if WAITS:
+        shmem.wait_until(arrived, ">=", tl.load(target))
+    shmem.quiet()
+    tl.atomic_add(met, 1)
+
+
 @shmem.jit(do_not_specialize=["count"])
 def exchange(rows, signals, flag, count):
     """Row 0 is this PE's. Rows 1 and 2 get the right one's, and rows 3 and 4 the left one's."""

@@ -22,13 +22,17 @@ from ... import _native, _world
 from ..._lines import raising_line
 from ..._native import Program, ShmemError
 from ..._simulated import here
+from .._residency import OPTION, TooManyPrograms
 from .builder import Running, running
 from .language import interpreting, semantic
 from .rewriting import interpretable
 
 _OPTIONS = {"num_warps", "num_stages", "num_ctas", "maxnreg", "debug", "extern_libs", "ptx_options"}
-_OPTIONS |= {"enable_fp_fusion", "launch_cooperative_grid", "launch_pdl", "sanitize_overflow"}
+_OPTIONS |= {"enable_fp_fusion", OPTION, "launch_pdl", "sanitize_overflow"}
 _OPTIONS |= {"waves_per_eu", "matrix_instr_nonkdim", "kpack", "schedule_hint"}
+
+# How many programs the engines run at once.
+_RESIDENT = 160
 
 
 def launch(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -53,6 +57,12 @@ def launch(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         )
     if not math.prod(sizes):
         return
+    # Nothing is compiled here, so by default a kernel is known to wait only once it does.
+    refusal = None
+    if math.prod(sizes) > _RESIDENT and kwargs.get(OPTION, True):
+        refusal = functools.partial(TooManyPrograms, math.prod(sizes), _RESIDENT, kernel.__name__)
+        if OPTION in kwargs:
+            raise refusal()
     tensors = list(_tensors_in(tuple(bound.arguments.values())))
     storages = [tensor.untyped_storage() for tensor in tensors]
     with interpreting():
@@ -67,7 +77,7 @@ def launch(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         pe.lend(tensor, here.stream)  # type: ignore[union-attr]
 
     def body(program: Program) -> None:
-        running.program = Running(program, sizes[:3])
+        running.program = Running(program, sizes[:3], refusal)
         try:
             with interpreting(), np.errstate(all="ignore"):
                 held[0]()

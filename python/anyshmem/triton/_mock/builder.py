@@ -22,9 +22,12 @@ _SLICE = 256
 
 
 class Running:
-    """The program that a thread runs."""
+    """The program that a thread runs. If it may not wait, `refusal` makes the error."""
 
-    def __init__(self, native: Program, grid: tuple[int, ...]) -> None:
+    def __init__(
+        self, native: Program, grid: tuple[int, ...], refusal: Callable[[], Exception] | None
+    ) -> None:
+        self.refusal = refusal
         self.native, self.grid, number = native, grid, native.number
         self.index = number % grid[0], number // grid[0] % grid[1], number // grid[0] // grid[1]
         self._steps = 0

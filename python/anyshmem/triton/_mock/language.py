@@ -20,6 +20,7 @@ from triton.runtime.interpreter import TensorHandle
 
 from ..._lines import program_line
 from .. import _calls
+from .._residency import WAITS
 from .builder import Builder, running
 from .floats import is_narrow
 from .rewriting import interpretable
@@ -105,6 +106,8 @@ def _extern(name: str, *arguments: Any) -> Any:
     """What the `.ll` files do on a GPU."""
     if any(argument.type.is_block() for argument in arguments):
         raise TypeError(_calls.ONLY_SCALARS)
+    if name in WAITS and running.program.refusal is not None:
+        raise running.program.refusal()
     words = [argument.handle.data.item() for argument in arguments]
     # The engine's own calls check ranks and release stores.
     is_needless = name in ("check_rank", "release")
