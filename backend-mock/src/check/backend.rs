@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::panic::Location;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use shmem_api::backend::{
     Atomic, Code, Module, Place, PrivateMemory, Scope, SignalUpdate, Signature, Site, Wait,
@@ -17,7 +17,7 @@ use shmem_api::{
 
 use super::engine::Engine;
 use super::memory::{Span, locate};
-use super::model::hosts::{Answer, Deadline, Want};
+use super::model::hosts::{Answer, Want};
 use super::model::teams::{Arrival, Entry};
 use super::model::{Block, Call, STAGING};
 use super::source::Source;
@@ -187,10 +187,8 @@ unsafe impl Shmem for CheckShmem {
         let waiting = turn.begin_host_wait(*wait, call);
         let waiting = turn.check(waiting)?;
         // Reaching `SHMEM_TIMEOUT` would be fatal, so such a wait is as good as endless.
-        let deadline = (deadline < self.engine.settings.timeout).then(|| Deadline {
-            virtual_time: turn.time() + deadline,
-            real_time: Instant::now() + deadline,
-        });
+        let deadline =
+            (deadline < self.engine.settings.timeout).then(|| turn.deadline_after(deadline));
         Ok(match turn.block(Want::Signals(waiting, deadline))? {
             Answer::Signal(index, value) => Some((index, value)),
             _ => None,

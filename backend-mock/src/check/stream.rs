@@ -264,6 +264,14 @@ struct Landed {
     count: u64,
 }
 
+impl Landed {
+    fn wait(&self, limit: Option<Duration>, site: Site) -> Result<()> {
+        let mut turn = self.engine.enter_uncounted(Call::host(self.pe, Operation::Free, site))?;
+        let deadline = limit.map(|limit| turn.deadline_after(limit));
+        turn.block(Want::Drained(self.stream, self.count, deadline)).map(drop)
+    }
+}
+
 impl Event for Landed {
     fn is_done(&self, _: Site) -> Result<bool> {
         let control = self.engine.lock();
@@ -271,8 +279,11 @@ impl Event for Landed {
     }
 
     fn synchronize(&self, site: Site) -> Result<()> {
-        let call = Call::host(self.pe, Operation::Free, site);
-        self.engine.enter_uncounted(call)?.block(Want::Drained(self.stream, self.count)).map(drop)
+        self.wait(None, site)
+    }
+
+    fn synchronize_within(&self, limit: Duration, site: Site) -> Result<bool> {
+        self.wait(Some(limit), site).and_then(|()| self.is_done(site))
     }
 
     fn since(&self, _: &dyn Event) -> Result<Duration> {

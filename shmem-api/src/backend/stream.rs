@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{AnyCollective, Argument, Kernel, Message, Norm, Op, Place, Site, Turn};
+use crate::internal::Poller;
 use crate::{Error, Grid, Operation, Result};
 
 /// A queue of operations that run in order, beside the host. Dropping it cancels nothing, and must
@@ -117,6 +118,21 @@ pub unsafe trait Stream: Any + Send + Sync {
     /// As for `record`.
     fn record_turn(&self, site: Site) -> Result<Arc<dyn Event>> {
         self.record(site)
+    }
+
+    /// For a trace: an event that is done when the stream begins the call that this thread queues next. The thread
+    /// calls [`end_timing`](Self::end_timing) after that call, which no capture takes.
+    ///
+    /// These events are only asked whether they are done and how far apart, but by any thread at any time. A driver's
+    /// would then ruin a capture, so by default only a stream with no [`raw`](Self::raw) handle has times.
+    fn begin_timing(&self, operation: Operation, site: Site) -> Option<Arc<dyn Event>> {
+        let _ = operation;
+        self.raw().is_none().then(|| self.record(site).ok())?
+    }
+
+    /// An event that is done when the stream has ended that call, unless the call has queued nothing.
+    fn end_timing(&self, site: Site) -> Option<Arc<dyn Event>> {
+        self.record(site).ok()
     }
 
     /// Makes later operations wait for the turns that this PE has queued, and the backend has counted,
@@ -254,6 +270,15 @@ pub trait Event: Any + Send + Sync {
     /// # Errors
     /// A fatal error.
     fn synchronize(&self, site: Site) -> Result<()>;
+
+    /// Blocks until the stream has passed it, but for at most `limit`, and says whether it has.
+    ///
+    /// # Errors
+    /// A fatal error.
+    fn synchronize_within(&self, limit: Duration, site: Site) -> Result<bool> {
+        let is_done = || Ok(self.is_done(site)?.then_some(()));
+        Ok(Poller::without_spinning().until(limit, || Ok(()), is_done)?.is_some())
+    }
 
     /// The time since `earlier`, or zero if that came later. Both are done, and of one PE.
     ///

@@ -125,6 +125,12 @@ impl<T: Transport> Engine<T> {
         }
     }
 
+    /// Whether this PE has failed, or has met a peer's failure.
+    #[inline]
+    pub fn has_failed(&self) -> bool {
+        self.own_error.get().is_some()
+    }
+
     #[cold]
     fn failure_of(&self, pe: usize, control: usize) -> Error {
         let mut message = [0; LAST_WORDS];

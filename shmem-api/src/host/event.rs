@@ -13,13 +13,23 @@ use crate::{Error, Result};
 
 pub(super) struct HostEvent<T> {
     queue: Arc<Queue<T>>,
-    passed: OnceLock<Instant>,
+    /// It has no time if a failure has let the stream skip to it.
+    passed: OnceLock<Option<Instant>>,
 }
 
-impl<T> HostEvent<T> {
+impl<T: Transport> HostEvent<T> {
     #[inline]
     pub fn passed(queue: Arc<Queue<T>>) -> Arc<Self> {
-        Arc::new(Self { queue, passed: Instant::now().into() })
+        Arc::new(Self { passed: Self::now(&queue).into(), queue })
+    }
+
+    #[inline]
+    fn now(queue: &Queue<T>) -> Option<Instant> {
+        (!queue.engine.has_failed()).then(Instant::now)
+    }
+
+    fn time(&self) -> Option<Instant> {
+        *self.passed.get()?
     }
 }
 
@@ -32,7 +42,7 @@ impl<T> Default for Pending<T> {
     }
 }
 
-impl<T> Pending<T> {
+impl<T: Transport> Pending<T> {
     pub fn add(&mut self, queue: Arc<Queue<T>>, after: u64) -> Arc<HostEvent<T>> {
         if self.0.len() == self.0.capacity() {
             self.0.retain(|(_, event)| event.strong_count() > 0);
@@ -49,7 +59,7 @@ impl<T> Pending<T> {
     pub fn pass(&mut self, finished: u64) {
         while self.0.front().is_some_and(|&(after, _)| after <= finished) {
             if let Some(event) = self.0.pop_front().and_then(|(_, event)| event.upgrade()) {
-                event.passed.get_or_init(Instant::now);
+                event.passed.get_or_init(|| HostEvent::now(&event.queue));
             }
         }
     }
@@ -57,9 +67,7 @@ impl<T> Pending<T> {
 
 impl<T: Transport> Event for HostEvent<T> {
     fn is_done(&self, _: Site) -> Result<bool> {
-        // In this order, because a failure lets the stream skip to the event.
-        let passed = self.passed.get().is_some();
-        self.queue.engine.status().map(|()| passed)
+        if self.time().is_some() { Ok(true) } else { self.queue.engine.status().map(|()| false) }
     }
 
     fn synchronize(&self, _: Site) -> Result<()> {
@@ -73,10 +81,8 @@ impl<T: Transport> Event for HostEvent<T> {
     }
 
     fn since(&self, earlier: &dyn Event) -> Result<Duration> {
-        let earlier =
-            (earlier as &dyn Any).downcast_ref::<Self>().and_then(|earlier| earlier.passed.get());
-        let (now, earlier) =
-            self.passed.get().zip(earlier).ok_or(Error::OtherWorld { what: "event" })?;
-        Ok(now.saturating_duration_since(*earlier))
+        let earlier = (earlier as &dyn Any).downcast_ref::<Self>().and_then(Self::time);
+        let (now, earlier) = self.time().zip(earlier).ok_or(Error::OtherWorld { what: "event" })?;
+        Ok(now.saturating_duration_since(earlier))
     }
 }

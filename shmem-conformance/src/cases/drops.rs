@@ -18,6 +18,7 @@ cases! {
     a_queued_put_keeps_its_buffers,
     a_graph_keeps_its_buffers: needs([Graph]),
     free_waits_for_queued_work,
+    free_and_destroy_return_behind_a_wait: full() needs([Fill]),
     free_fails_while_any_pe_holds_a_handle,
     adopted_memory_is_kept_until_its_stream_has_passed: needs([Copy]),
     nothing_that_was_dropped_holds_up_an_allocation_behind_a_wait: needs([Fill]),
@@ -112,6 +113,24 @@ fn free_waits_for_queued_work(pe: &Tester<impl Shmem>) -> Result<()> {
     let _successor = pe.alloc::<u8>(LEN)?;
     pe.land(&stream)?;
     pe.check_each("a put of a freed source", &pe.to_vec(&inbox)?, |_| 5);
+    Ok(())
+}
+
+/// Each takes a second. What the stream has yet to use must not be reused meanwhile.
+fn free_and_destroy_return_behind_a_wait(pe: &Tester<impl Shmem>) -> Result<()> {
+    let (gated, (team, _)) = (Gated::new(pe)?, pe.split_2d(pe.world(), 2)?);
+    let (before, queued) = (pe.settled_use()?, pe.alloc::<u8>(BYTES)?);
+    gated.stream.fill(&queued, 1)?;
+    gated.stream.sync(&team)?;
+    pe.free(queued)?;
+    pe.destroy(team)?;
+    pe.check_eq("bytes in use", pe.heap_usage().in_use, before);
+    let (successor, (team, _)) = (pe.alloc::<u8>(BYTES)?, pe.split_2d(pe.world(), 2)?);
+    gated.stream.sync(&team)?;
+    gated.drain(pe)?;
+    pe.check_each("a buffer allocated meanwhile", &pe.to_vec(&successor)?, |_| 0);
+    drop(successor);
+    pe.check_eq("bytes in use at the end", pe.settled_use()?, before);
     Ok(())
 }
 

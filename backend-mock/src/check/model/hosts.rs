@@ -82,7 +82,7 @@ pub enum Want {
     Signals(Waiting, Option<Deadline>),
     Event(Marker),
     /// That this many of a stream's operations have landed. It orders nothing.
-    Drained(usize, u64),
+    Drained(usize, u64, Option<Deadline>),
     /// That a stream has run all that it has.
     Idle(usize, Resolve),
     /// The other members of a host collective.
@@ -188,6 +188,10 @@ impl World {
         Duration::from_micros(self.steps) + self.callers.slept
     }
 
+    pub fn deadline_after(&self, limit: Duration) -> Deadline {
+        Deadline { virtual_time: self.time() + limit, real_time: Instant::now() + limit }
+    }
+
     pub fn park(&mut self, caller: usize, call: Call, want: Want) {
         match want {
             Want::Gate | Want::Held | Want::Exchange | Want::Verdict => {}
@@ -217,10 +221,12 @@ impl World {
                 found.map(|(index, value)| Answer::Signal(index, value))
             }
             Want::Event(marker) => self.has_passed(marker, call).then_some(Answer::Nothing),
-            Want::Drained(stream, count) => self.streams[*stream].has_landed(*count).then(|| {
-                self.hosts[call.pe].draining -= 1;
-                Answer::Nothing
-            }),
+            Want::Drained(stream, count, _) => {
+                self.streams[*stream].has_landed(*count).then(|| {
+                    self.hosts[call.pe].draining -= 1;
+                    Answer::Nothing
+                })
+            }
             &mut Want::Idle(stream, resolve) => self.is_idle(stream, resolve, call).then(|| {
                 self.hosts[call.pe].draining -= 1;
                 Answer::Nothing
@@ -324,14 +330,17 @@ impl World {
     /// The host waits that have a deadline.
     pub fn deadlines(&self) -> impl Iterator<Item = (usize, Deadline)> {
         self.callers.parked.iter().enumerate().filter_map(|(caller, parked)| match parked {
-            Some((_, Want::Signals(_, deadline))) => Some((caller, (*deadline)?)),
+            Some((_, Want::Signals(_, deadline) | Want::Drained(.., deadline))) => {
+                Some((caller, (*deadline)?))
+            }
             _ => None,
         })
     }
 
     /// Ends a host wait at its deadline. Nothing is ready to step.
     pub fn expire(&mut self, caller: usize, deadline: Deadline) {
-        let Some((call, _)) = self.callers.parked[caller].take() else { return };
+        let Some((call, want)) = self.callers.parked[caller].take() else { return };
+        self.hosts[call.pe].draining -= usize::from(matches!(want, Want::Drained(..)));
         self.callers.slept += deadline.virtual_time.saturating_sub(self.time());
         self.blocked[call.pe].retain(|&task| task != Task::Caller(caller));
         self.note_fruitless(call, call.pe);

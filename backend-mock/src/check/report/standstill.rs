@@ -72,7 +72,7 @@ impl World {
                     label(&format!("waits for stream {}", number(id)))
                 }
                 (Want::Event(_), None) => label("waits for an event"),
-                (&Want::Drained(id, _), _) => {
+                (&Want::Drained(id, ..), _) => {
                     let returned = if call.site.is_internal() { "has returned, and " } else { "" };
                     label(&format!("{returned}waits for stream {} to drain", number(id)));
                 }

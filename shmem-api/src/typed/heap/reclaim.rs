@@ -11,8 +11,8 @@ use crate::Result;
 use crate::backend::Event;
 use crate::internal::Poller;
 use crate::typed::world::Round;
-use crate::typed::world::dropped::IfBusy;
 use crate::typed::world::lease::Resource;
+use crate::typed::world::timeline::IfBusy;
 
 /// How long the device gets to let go of exported blocks before the heap grows instead, for each time
 /// that they cover the growth. A host that ran ahead of a busy device unchecked would fill its memory.

@@ -171,10 +171,8 @@ impl<B: Shmem> Pe<B> {
 
     /// Gives an allocation back now (`shmem_free`), where a drop leaves that to a later `alloc`.
     ///
-    /// Collective. It first waits for this PE's streams that have a use of the allocation since their last
-    /// `synchronize`, and may wait for all that is queued on them. So do not call it behind a queued wait
-    /// that only a later call would end; drop the handle there. If it was exported, the rest of the
-    /// device gets a second to let go of it, and after that a later `alloc` takes it back.
+    /// Collective, and ordered with no stream. The streams that have used the allocation get a second to let
+    /// go of it, and so does the rest of the device if it was exported. After that a later `alloc` takes it back.
     ///
     /// ```
     /// anyshmem::mock::run(2, |pe| {
@@ -259,9 +257,9 @@ impl<B: Shmem> Pe<B> {
     /// and kernels can use it. The handle's [`as_ptr`](View::as_ptr) is the device's address for it,
     /// which on AMD GPUs is not `ptr`. On a CPU backend it is `ptr`.
     ///
-    /// Once the handle is dropped and every stream has passed its last use, the next registration or
-    /// the finish unpins the memory and drops `owner`. Pinning and unpinning may wait for the whole
-    /// device, so register before queueing a wait.
+    /// Once the handle is dropped and every stream has passed its last use, a later registration or the
+    /// finish drops `owner`. Unpinning waits for the whole device. So a registration leaves that to the next if
+    /// the device stays busy for a second, unless its memory overlaps the old only in part.
     ///
     /// Not collective.
     ///

@@ -22,6 +22,7 @@ use crate::typed::heap::{Allocator, GRAIN};
 use crate::typed::stream::PeStream;
 use crate::typed::team::PeTeam;
 use crate::typed::world::liveness::{Liveness, own_process};
+use crate::typed::world::timeline::IfBusy;
 use crate::typed::world::{Round, World};
 use crate::watch::Lane;
 use crate::{Device, Error, Operation, Result, Settings, Shmem, Stream, Support};
@@ -137,7 +138,7 @@ impl<B: Shmem> Pe<B> {
     fn await_idle(&self, site: Site) -> Result<bool> {
         let timelines = self.world.timelines.lock().all.clone();
         for timeline in timelines {
-            timeline.wait(timeline.submitted(), site)?;
+            timeline.wait(timeline.submitted(), IfBusy::Wait, site)?;
         }
         let is_exported = self.world.close_exports()?;
         self.backend.status()?;
@@ -149,7 +150,7 @@ impl<B: Shmem> Pe<B> {
         self.check()?;
         let is_exported = !is_stuck && self.await_idle(site)?;
         // PE 0 finds every part of the trace written, once it has passed this round.
-        self.world.tracer().inspect(|tracer| tracer.settle()).inspect(|tracer| tracer.close());
+        self.world.tracer().inspect(|tracer| tracer.close());
         let all =
             self.round(Operation::Finish, site).gather(&[[is_exported, is_stuck].map(u8::from)])?;
         if all.iter().any(|&[_, is_stuck]| is_stuck != 0) {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use crate::backend::{Scope, Site};
 use crate::typed::world::World;
-use crate::typed::world::dropped::IfBusy;
 use crate::typed::world::lease::Resource;
+use crate::typed::world::timeline::IfBusy;
 use crate::{Error, Result, Team};
 
 /// A team in its slot.

@@ -9,8 +9,8 @@ use super::slots::Tenant;
 use crate::backend::Site;
 use crate::typed::team::{PeTeam, TeamRank};
 use crate::typed::world::Round;
-use crate::typed::world::dropped::IfBusy;
 use crate::typed::world::lease::{Lease, Resource};
+use crate::typed::world::timeline::IfBusy;
 use crate::{Error, Operation, Result, Shmem, Team};
 
 /// The members of a new team, as ranks of its parent: their start, stride and size.
@@ -239,7 +239,7 @@ impl<B: Shmem> Pe<B> {
     /// came from [`team_of`](Self::team_of), and otherwise once all its members make a team or split together.
     /// Collective over the team itself.
     ///
-    /// It first waits for this PE's streams that have used the team, as [`free`](Self::free) does.
+    /// The streams that have used the team get a second to let go of it. After that it counts as dropped.
     ///
     /// # Errors
     /// [`Error::StillHeld`] if any member has another handle to it, or [`Error::Invalid`] for a
@@ -260,7 +260,7 @@ impl<B: Shmem> Pe<B> {
         let round = Round { world: &self.world, team: &*team, operation: Operation::Destroy, site };
         let held = Arc::into_inner(lease).is_none();
         // A drop on another thread cannot free the slot under us: only this `Pe`'s splits do that.
-        self.slots.borrow_mut().retire(&self.world, Some(slot), IfBusy::Wait, site)?;
+        self.slots.borrow_mut().retire(&self.world, Some(slot), IfBusy::WaitBriefly, site)?;
         round.agree_to_release("team", Some(slot), held)?;
         if has_parent {
             return Ok(());

@@ -13,7 +13,7 @@ use crate::typed::world::span::NotedSpan;
 use crate::warnings::warn;
 use crate::watch::trace::{self, TraceFile, Tracer};
 use crate::watch::{About, Identity, Watch};
-use crate::{Device, Operation, Result, Settings, Shmem};
+use crate::{Operation, Result, Settings, Shmem};
 
 /// In nanoseconds of Unix time.
 pub(super) fn now() -> u64 {
@@ -58,7 +58,7 @@ pub(super) fn begin(
     });
     let tracer = file.map(|file| {
         let started = SystemTime::UNIX_EPOCH + Duration::from_nanos(started);
-        Tracer::new(journal.clone(), file, [rank, n_pes], started, backend.device() == Device::Cpu)
+        Tracer::new(journal.clone(), file, [rank, n_pes], started)
     });
     let (patience, first_process) = (settings.status_after, processes[neighbours[0]][1]);
     world.watch.get_or_init(|| Watch { journal, tracer, patience, first_process }.begin());

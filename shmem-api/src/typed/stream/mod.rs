@@ -100,7 +100,7 @@ impl PeStream {
 
     #[inline(always)]
     fn on_stream(&self) -> OnStream<'_> {
-        Some((&*self.stream, self.track))
+        self.stream.owners_capture().is_none().then_some((&*self.stream, self.track))
     }
 
     /// # Safety

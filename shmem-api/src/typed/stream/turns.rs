@@ -92,7 +92,9 @@ impl PeStream {
         let queueing = if is_captured { None } else { Some(self.begin_turn(team, site)?) };
         // Only now, as taking the turn would wait for these stores.
         let about = team.count_collectives(&self.world, true, (!is_captured).into(), sides);
-        let _span = self.noted_span(operation, site, about);
+        // Unlike `noted_span`, this does not ask the driver again.
+        let on_stream = || (!is_captured).then_some((&*self.stream, self.track));
+        let _span = self.world.noted_span(self.lane.as_deref(), operation, site, about, on_stream);
         let next = Turn { team: team.slot, opens: true, closes: false, is_captured };
         let queued = queue(&mut InTurn { stream: self, queueing: &queueing, next, site });
         // Even a failed call may have queued a part of its work.

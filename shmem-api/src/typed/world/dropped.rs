@@ -9,7 +9,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::lease::Resource;
-use super::timeline::Timeline;
+use super::timeline::{IfBusy, Timeline};
 use super::timelines::{GLANCE, retain_in_turn};
 use crate::backend::Site;
 use crate::{Error, Result};
@@ -23,20 +23,16 @@ pub(crate) struct Dropped {
 }
 
 impl Dropped {
-    /// Blocks until each use has landed, but for those on a stream under capture.
-    pub fn wait(&self, site: Site) -> Result<()> {
-        self.uses.iter().try_for_each(|(timeline, last)| match timeline.wait(*last, site) {
-            Err(Error::Capturing { .. }) => Ok(()),
-            waited => waited,
-        })
+    /// Waits for each use until one outlasts `if_busy`, but not for those on a stream under capture.
+    pub fn wait(&self, if_busy: IfBusy, site: Site) -> Result<()> {
+        for (timeline, last) in &self.uses {
+            match timeline.wait(*last, if_busy, site) {
+                Ok(true) | Err(Error::Capturing { .. }) => {}
+                waited => return waited.map(drop),
+            }
+        }
+        Ok(())
     }
-}
-
-/// What to do about a dropped resource whose last use has not landed yet.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum IfBusy {
-    Skip,
-    Wait,
 }
 
 /// Dropped resources of one kind. An error loses some, which then leak: it has ended the world.
@@ -151,9 +147,12 @@ impl DropList {
         site: Site,
     ) -> Result<Vec<Resource>> {
         let mut retired = self.take_landed(usize::MAX, site)?;
-        if if_busy == IfBusy::Wait {
+        if if_busy != IfBusy::Skip {
             let waiting = self.waiting.lock();
-            waiting.iter().filter(|it| awaited(&it.resource)).try_for_each(|it| it.wait(site))?;
+            waiting
+                .iter()
+                .filter(|it| awaited(&it.resource))
+                .try_for_each(|it| it.wait(if_busy, site))?;
             drop(waiting);
             retired.extend(self.take_landed(usize::MAX, site)?);
         }

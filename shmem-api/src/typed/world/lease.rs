@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::World;
 use super::dropped::{Dropped, Use};
-use super::timeline::Timeline;
+use super::timeline::{IfBusy, Timeline};
 use crate::backend::Site;
 use crate::{Operation, Result};
 
@@ -99,10 +99,10 @@ impl Lease {
         Dropped { resource: mem::take(&mut self.resource), uses }
     }
 
-    /// Waits for the uses that we saw, and gives the resource unless it may have had others.
+    /// Waits briefly for the uses that we saw, and gives the resource unless it may still have any.
     pub(crate) fn drain(mut self, site: Site) -> Result<Option<Resource>> {
         let dropped = self.take();
-        dropped.wait(site)?;
+        dropped.wait(IfBusy::WaitBriefly, site)?;
         let is_in_use = dropped.uses.iter().any(|(stream, last)| !stream.is_known_landed(*last));
         if is_in_use || *self.has_unseen_uses.get_mut() {
             self.file(dropped);

@@ -16,7 +16,6 @@ use crate::{Error, Operation, Stream};
 pub(crate) type OnStream<'a> = Option<(&'a dyn Stream, u64)>;
 
 struct Details<'a> {
-    world: &'a World,
     is_synchronize: bool,
     traced: Option<Traced<'a>>,
     _range: Option<Range>,
@@ -70,7 +69,6 @@ impl World {
             stream.is_some() || !matches!(operation, Operation::Finish | Operation::Event);
         let tracer = self.tracer().filter(|_| is_traced);
         Box::new(Details {
-            world: self,
             is_synchronize: operation == Operation::Synchronize,
             _range: self.ranges.map(|ranges| ranges.enter(operation)),
             traced: tracer.and_then(|tracer| tracer.enter(operation, site, about, stream)),
@@ -108,13 +106,8 @@ pub(crate) fn explain(journal: Option<&Arc<Journal>>, error: Error) -> Error {
 
 impl Drop for Details<'_> {
     fn drop(&mut self) {
-        if let (Some(traced), Some(tracer)) = (self.traced.take(), self.world.tracer()) {
-            // Asking any stream how far it has come would ruin a capture in CUDA's global mode.
-            if (traced.end() || self.is_synchronize)
-                && self.world.check_not_capturing(Operation::Event).is_ok()
-            {
-                tracer.settle();
-            }
+        if let Some(traced) = self.traced.take() {
+            traced.end(self.is_synchronize);
         }
     }
 }

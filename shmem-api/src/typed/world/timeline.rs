@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -11,6 +12,17 @@ use crate::{Error, Operation, Result, Stream};
 /// The id that no timeline has.
 pub(crate) const NO_STREAM: u64 = 0;
 static NEXT_ID: AtomicU64 = AtomicU64::new(NO_STREAM + 1);
+
+const BRIEFLY: Duration = Duration::from_secs(1);
+
+/// What to do about a dropped resource whose last use has not landed yet.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum IfBusy {
+    Skip,
+    /// A marker comes after all that is on its stream, which may be waiting for this very host.
+    WaitBriefly,
+    Wait,
+}
 
 /// Numbers one stream's operations from 1, so that a use of memory is just a number.
 pub(crate) struct Timeline {
@@ -90,16 +102,22 @@ impl Timeline {
         if vouched >= number { Ok(true) } else { self.poll(number, site) }
     }
 
-    /// Blocks until operation `number` has landed.
-    pub fn wait(&self, number: u64, site: Site) -> Result<()> {
+    /// Blocks until operation `number` has landed, or for as long as `if_busy` allows, and says whether it has.
+    pub fn wait(&self, number: u64, if_busy: IfBusy, site: Site) -> Result<bool> {
         if self.poll(number, site)? {
-            return Ok(());
+            return Ok(true);
         }
         let capturing = Error::Capturing { operation: Operation::Synchronize };
         let (event, vouched) = self.marker(number, site)?.ok_or(capturing)?;
-        event.synchronize(site)?;
-        self.pass(vouched);
-        Ok(())
+        let has_landed = match if_busy {
+            IfBusy::Skip => false,
+            IfBusy::WaitBriefly => event.synchronize_within(BRIEFLY, site)?,
+            IfBusy::Wait => event.synchronize(site).map(|()| true)?,
+        };
+        if has_landed {
+            self.pass(vouched);
+        }
+        Ok(has_landed)
     }
 
     /// A marker for at least `number`, unless the stream cannot take one.

@@ -16,7 +16,7 @@ pub(super) struct Queued {
     pub after: Arc<dyn Event>,
 }
 
-/// Events tell only how far apart they are. But none is passed before the host records it, or after the host sees
+/// Events tell only how far apart they are. But none is passed before the host begins its call, or after the host sees
 /// it done. Keeping each within those bounds ties the device's clock to the host's, with no wait.
 #[derive(Default)]
 pub(super) struct StreamClock {
@@ -25,7 +25,7 @@ pub(super) struct StreamClock {
 }
 
 impl StreamClock {
-    /// The time of the stream's next event, if it has been passed. After a failure none has.
+    /// The time of the stream's next event, if it was passed before any failure.
     fn time_of(
         last: &mut Option<(Arc<dyn Event>, u64)>,
         event: &Arc<dyn Event>,
@@ -61,7 +61,7 @@ impl StreamClock {
                 };
                 (record.start, *before) = (start, None);
             }
-            let Some(end) = Self::time_of(last, after, record.end, &mut latest) else { return };
+            let Some(end) = Self::time_of(last, after, record.start, &mut latest) else { return };
             done(record.ended(end));
             queued.pop_front();
         }

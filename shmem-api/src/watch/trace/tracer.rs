@@ -24,8 +24,9 @@ const MOST_BYTES: usize = 256 << 20;
 /// How many records may wait to be written, and how many calls for their streams' times. More are lost.
 const MOST_RECORDS: usize = 1 << 16;
 const MOST_QUEUED: usize = 1 << 14;
-/// The streams are asked for their times after this many calls.
-const SETTLE_EVERY: usize = 32;
+/// The monitor asks the streams for their times. A calling thread does only for this many calls after a wait, or
+/// once in this many while the monitor is far behind.
+const FEW_CALLS: usize = 32;
 /// A stream's last event ties its next call's time to the last, but keeps the stream and its lane alive.
 const MOST_IDLE_STREAMS: usize = 8;
 /// A call that has lasted this long is written as begun, in case the job is killed in it.
@@ -88,9 +89,10 @@ struct State {
     is_closed: bool,
     /// By track, the calls that the host is in.
     hosts: Vec<Option<(ThreadId, Record)>>,
-    streams: BTreeMap<u64, StreamClock>,
+    /// With their streams' numbers, the calls that no clock has yet.
+    fresh: Vec<(u64, Queued)>,
+    /// Those, and the ones that wait in the clocks.
     queued: usize,
-    since_settling: usize,
     records: Records,
 }
 
@@ -108,9 +110,9 @@ pub(crate) struct Tracer {
     file: TraceFile,
     rank: usize,
     origin: Instant,
-    /// Asking a GPU's stream from the monitor's thread could ruin a capture that the program is just beginning.
-    is_on_cpu: bool,
     state: Mutex<State>,
+    /// By stream. They have a lock of their own, which comes first, so that settling holds up no call.
+    clocks: Mutex<BTreeMap<u64, StreamClock>>,
     /// `None` once nothing more is written.
     writer: Mutex<Option<Writer>>,
 }
@@ -131,7 +133,6 @@ impl Tracer {
         file: TraceFile,
         [rank, n_pes]: [usize; 2],
         started: SystemTime,
-        is_on_cpu: bool,
     ) -> Self {
         let (named, texts, records, mut lines) = Default::default();
         Event::process(rank).iter().for_each(|event| event.write(&mut lines));
@@ -144,8 +145,8 @@ impl Tracer {
             file,
             rank,
             origin,
-            is_on_cpu,
             state: Mutex::default(),
+            clocks: Mutex::default(),
             writer: Some(writer).into(),
         }
     }
@@ -193,22 +194,26 @@ impl Tracer {
         state.records.lost += u64::from(is_full);
         drop(state);
         ALGORITHM.set(None);
-        // A stream that its owner is capturing refuses the event.
-        let stream = stream.filter(|_| !is_full);
-        let stream =
-            stream.and_then(|(stream, number)| Some((stream, number, stream.record(site).ok()?)));
+        let stream = stream.filter(|_| !is_full).and_then(|(stream, number)| {
+            Some((stream, number, stream.begin_timing(operation, site)?))
+        });
         Some(Traced { tracer: self, row, stream })
     }
 
-    /// Asks the streams for the times of what they have run. None of the PE's may be under a capture.
-    pub fn settle(&self) {
-        let State { streams, queued, since_settling, records, .. } = &mut *self.state.lock();
-        for clock in streams.values_mut() {
-            clock.settle(|| self.now(), |record| records.push(record));
+    /// Asks the streams for the times of what they have run.
+    fn settle(&self, clocks: &mut BTreeMap<u64, StreamClock>) {
+        let (fresh, mut ended) = (std::mem::take(&mut self.state.lock().fresh), Vec::new());
+        for (stream, call) in fresh {
+            clocks.entry(stream).or_default().queued.push_back(call);
         }
-        let is_crowded = streams.len() > MOST_IDLE_STREAMS;
-        streams.retain(|_, clock| !is_crowded || !clock.queued.is_empty());
-        (*queued, *since_settling) = (streams.values().map(|clock| clock.queued.len()).sum(), 0);
+        for clock in clocks.values_mut() {
+            clock.settle(|| self.now(), |record| ended.push(record));
+        }
+        let is_crowded = clocks.len() > MOST_IDLE_STREAMS;
+        clocks.retain(|_, clock| !is_crowded || !clock.queued.is_empty());
+        let mut state = self.state.lock();
+        state.queued -= ended.len();
+        ended.into_iter().for_each(|record| state.records.push(record));
     }
 
     pub(in crate::watch) fn flush(&self) {
@@ -224,15 +229,12 @@ impl Tracer {
     fn write(&self, long: u64, is_last: bool) {
         let mut slot = self.writer.lock();
         let Some(writer) = &mut *slot else { return };
-        if self.is_on_cpu {
-            self.settle();
-        }
+        let mut clocks = self.clocks.lock();
+        self.settle(&mut clocks);
         let (mut state, now) = (self.state.lock(), self.now());
-        let State { hosts, streams, records, is_closed, .. } = &mut *state;
+        let State { hosts, records, is_closed, .. } = &mut *state;
         let on_hosts = hosts.iter_mut().flatten().map(|(_, record)| record);
-        // What a GPU's stream was last seen in may be long over.
-        let on_streams =
-            streams.values_mut().filter(|_| self.is_on_cpu).filter_map(StreamClock::running);
+        let on_streams = clocks.values_mut().filter_map(StreamClock::running);
         for record in on_hosts.chain(on_streams) {
             if record.phase == Phase::Whole && now.saturating_sub(record.start) >= long {
                 record.phase = Phase::Begin;
@@ -242,43 +244,45 @@ impl Tracer {
         *is_closed |= is_last;
         std::mem::swap(&mut records.waiting, &mut writer.records);
         let lost = std::mem::take(&mut records.lost);
-        drop(state);
+        drop((state, clocks));
 
         if !writer.write(self, lost, now) || is_last {
             *slot = None;
-            let mut state = self.state.lock();
-            (state.is_closed, state.streams, state.records) =
-                (true, BTreeMap::new(), Records::default());
+            let (mut clocks, mut state) = (self.clocks.lock(), self.state.lock());
+            (state.is_closed, state.fresh, state.records) = (true, Vec::new(), Records::default());
+            clocks.clear();
         }
     }
 }
 
 impl Traced<'_> {
-    /// Says whether so many calls have been queued that it is time to [`settle`](Tracer::settle).
-    pub fn end(self) -> bool {
+    /// Settles after a call that `has_waited` for a stream, when the bound on the stream's clock is tightest.
+    pub fn end(self, has_waited: bool) {
         let tracer = self.tracer;
         let end = tracer.now();
         let queued = self.stream.and_then(|(stream, number, before)| {
-            Some((number, before, stream.record(Location::caller()).ok()?))
+            Some((number, before, stream.end_timing(Location::caller())?))
         });
         let mut state = tracer.state.lock();
         let Some((_, record)) = state.hosts[self.row].take().filter(|_| !state.is_closed) else {
-            return false;
+            return;
         };
         let record = Record { algorithm: ALGORITHM.take(), ..record.ended(end) };
         state.records.push(record);
-        state.since_settling += usize::from(record.place == Place::Queue);
         if let Some((number, before, after)) = queued {
             let (place, track) = (Place::Stream, Track::Stream(number));
             let record = Record { place, track, phase: Phase::Whole, ..record };
-            state.streams.entry(number).or_default().queued.push_back(Queued {
-                record,
-                before: Some(before),
-                after,
-            });
+            state.fresh.push((number, Queued { record, before: Some(before), after }));
             state.queued += 1;
+            if state.fresh.len() == MOST_QUEUED / 8 {
+                monitor::wake();
+            }
         }
-        state.since_settling >= SETTLE_EVERY
+        let is_behind = state.queued >= MOST_QUEUED / 2 && state.fresh.len() >= FEW_CALLS;
+        if is_behind || has_waited && (1..=FEW_CALLS).contains(&state.queued) {
+            drop(state);
+            tracer.settle(&mut tracer.clocks.lock());
+        }
     }
 }
 
