@@ -226,7 +226,15 @@ fn between_gpus_a_grid_leaves_multiprocessors_free_unless_told_not_to() {
     if !is_pe() && compiler::is_missing() {
         return;
     }
-    let program = || anyshmem::run(|pe| broadcast(pe, 8 << 20)).unwrap();
+    let body = |pe: &Pe| {
+        // SAFETY: the source is ours.
+        let module =
+            unsafe { pe.compile("idle.cu", r#"extern "C" __global__ void idle() {}"#, &[]) }?;
+        // The limit is not for the program's kernels.
+        assert_eq!(module.kernel("idle")?.resident_blocks(64, 0)?, 2 * 70);
+        broadcast(pe, 8 << 20)
+    };
+    let program = || anyshmem::run(body).unwrap();
     for (most, blocks) in [("auto", 64), ("all", 70)] {
         let variables = [
             ("SHMEM_MAX_SMS", most),

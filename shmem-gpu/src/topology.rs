@@ -29,7 +29,9 @@ pub(crate) struct Topology {
     pub gpus: Vec<usize>,
     /// How many PEs use this PE's GPU.
     pub sharers: usize,
-    /// The most blocks in one launch. It is the same on all PEs, whose collectives need equal grids.
+    /// The fewest that any PE has to itself.
+    pub multiprocessors: usize,
+    /// The most blocks in one launch of ours. It is the same on all PEs, whose collectives need equal grids.
     pub max_blocks: usize,
     /// Whether every PE has a compiler.
     pub has_direct_kernels: bool,

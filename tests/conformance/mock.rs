@@ -53,6 +53,15 @@ fn both_engines_pass_on_uneven_pretend_hosts() {
 }
 
 #[test]
+fn both_engines_give_things_up_behind_a_wait() {
+    for engine in ["mock", "check"] {
+        let report = run(&settings(engine, 2), true, |name| name.ends_with("behind_a_wait"));
+        assert_clean(&report, 2);
+        assert_eq!(report.passed(), 3, "on {engine}:\n{report}");
+    }
+}
+
+#[test]
 fn both_engines_skip_no_kernel_case() {
     if compiler::is_missing() {
         return;

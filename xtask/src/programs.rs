@@ -50,7 +50,7 @@ pub fn check(
         Ok(())
     };
     if is_linked {
-        inspect("linked.cu", &builder.linked(&source::linked())?, "anyshmem_fetch_parts")?;
+        inspect("linked.cu", &builder.linked(&source::linked(true))?, "anyshmem_fetch_parts")?;
     }
     let mut sources = Vec::new();
     for (file, defines) in SOURCES {

@@ -83,7 +83,7 @@ impl Gpu {
         within!(self, cuDeviceGetAttribute(&mut value, attribute, self.device)).map(|()| value)
     }
 
-    /// Otherwise a query of an event would ruin a capture that any thread has begun in the global mode.
+    /// Otherwise a query of an event, or an allocation, would ruin a capture that any thread has begun in the global mode.
     fn beside_captures<T>(&self, query: impl FnOnce() -> Result<T>) -> Result<T> {
         let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
         within!(self, cuThreadExchangeStreamCaptureMode(&mut mode))?;
@@ -198,8 +198,10 @@ impl Driver for Gpu {
     fn alloc_mapped(&self, bytes: usize) -> Result<(NonNull<u8>, usize)> {
         let (mut host, mut device) = (null_mut(), 0);
         let flags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
-        within!(self, cuMemHostAlloc(&mut host, bytes.max(1), flags))?;
-        within!(self, cuMemHostGetDevicePointer_v2(&mut device, host, 0))?;
+        self.beside_captures(|| {
+            within!(self, cuMemHostAlloc(&mut host, bytes.max(1), flags))?;
+            within!(self, cuMemHostGetDevicePointer_v2(&mut device, host, 0))
+        })?;
         let null = || Error::Vendor { call: "cuMemHostAlloc", message: "it gave null".into() };
         Ok((NonNull::new(host.cast()).ok_or_else(null)?, device as usize))
     }
@@ -268,8 +270,12 @@ impl Driver for Gpu {
         within!(self, cuStreamWaitEvent(stream.0 as _, event.0 as _, 0))
     }
 
+    fn can_hold(&self) -> Result<bool> {
+        self.has_stream_writes()
+    }
+
     unsafe fn hold_until(&self, address: usize, value: u64, stream: RawStream) -> Result<()> {
-        if !self.has_stream_writes()? {
+        if !self.can_hold()? {
             return Ok(());
         }
         let at_least = CU_STREAM_WAIT_VALUE_GEQ;
@@ -326,16 +332,16 @@ impl Driver for Gpu {
         kernel: RawKernel,
         blocks: u32,
         threads: u32,
-        argument: &[u8],
+        parameters: [&[u8]; 2],
         stream: RawStream,
     ) -> Result<()> {
         if !self.can_start_early() {
             // SAFETY: the caller's promise is the same.
-            return unsafe { self.launch(kernel, blocks, threads, argument, stream) };
+            return unsafe { self.launch(kernel, blocks, threads, parameters, stream) };
         }
         let (grid, mut early) = (Grid::new(blocks as usize, threads as usize), early_start());
         let config = launch_config(&grid, &mut early, stream);
-        let mut arguments = [argument.as_ptr() as *mut c_void];
+        let mut arguments = parameters.map(|it| it.as_ptr() as *mut c_void);
         within!(self, cuLaunchKernelEx(&config, kernel.0 as _, arguments.as_mut_ptr(), null_mut()))
     }
 
@@ -344,10 +350,10 @@ impl Driver for Gpu {
         kernel: RawKernel,
         blocks: u32,
         threads: u32,
-        argument: &[u8],
+        parameters: [&[u8]; 2],
         stream: RawStream,
     ) -> Result<()> {
-        let mut arguments = [argument.as_ptr() as *mut c_void];
+        let mut arguments = parameters.map(|it| it.as_ptr() as *mut c_void);
         let (kernel, stream, arguments) = (kernel.0 as _, stream.0 as _, arguments.as_mut_ptr());
         within!(
             self,

@@ -151,7 +151,7 @@ impl Driver for Gpu {
     fn alloc_mapped(&self, bytes: usize) -> Result<(NonNull<u8>, usize)> {
         let mut host = null_mut();
         let flags = hipHostMallocPortable | hipHostMallocMapped | hipHostMallocCoherent;
-        on!(self, hipHostMalloc(&mut host, bytes.max(1), flags))?;
+        self.beside_captures(|| on!(self, hipHostMalloc(&mut host, bytes.max(1), flags)))?;
         let null = || Error::Vendor { call: "hipHostMalloc", message: "it gave null".into() };
         // SAFETY: it was pinned and mapped just now.
         Ok((NonNull::new(host.cast()).ok_or_else(null)?, unsafe { self.device_address(host) }?))
@@ -264,10 +264,10 @@ impl Driver for Gpu {
         kernel: RawKernel,
         blocks: u32,
         threads: u32,
-        argument: &[u8],
+        parameters: [&[u8]; 2],
         stream: RawStream,
     ) -> Result<()> {
-        let mut list = [argument.as_ptr().cast_mut().cast()];
+        let mut list = parameters.map(|it| it.as_ptr().cast_mut().cast());
         let (kernel, stream, list) = (kernel.0 as _, stream.0 as _, list.as_mut_ptr());
         on!(
             self,

@@ -31,6 +31,16 @@ fn collectives_pass_with_blocks_that_run_at_once() {
 
 #[test]
 #[ignore = "needs g++"]
+fn nothing_that_is_given_up_behind_a_wait_hangs_and_traced_kernels_pass() {
+    let mut machine = Machine::with("usual");
+    machine.set_path("SHMEM_TRACE", "trace.json");
+    let filters =
+        ["--full", "return_behind_a_wait", "no_other_behind_a_wait", "messages::", "graphs::"];
+    selftest(&mut machine, 2, &filters, "collectives native");
+}
+
+#[test]
+#[ignore = "needs g++"]
 fn eight_pes_scatter_at_every_size() {
     let filters = ["reduce_scatter_works_at", "all_to_all_works_at"];
     selftest(&mut Machine::with("usual"), 8, &filters, "collectives native");

@@ -1,4 +1,4 @@
-//! Which system fences a stream runs. The audit of the compiled kernels shows what is in them.
+//! Which system fences and other kernels for ordering a stream runs. The audit of the compiled kernels shows what is in them.
 
 use std::time::Duration;
 
@@ -91,5 +91,31 @@ fn an_island_fences_before_signals_and_barriers_and_acquires_after_waits() {
         },
         || anyshmem::run(replay_each_ordering_call).unwrap(),
         |output| assert_eq!(fences(output), [3, 0, 2], "{output}"),
+    );
+}
+
+/// Such a kernel could keep a cooperative one of the program's from starting.
+#[test]
+#[ignore = "needs g++"]
+fn no_kernel_spins_for_a_turn_that_a_shared_stream_has_yet_to_reach() {
+    let body = |pe: &Pe| {
+        let (gate, old, new) = (pe.signal()?, pe.stream()?, pe.stream()?);
+        assert!(old.as_raw().is_some());
+        old.wait_until(&gate, Cmp::Eq(1))?;
+        old.sync(pe.world())?;
+        new.sync(pe.world())?;
+        std::thread::sleep(Duration::from_millis(300));
+        pe.send_signal(&gate, SignalOp::Set(1), pe.rank())?;
+        new.synchronize().and(old.synchronize())
+    };
+    on_pes(
+        2,
+        || traced("STAND_IN_GPUS", "1"),
+        || anyshmem::run(body).unwrap(),
+        |output| {
+            let first =
+                |kernel| output.find(&format!("PE 0 runs anyshmem_{kernel}.")).expect(output);
+            assert!(first("barrier") < first("await_turns"), "{output}");
+        },
     );
 }

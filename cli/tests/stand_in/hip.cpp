@@ -229,6 +229,7 @@ int hipDeviceSynchronize() { return stick_if("STAND_IN_STUCK_finish"), wait_for_
 int hipFree(void* address) { return stick_if("STAND_IN_STUCK_freeing"), wait_for_device(), free(address), 0; }
 
 int hipHostMalloc(void** host, size_t bytes, unsigned) {
+  if (capture_mode != RELAXED) die("an allocation could have ruined a capture");
   *host = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   std::lock_guard guard(lock);
   // An old size of zero asks for a second mapping of the same pages.

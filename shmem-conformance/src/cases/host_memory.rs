@@ -6,12 +6,14 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use shmem_api::Operation::Copy;
 use shmem_api::{Device, Error, Result, Shmem, View};
 
+use super::streams::Gated;
 use crate::case::cases;
 use crate::tester::{Tester, refused};
 
 cases! {
     streams_copy_to_and_from_it: needs([Copy]),
     it_can_be_registered_again_once_dropped: needs([Copy]),
+    a_dropped_registration_holds_up_no_other_behind_a_wait: full(),
     bad_pointers_are_refused,
 }
 
@@ -68,6 +70,20 @@ fn it_can_be_registered_again_once_dropped(pe: &Tester<impl Shmem>) -> Result<()
         stream.synchronize()?;
         pe.check_each("the copy", &pe.to_vec(&buffer)?, |_| round);
     }
+    Ok(())
+}
+
+/// Unpinning would wait for the gate.
+fn a_dropped_registration_holds_up_no_other_behind_a_wait(pe: &Tester<impl Shmem>) -> Result<()> {
+    let [old, new, last] = [1, 2, 3].map(|value| words(1 << 16, |_| value));
+    register(pe, &old)?;
+    let gated = Gated::new(pe)?;
+    for (host, value) in [(&old, 1), (&new, 2)] {
+        pe.check_each("the words", &pe.to_vec(&register(pe, host)?)?, |_| value);
+    }
+    gated.drain(pe)?;
+    register(pe, &last)?;
+    pe.check_eq("owners once the device is idle", [&old, &new].map(Arc::strong_count), [1, 1]);
     Ok(())
 }
 

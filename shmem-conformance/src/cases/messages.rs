@@ -1,7 +1,7 @@
 //! Sends and receives.
 
 use shmem_api::Operation::{AllReduce, Graph, SendRecv, TeamOf};
-use shmem_api::{Error, Message, ReduceOp, Result, Shmem, TeamRank, View};
+use shmem_api::{Error, Message, PeStream, ReduceOp, Result, Shmem, TeamRank, View};
 
 use super::Pixel;
 use super::any_teams::backwards;
@@ -13,6 +13,7 @@ cases! {
     a_ring_passes_any_length_in_any_memory: needs([SendRecv]),
     a_swap_of_megabytes_cannot_deadlock: needs([SendRecv]),
     a_batch_meets_messages_that_come_one_by_one: pes(2) needs([SendRecv]),
+    a_long_batch_meets_them_too_and_can_be_replayed: pes(2) needs([SendRecv, Graph]),
     every_member_sends_many_to_every_member: needs([SendRecv, TeamOf]),
     a_route_keeps_its_order_across_streams: pes(2) needs([SendRecv]),
     a_waiting_message_holds_up_no_other_work: pes(2) needs([SendRecv, TeamOf, AllReduce]),
@@ -95,7 +96,38 @@ fn a_batch_meets_messages_that_come_one_by_one(pe: &Tester<impl Shmem>) -> Resul
     check_holds(pe, &dst, 9)
 }
 
-/// They are more than one kernel takes, and the team's ranks are not the world's.
+/// Whichever of PE 0's two routes a backend took first, the other would have to begin before that had ended.
+fn a_long_batch_meets_them_too_and_can_be_replayed(pe: &Tester<impl Shmem>) -> Result<()> {
+    const COUNT: usize = 130;
+    if pe.rank() > 1 {
+        return Ok(());
+    }
+    let (stream, world, peer) = (pe.stream()?, pe.world(), TeamRank(1 - pe.rank()));
+    let (src, dst) = (filled(pe, 4, COUNT)?, pe.alloc_local(COUNT)?);
+    let parts = (0..COUNT).map(|index| Ok((src.slice(index..=index)?, dst.slice(index..=index)?)));
+    let parts = parts.collect::<Result<Vec<_>>>()?;
+    let queue = |stream: &PeStream| match pe.rank() {
+        0 => {
+            let both = parts
+                .iter()
+                .flat_map(|(src, dst)| [Message::send(src, peer), Message::recv(dst, peer)]);
+            stream.send_recv(world, &Vec::from_iter(both))
+        }
+        _ => parts.iter().try_for_each(|(_, dst)| {
+            stream.recv(world, dst, peer).and_then(|()| stream.send(world, dst, peer))
+        }),
+    };
+    let graph = stream.capture(queue)?;
+    for is_replay in [false, true] {
+        pe.write(&dst, &[0; COUNT])?;
+        if is_replay { stream.replay(&graph) } else { queue(&stream) }?;
+        stream.synchronize()?;
+        check_holds(pe, &dst, 4)?;
+    }
+    Ok(())
+}
+
+/// They are more than a kernel's argument holds, and the team's ranks are not the world's.
 fn every_member_sends_many_to_every_member(pe: &Tester<impl Shmem>) -> Result<()> {
     let (team, stream, n) = (pe.team_of(&backwards(pe))?, pe.stream()?, pe.n_pes());
     let (me, count) = (team.rank().0, 140_usize.div_ceil(n.max(2) - 1) * n);

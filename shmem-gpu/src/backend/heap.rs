@@ -98,7 +98,7 @@ unsafe impl SymmetricAlloc for Heap {
     ) -> Result<Arc<dyn PrivateMemory>> {
         let _open = self.0.context.open()?;
         // SAFETY: the caller's promise is the same.
-        unsafe { self.0.registered.add(&self.0.health, host, owner) }
+        unsafe { self.0.registered.add(&self.0, host, owner) }
     }
 }
 

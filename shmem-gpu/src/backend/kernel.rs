@@ -148,6 +148,6 @@ impl Kernel for GpuKernel {
         }
         // MPS limits how many multiprocessors a PE may use, but not which. At worst all get the same.
         let topology = self.gpu.context.topology();
-        Ok((last.1 * topology.max_blocks).div_ceil(topology.sharers))
+        Ok((last.1 * topology.multiprocessors).div_ceil(topology.sharers))
     }
 }

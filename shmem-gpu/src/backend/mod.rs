@@ -8,6 +8,7 @@ mod recycler;
 mod registered;
 mod shmem;
 pub mod source;
+mod stamped;
 mod start;
 mod stream;
 mod support;
@@ -45,6 +46,10 @@ struct Gpu {
     keeps_heap: AtomicBool,
     /// The complement of the last launch's stream, or zero if a collective has been queued since.
     may_start_early_on: AtomicUsize,
+    /// Whether the driver can make a stream wait for a turn with no kernel.
+    can_hold: bool,
+    /// Whether the program has launched a cooperative kernel, or has a stream's handle to launch one on.
+    may_run_cooperative: AtomicBool,
 }
 
 impl Gpu {

@@ -3,22 +3,31 @@
 //! A drop may not call the driver, so a registration outlives its handle until a later call ends it.
 
 use std::any::Any;
-use std::mem::{ManuallyDrop, forget, take};
+use std::mem::{ManuallyDrop, forget, swap, take};
 use std::ops::Range;
+use std::panic::Location;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
-use shmem_api::backend::PrivateMemory;
+use shmem_api::backend::{Event, PrivateMemory};
 use shmem_api::{Error, Operation, Result};
 
+use super::Gpu;
+use super::drain::DeviceDrain;
 use crate::failure::Health;
 use crate::vendor::Driver;
 use crate::vendor::deadline::OWN_WORK;
 
+/// How long the device gets to become idle, before dropped registrations are left for a later one to end.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+type Owner = Box<dyn Any + Send + Sync>;
+
 struct Registration {
     host: Range<usize>,
     device: usize,
-    _owner: Box<dyn Any + Send + Sync>,
+    owner: Owner,
 }
 
 impl PrivateMemory for Registration {
@@ -35,18 +44,30 @@ impl Registered {
     /// The addresses are host memory that is live while `owner` is.
     pub unsafe fn add(
         &self,
-        health: &Health,
+        gpu: &Arc<Gpu>,
         host: Range<usize>,
-        owner: Box<dyn Any + Send + Sync>,
+        owner: Owner,
     ) -> Result<Arc<dyn PrivateMemory>> {
-        self.end(health, |registration| Arc::strong_count(registration) == 1)?;
+        let health = &*gpu.health;
+        let owner = match self.revive(&host, owner) {
+            Ok(registration) => return Ok(registration),
+            Err(owner) => owner,
+        };
+        // Unpinning waits for the whole device, which may be waiting for this host. So it is put off if it can be.
+        let overlaps =
+            |other: &Registration| other.host.start < host.end && host.start < other.host.end;
+        let is_dropped = |registration: &Arc<Registration>| Arc::strong_count(registration) == 1;
+        let has_dropped = self.0.lock().iter().any(is_dropped);
+        let is_idle = has_dropped
+            && DeviceDrain::begin(gpu)?.synchronize_within(PATIENCE, Location::caller())?;
+        self.end(health, |other| is_dropped(other) && (is_idle || overlaps(other)))?;
         let refuse = |why: String| Error::Invalid {
             operation: Operation::Alloc,
             reason: format!("cannot register the host memory at {host:#x?}: {why}"),
         };
         let mut all = self.0.lock();
         // HIP would accept this, and then end both registrations with the first.
-        if all.iter().any(|other| other.host.start < host.end && host.start < other.host.end) {
+        if all.iter().any(|other| overlaps(other)) {
             return Err(refuse("some of it is registered already; use that handle".into()));
         }
         // A driver that is given up on may yet pin the memory, which must then stay.
@@ -54,11 +75,23 @@ impl Registered {
         // SAFETY: the owner is kept unless the driver has refused.
         let pin = move |driver: &dyn Driver| Ok(unsafe { driver.register(start, bytes) });
         let pinned = health.wait_in_driver("pinning host memory", OWN_WORK, pin)?;
-        let _owner = ManuallyDrop::into_inner(owner);
+        let owner = ManuallyDrop::into_inner(owner);
         let device = pinned.map_err(|error| refuse(error.to_string()))?;
-        let registration = Arc::new(Registration { host, device, _owner });
+        let registration = Arc::new(Registration { host, device, owner });
         all.push(registration.clone());
         Ok(registration)
+    }
+
+    /// Gives a dropped registration of just these addresses a new owner, or else gives that back.
+    fn revive(&self, host: &Range<usize>, mut owner: Owner) -> Result<Arc<Registration>, Owner> {
+        let mut all = self.0.lock();
+        let Some(same) = all.iter_mut().find(|other| other.host == *host) else {
+            return Err(owner);
+        };
+        let Some(dropped) = Arc::get_mut(same) else { return Err(owner) };
+        // The old one is the program's code, and as an argument it is dropped after the lock.
+        swap(&mut dropped.owner, &mut owner);
+        Ok(same.clone())
     }
 
     /// For the finish, when every stream is idle for good.

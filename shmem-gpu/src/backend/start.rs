@@ -15,7 +15,7 @@ use super::survey::Survey;
 use super::team::GpuTeam;
 use super::{Gpu, GpuShmem, Toolchain, rails, source};
 use crate::collectives::{Collectives, forced_row};
-use crate::device::{Context, MemoryKernels, Teams};
+use crate::device::{Context, MemoryKernels, Stamps, Teams};
 use crate::failure::Health;
 use crate::kernels::{Control, KernelTable};
 use crate::layout::{CONTROL_BASES, Layout};
@@ -48,7 +48,8 @@ pub unsafe fn start(
     let forced = settings.algorithm.as_deref().map(forced_row).transpose()?;
     let cache = Cache::new(settings);
     let LibraryFacts { rank, n_pes, .. } = library.facts();
-    let (basic, direct) = toolchain.load(&*driver, &cache, (rank, n_pes))?;
+    let (basic, direct) =
+        toolchain.load(&*driver, &cache, (rank, n_pes), settings.trace.is_some())?;
     let context = Arc::new(allocate_scratch(driver, library, &basic, settings)?);
     let health = Arc::new(Health::new(context.clone(), settings.timeout)?);
     let (mut sync_area, rendezvous) = write_control_block(&health)?;
@@ -71,6 +72,8 @@ pub unsafe fn start(
 
     let one_sided = Arc::new(OneSided::new(context.clone(), &basic, &linked));
     let gpu = Arc::new(Gpu {
+        can_hold: context.driver.can_hold()?,
+        may_run_cooperative: false.into(),
         messages: Messages::new(one_sided.clone(), &basic, linked.as_ref().ok()),
         collectives: Collectives::new(
             one_sided.clone(),
@@ -125,7 +128,9 @@ fn allocate_scratch(
         // SAFETY: the address is symmetric, and the PE exists.
         false => unsafe { library.peer_address(base, pe) }.filter(|_| mapped.contains(&pe)),
     };
+    let stamps = settings.trace.as_ref().map(|_| Stamps::new(&*driver, rank)).transpose()?;
     Ok(Context {
+        stamps,
         name,
         rank,
         driver,
@@ -155,6 +160,9 @@ fn write_control_block(health: &Health) -> Result<(SyncArea, Rendezvous)> {
     let bases: Vec<_> = context.bases.iter().map(|base| base.unwrap_or(0)).collect();
     // SAFETY: all of these lie where the layout has put them.
     unsafe {
+        if let Some(stamps) = &context.stamps {
+            health.host.run(|stream| stamps.prepare(context, stream))?;
+        }
         health.post(0, &[0; CONTROL_BASES])?;
         health.post(0, bytes_of(&control))?;
         health.post(CONTROL_BASES, cast_slice(&bases))?;
@@ -170,10 +178,13 @@ fn link(survey: &mut Survey, modules: &Modules) -> Result<Result<KernelTable, St
     if survey.health.context.topology().has_atomics {
         return Ok(Err("a job whose PEs are all mapped does not load them".into()));
     }
-    let mine = modules.link(&source::linked()).map_err(|error| match error {
-        Error::Unsupported { reason, .. } => reason,
-        error => error.to_string(),
-    });
+    let mine =
+        modules.link(&source::linked(survey.health.context.stamps.is_some())).map_err(|error| {
+            match error {
+                Error::Unsupported { reason, .. } => reason,
+                error => error.to_string(),
+            }
+        });
     // A first link takes longer than a short SHMEM_TIMEOUT, and other hosts may have it cached.
     survey.health.host_barrier()?;
     let all = survey.gather(u8::from(mine.is_ok()))?;

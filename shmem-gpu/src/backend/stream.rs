@@ -11,6 +11,7 @@ use shmem_api::backend::{
 };
 use shmem_api::{Error, Grid, Operation, Result, Stream};
 
+use super::stamped::Stamped;
 use super::{Gpu, kernel};
 use crate::failure::await_device;
 use crate::vendor::{RawEvent, RawGraph, RawStream};
@@ -33,8 +34,9 @@ impl GpuStream {
     /// # Safety
     /// `raw` is a stream of this device, and is live until it is idle and disowned.
     pub unsafe fn adopt(gpu: &Arc<Gpu>, raw: RawStream) -> Self {
-        gpu.health.first.hold_failed_streams();
-        Self { gpu: gpu.clone(), raw, is_adopted: true, is_shared: true.into() }
+        let stream = Self { gpu: gpu.clone(), raw, is_adopted: true, is_shared: false.into() };
+        stream.note_shared();
+        stream
     }
 
     /// Keeps the heap in place while a collective is queued.
@@ -42,6 +44,14 @@ impl GpuStream {
     fn open_for_collective(&self) -> Result<impl Sized> {
         self.gpu.may_start_early_on.store(0, Relaxed);
         self.gpu.context.open()
+    }
+
+    /// A kernel that spun for this turn on another stream could keep a cooperative one before it from starting. So
+    /// where only a kernel could wait for the turn's count, that first waits for an event.
+    #[inline]
+    fn end_of(&self, turn: Turn, site: Site) -> Result<Option<Arc<dyn Event>>> {
+        let is_needed = !self.gpu.can_hold && self.gpu.may_run_cooperative.load(Relaxed);
+        (is_needed && turn.closes && !turn.is_captured).then(|| self.record(site)).transpose()
     }
 
     /// These would ruin a capture of the program's.
@@ -82,22 +92,24 @@ unsafe impl Stream for GpuStream {
         &self,
         op: &Op,
         turn: Turn,
-        _: Site,
+        site: Site,
     ) -> Result<Option<Arc<dyn Event>>> {
         let _open = self.open_for_collective()?;
         // SAFETY: the caller's promise is the same.
-        unsafe { self.gpu.collectives.submit_in_turn(op, turn, self.raw) }.map(|()| None)
+        unsafe { self.gpu.collectives.submit_in_turn(op, turn, self.raw) }?;
+        self.end_of(turn, site)
     }
 
     unsafe fn submit_any(
         &self,
         call: &AnyCollective,
         turn: Turn,
-        _: Site,
+        site: Site,
     ) -> Result<Option<Arc<dyn Event>>> {
         let _open = self.open_for_collective()?;
         // SAFETY: the caller's promise is the same.
-        unsafe { self.gpu.collectives.submit_any(call, turn, self.raw) }.map(|()| None)
+        unsafe { self.gpu.collectives.submit_any(call, turn, self.raw) }?;
+        self.end_of(turn, site)
     }
 
     unsafe fn submit_norm(
@@ -106,11 +118,12 @@ unsafe impl Stream for GpuStream {
         dst: Place,
         sums: (Place, usize),
         turn: Turn,
-        _: Site,
+        site: Site,
     ) -> Result<Option<Arc<dyn Event>>> {
         let _open = self.open_for_collective()?;
         // SAFETY: the caller's promise is the same.
-        unsafe { self.gpu.collectives.submit_norm(norm, dst, sums, turn, self.raw) }.map(|()| None)
+        unsafe { self.gpu.collectives.submit_norm(norm, dst, sums, turn, self.raw) }?;
+        self.end_of(turn, site)
     }
 
     unsafe fn submit_messages(&self, team: usize, batch: &[Message], _: Site) -> Result<()> {
@@ -145,8 +158,14 @@ unsafe impl Stream for GpuStream {
         let stream = !self.raw.0;
         let is_clear = self.gpu.may_start_early_on.swap(stream, Relaxed) == stream;
         let grid = &if is_clear { *grid } else { grid.in_turn() };
+        if grid.is_cooperative() {
+            self.gpu.may_run_cooperative.store(true, Relaxed);
+        }
         // SAFETY: the caller's promise is the same.
-        unsafe { kernel::launch(&self.gpu, &**kernel, grid, arguments, self.raw) }
+        unsafe {
+            self.gpu.context.before_foreign_work(self.raw)?;
+            kernel::launch(&self.gpu, &**kernel, grid, arguments, self.raw)
+        }
     }
 
     fn synchronize(&self, _: Site) -> Result<()> {
@@ -168,11 +187,28 @@ unsafe impl Stream for GpuStream {
         Ok(Arc::new(event))
     }
 
+    fn begin_timing(&self, operation: Operation, _: Site) -> Option<Arc<dyn Event>> {
+        let stamps = self.gpu.context.stamps.as_ref()?;
+        // A framework's replay queues nothing through us, but must show.
+        let slot = stamps.begin(self.raw, operation == Operation::Graph)?;
+        Some(Arc::new(Stamped { gpu: self.gpu.clone(), slot, last_launch: None }))
+    }
+
+    fn end_timing(&self, _: Site) -> Option<Arc<dyn Event>> {
+        let Gpu { context, .. } = &*self.gpu;
+        // SAFETY: the stream is live.
+        let (slot, last) = unsafe { context.stamps.as_ref()?.end(context, self.raw) }?;
+        Some(Arc::new(Stamped { gpu: self.gpu.clone(), slot, last_launch: Some(last) }))
+    }
+
     fn wait_event(&self, event: &Arc<dyn Event>, _: Site) -> Result<()> {
         self.check_not_captured(Operation::Event)?;
         let event = own(&**event, &self.gpu, |event: &GpuEvent| &event.gpu, "event")?;
         // SAFETY: the stream is live, and events are never destroyed.
-        unsafe { self.gpu.driver().wait_event(self.raw, event.raw) }
+        unsafe {
+            self.gpu.context.before_foreign_work(self.raw)?;
+            self.gpu.driver().wait_event(self.raw, event.raw)
+        }
     }
 
     fn begin_capture(&self) -> Result<()> {
@@ -198,7 +234,10 @@ unsafe impl Stream for GpuStream {
         let _open = self.gpu.context.open()?;
         let graph = own(&**graph, &self.gpu, |graph: &GpuGraph| &graph.gpu, "graph")?;
         // SAFETY: the stream and the graph are live, and the caller vouches for the graph's memory.
-        unsafe { self.gpu.driver().launch_graph(graph.raw, self.raw) }
+        unsafe {
+            self.gpu.context.before_foreign_work(self.raw)?;
+            self.gpu.driver().launch_graph(graph.raw, self.raw)
+        }
     }
 
     fn owners_capture(&self) -> Option<u64> {
@@ -209,6 +248,7 @@ unsafe impl Stream for GpuStream {
 
     fn note_shared(&self) {
         self.is_shared.store(true, Relaxed);
+        self.gpu.may_run_cooperative.store(true, Relaxed);
         self.gpu.health.first.hold_failed_streams();
     }
 

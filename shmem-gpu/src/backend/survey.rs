@@ -101,8 +101,7 @@ impl Survey<'_> {
         let has_links = world.iter().any(|&pe| is_elsewhere(pe));
         let most =
             settings.max_sms.unwrap_or(if has_links { BLOCKS_FOR_LINKS } else { usize::MAX });
-        let room =
-            share_of(device.multiprocessors, if is_time_sliced { 1 } else { sharers }).min(most);
+        let share = share_of(device.multiprocessors, if is_time_sliced { 1 } else { sharers });
         let hosts = Hosts::new(world.iter().map(|&pe| neighbours.names(pe).mapped));
         let mut ranks_on_rails = vec![0; world.len()];
         for (rank, pe) in (0..hosts.widest).flat_map(|rail| hosts.rail(rail).enumerate()) {
@@ -121,7 +120,8 @@ impl Survey<'_> {
                 .map(|&pe| if are_separate { pe } else { sharers_of(pe)[0] })
                 .collect(),
             sharers,
-            max_blocks: self.gather(room)?.into_iter().fold(MAX_BLOCKS, usize::min),
+            multiprocessors: self.gather(share)?.into_iter().fold(share, usize::min),
+            max_blocks: self.gather(share.min(most))?.into_iter().fold(MAX_BLOCKS, usize::min),
             has_direct_kernels: all.iter().all(|facts| facts.has_direct_kernels != 0),
             prefers_vendor,
             neighbours,

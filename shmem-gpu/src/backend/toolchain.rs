@@ -23,7 +23,7 @@ use crate::vendor::{Compiler, Driver};
 pub struct Toolchain {
     /// The run-time compiler, or why there is none.
     pub compiler: Result<Box<dyn Compiler>>,
-    /// [`source::basic`] in a form that the driver can load with no compiler.
+    /// [`source::basic`], with stamps, in a form that the driver can load with no compiler.
     pub prebuilt_basic: Option<&'static [u8]>,
     /// The sizes of team that get kernels of their own, in a job that divides into such teams.
     pub tuned_sizes: &'static [usize],
@@ -36,9 +36,10 @@ impl Toolchain {
         driver: &dyn Driver,
         cache: &Cache,
         (rank, n_pes): (usize, usize),
+        are_stamped: bool,
     ) -> Result<(KernelTable, Result<KernelTable>)> {
         let sizes = self.tuned_sizes.iter().copied().filter(|&size| n_pes.is_multiple_of(size));
-        let sources = source::unlinked(&Vec::from_iter(sizes));
+        let sources = source::unlinked(&Vec::from_iter(sizes), are_stamped);
         let loading = Mutex::new(());
         let load = |source: &str, image: &[u8]| {
             let _one_at_a_time = loading.lock();

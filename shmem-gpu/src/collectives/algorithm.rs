@@ -51,7 +51,7 @@ pub(crate) enum Method {
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Entry {
-    /// The name after `anyshmem_` of a `KERNEL` in the sources.
+    /// The name of a `KERNEL` in the sources.
     Kernel(&'static str),
     /// The name of a `template <class Reduction, class Output> void(const Call&)`, which becomes a kernel
     /// for each [`Variant`](super::source::Variant).

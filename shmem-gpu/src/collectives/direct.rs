@@ -196,14 +196,8 @@ unsafe fn start(
     let threads = threads.next_multiple_of(64) as u32;
     let args = bytemuck::bytes_of(args);
     let longer = sizes.map(|sizes| [args, bytemuck::bytes_of(sizes)].concat());
+    let stamp = context.stamp(on);
+    let parameters = [longer.as_deref().unwrap_or(args), bytemuck::bytes_of(&stamp)];
     // SAFETY: the caller vouches for the argument, and these kernels wait for the one before them.
-    unsafe {
-        context.driver.launch_overlapping(
-            kernel,
-            blocks,
-            threads,
-            longer.as_deref().unwrap_or(args),
-            on,
-        )
-    }
+    unsafe { context.driver.launch_overlapping(kernel, blocks, threads, parameters, on) }
 }

@@ -102,7 +102,7 @@ struct Handshake {
 };
 
 // One block runs it.
-KERNEL anyshmem_handshake(const HandshakeArgs a) {
+KERNEL(handshake, HandshakeArgs, a) {
   const TeamArgs& team = a.team;
   if (threadIdx.x == 0) {
     open_turn(a.turn, team.control);

@@ -9,7 +9,7 @@ template <class T> INLINE void norm_alone(const NormAloneArgs& a) {
   }
 }
 
-KERNEL anyshmem_norm(const NormAloneArgs a) {
+KERNEL(norm, NormAloneArgs, a) {
   if (a.dtype == DTYPE_F16) norm_alone<f16>(a);
   else if (a.dtype == DTYPE_BF16) norm_alone<bf16>(a);
   else norm_alone<f32>(a);

@@ -178,7 +178,7 @@ pub(crate) fn direct_sources(prelude: &str, tuned_sizes: &[usize]) -> Vec<(Strin
                     for size in sizes().filter(|size| size.is_none() || variant.is_tuned()) {
                         let (name, call) = variant.instance(template, size);
                         let kernel = format!(
-                            "#undef THREADS\n#define THREADS {max_threads}\nKERNEL anyshmem_{name}(const Call call) {{ {call}; }}\n"
+                            "#undef THREADS\n#define THREADS {max_threads}\nKERNEL({name}, Call, call) {{ {call}; }}\n"
                         );
                         add(name, size, &kernel);
                     }

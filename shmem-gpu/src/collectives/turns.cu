@@ -1,7 +1,7 @@
 // The kernels that keep a team's turns in order where no collective's own kernel can.
 
 // The first or last copy of a staged collective. With no bytes, it only opens or closes the turn.
-KERNEL anyshmem_copy_in_turn(TurnCopyArgs a) {
+KERNEL(copy_in_turn, TurnCopyArgs, a) {
   if (grid_thread() == 0) open_turn(a.turn, a.control);
   copy_bytes(a.dst, a.src, a.bytes, grid_thread(), grid_threads());
   block_barrier();
@@ -12,7 +12,7 @@ KERNEL anyshmem_copy_in_turn(TurnCopyArgs a) {
 
 // Like a wait for an event, it has no deadline: work of any length may come before the turns that it
 // waits for. Those have deadlines of their own, and any failure ends this wait too.
-KERNEL anyshmem_await_turns(AwaitTurnsArgs a) {
+KERNEL(await_turns, AwaitTurnsArgs, a) {
   auto reaches = [&](const u64* word, u64 least) {
     for (u32 polls = 1; (i64)(poll(word) - least) < 0; polls++) {
       if (polls % 256 == 0 && (has_failed(a.control) || is_aborted(a.control))) return false;

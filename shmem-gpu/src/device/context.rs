@@ -3,12 +3,12 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use bytemuck::Pod;
+use bytemuck::{Pod, bytes_of};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard, RwLock, RwLockReadGuard};
 use shmem_api::backend::Place;
 use shmem_api::{Error, Operation, Result};
 
-use super::{MemoryKernels, Teams};
+use super::{MemoryKernels, Stamps, Teams};
 use crate::kernels::THREADS;
 use crate::layout::Layout;
 use crate::topology::Topology;
@@ -30,6 +30,8 @@ pub(crate) struct Context {
     pub layout: Layout,
     pub teams: Teams,
     pub kernels: MemoryKernels,
+    /// Only in a job that is traced.
+    pub stamps: Option<Stamps>,
     /// Set once the PEs have compared what they see, for which they need all the rest.
     pub topology: OnceLock<Topology>,
 }
@@ -89,9 +91,9 @@ impl Context {
         let max_blocks = self.topology.get().map_or(1, |topology| topology.max_blocks);
         let blocks = threads.div_ceil(THREADS).clamp(1, max_blocks);
         let threads = threads.div_ceil(blocks).clamp(1, THREADS).next_multiple_of(64);
+        let stamp = self.stamp(on);
+        let parameters = [bytes_of(args), bytes_of(&stamp)];
         // SAFETY: the caller vouches for the argument, and every kernel copes with any grid.
-        unsafe {
-            self.driver.launch(kernel, blocks as u32, threads as u32, bytemuck::bytes_of(args), on)
-        }
+        unsafe { self.driver.launch(kernel, blocks as u32, threads as u32, parameters, on) }
     }
 }

@@ -1,6 +1,6 @@
 // Copies and fills of mapped memory.
 
-KERNEL anyshmem_copy_rows(CopyArgs a) {
+KERNEL(copy_rows, CopyArgs, a) {
   if (a.rows == 1) return copy_bytes(a.dst, a.src, a.bytes, grid_thread(), grid_threads());
   with_widest(a.dst | a.src | a.bytes | a.dst_stride | a.src_stride, [&](auto unit) {
     typedef decltype(unit) Unit;
@@ -12,7 +12,7 @@ KERNEL anyshmem_copy_rows(CopyArgs a) {
   });
 }
 
-KERNEL anyshmem_fill(FillArgs a) {
+KERNEL(fill, FillArgs, a) {
   u64 head = least<u64>((0 - a.dst) % 16, a.bytes), count = (a.bytes - head) / 16;
   for (u64 i = grid_thread(); i < count; i += grid_threads()) ((Pair*)(a.dst + head))[i] = {a.pattern, a.pattern};
   for (u64 i = grid_thread(); i < a.bytes - count * 16; i += grid_threads()) {

@@ -48,7 +48,9 @@ impl Context {
         unsafe {
             match bytes < DRIVER_COPY_FROM {
                 true => self.copy_rows(&CopyArgs::row(dst, src, bytes), on),
-                false => self.driver.copy(dst, src, bytes, on),
+                false => self
+                    .before_foreign_work(on)
+                    .and_then(|()| self.driver.copy(dst, src, bytes, on)),
             }
         }
     }

@@ -8,6 +8,8 @@ pub(crate) const THREADS: usize = 512;
 /// The largest grid.
 pub(crate) const MAX_BLOCKS: usize = 320;
 pub(crate) const SIGNATURE_WORDS: usize = size_of::<Signature>() / 8;
+/// A stamp has the clock above this many bits, which number the launch within its call, from 1.
+pub(crate) const STAMP_LAUNCH_BITS: usize = 16;
 
 /// An enum whose values the kernels know by these names.
 macro_rules! codes {
@@ -150,6 +152,12 @@ shared_structs! {
         begun, ended,
         /// The last counted turn is over only once all of these have reached that value.
         flags as "const u64*", flag_count, flag_value,
+    }
+    /// The second parameter of a traced job's kernels. It is zero unless the launch is timed.
+    Stamp {
+        /// Null after a call's first launch.
+        started as "u64*",
+        ended as "u64*", control as "Control*", blocks_done as "u32*", launch,
     }
     /// What a module of the program's knows of its PE.
     ModuleContext { control as "Control*", rank, n_pes, atomics, world }

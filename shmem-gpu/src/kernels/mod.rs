@@ -8,6 +8,6 @@ mod table;
 
 pub(crate) use abi::*;
 pub use builder::Builder;
-pub(crate) use source::prelude;
 pub use source::{c_headers, primitives, vendor_definitions, vendor_shim};
+pub(crate) use source::{entries, prelude};
 pub(crate) use table::{KernelTable, kernel_set};

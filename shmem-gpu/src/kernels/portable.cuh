@@ -32,14 +32,14 @@ template <class To, class From> INLINE To bit_cast(From from) {
 #endif
 }
 
-// Two blocks of a KERNEL fit on a multiprocessor, so one waiting kernel never keeps another from starting.
+// Two blocks of an ENTRY fit on a multiprocessor, so one waiting kernel never keeps another from starting.
 // `Widest` is the most that one instruction copies. A COLD function that calls another is a COLD_CALLER,
 // and a lambda that a compiler might find too large to inline is a LARGE_LAMBDA.
 #if defined(__HIPCC_RTC__) || defined(__HIP__)
 
 #define IS_HIP
 // HIP counts waves for each of a multiprocessor's four SIMDs, where CUDA counts blocks.
-#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 4)
+#define ENTRY extern "C" __global__ void __launch_bounds__(THREADS, 4)
 // Arrays of a struct, nested calls and captures that outlive inlining would all take scratch memory.
 typedef u32 Widest __attribute__((vector_size(16)));
 #define COLD_CALLER INLINE
@@ -62,7 +62,7 @@ INLINE void narrow(f16& to, f32 value) { to = bit_cast<f16>((_Float16)value); }
 
 #else
 
-#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS, 2)
+#define ENTRY extern "C" __global__ void __launch_bounds__(THREADS, 2)
 typedef Pair Widest;
 #define COLD_CALLER COLD
 #define LARGE_LAMBDA

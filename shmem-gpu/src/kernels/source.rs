@@ -85,6 +85,16 @@ pub(crate) fn prelude() -> String {
     .concat()
 }
 
+/// Defines `KERNEL(name, Args, argument)`, which begins the kernel `anyshmem_name`. Even the test for a stamp would
+/// cost a short kernel 40 to 90 ns, so only a traced job's have any.
+pub(crate) fn entries(are_stamped: bool) -> String {
+    if !are_stamped {
+        return "#define KERNEL(name, Args, argument) ENTRY anyshmem_##name(const Args argument)\n"
+            .into();
+    }
+    defines([("STAMP_LAUNCH_BITS", STAMP_LAUNCH_BITS)]) + &Stamp::cpp() + include_str!("stamps.cuh")
+}
+
 /// The C library's headers, which sources for nvcc and hipcc include. A run-time compiler has built in what a
 /// kernel needs of them.
 pub fn c_headers<'a>() -> impl Iterator<Item = &'a str> {

@@ -19,9 +19,8 @@ impl KernelTable {
         source: &str,
         find: impl FnOnce(&[&CStr]) -> Result<Vec<RawKernel>>,
     ) -> Result<Self> {
-        let kernels = source.lines().filter_map(|line| line.strip_prefix("KERNEL "));
-        let names: Vec<_> =
-            kernels.filter_map(|rest| rest.strip_prefix(PREFIX)?.split('(').next()).collect();
+        let kernels = source.lines().filter_map(|line| line.strip_prefix("KERNEL("));
+        let names: Vec<_> = kernels.filter_map(|rest| rest.split(',').next()).collect();
         let symbol = |name| CString::new(format!("{PREFIX}{name}")).expect("a name has no NUL");
         let symbols: Vec<_> = names.iter().map(symbol).collect();
         let kernels = find(&symbols.iter().map(CString::as_c_str).collect::<Vec<_>>())?;
@@ -37,7 +36,7 @@ impl KernelTable {
     }
 
     pub fn get(&self, name: &str) -> RawKernel {
-        *self.0.get(name).unwrap_or_else(|| panic!("no line starts with KERNEL {PREFIX}{name}("))
+        *self.0.get(name).unwrap_or_else(|| panic!("no line starts with KERNEL({name},"))
     }
 }
 

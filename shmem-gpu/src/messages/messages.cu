@@ -4,8 +4,9 @@
 // lies or in a buffer, and the receiver copies it from there and says so. A buffer is thus only ever held for a
 // receiver that is running, so a few of them serve all pairs and teams.
 //
-// A message's chunks are dealt out to stripes. Block `i` passes stripe `i` of every message, and works only with that
-// block of the peer. A thread for each route looks for what can be done without waiting, and the whole block copies it.
+// A message's chunks are dealt out to stripes. A block passes one stripe of every message on its routes, and works
+// only with that stripe of the peers. A thread for each route looks for what can be done without waiting, and the whole
+// block copies it.
 
 // The words that one member writes to another, for one stripe. Whoever reads one clears it before it answers, so a
 // graph can replay, and no two writes to a word are ever under way at once.
@@ -26,38 +27,40 @@ struct Errand { u64 dst, src, via; u32 bytes, pe; };
 struct Run {
   static constexpr u32 NO_BUFFER = ~0u;
   const MessagesArgs& a;
+  const u32 stripe;
   // The message under way, and of its chunks in this stripe: how many there are, were offered, and were taken.
-  u32 index = threadIdx.x, chunks = 0, offered = 0, taken = 0;
-  // The team rank above a bit for a send, and the world rank.
-  u32 route = 0, pe = 0;
+  u64 link = 0, address = 0, envelope = 0;
+  u32 chunks = 0, offered = 0, taken = 0;
+  u32 pe = 0;
   // Those of the even and odd chunks, and where to look for the next.
   u32 even_buffer = NO_BUFFER, odd_buffer = NO_BUFFER, next_buffer = 2 * blockIdx.x;
   u64 peer_base = 0, offer = 0;
   bool is_active, is_wanted = false, has_errand = false, has_failed = false;
 
-  INLINE explicit Run(const MessagesArgs& a) : a(a) {
-    is_active = index < a.count && (index == 0 || a.routes[index - 1] / 2 != a.routes[index] / 2);
+  INLINE Run(const MessagesArgs& a, u32 stripe, u32 first, bool is_active) : a(a), stripe(stripe), is_active(is_active) {
     if (!is_active) return;
-    route = a.routes[index] / 2, pe = a.members[route / 2];
+    load(first), pe = a.members[route() / 2];
     peer_base = ((const u64*)(base() + CONTROL_BASES))[pe];
     if (atomicExch(&own()->is_busy[is_send()], 1ull)) report(ERROR_MESSAGE_OVERLAP);
-    else begin();
+    else begin(false);
   }
 
   INLINE u64 base() const { return (u64)a.control; }
-  INLINE bool is_send() const { return route & 1; }
-  INLINE bool is_in_heap() const { return a.routes[index] & 1; }
-  INLINE u64 bytes() const { return a.envelopes[index] & ((1ull << ENVELOPE_SIZE_BITS) - 1); }
-  INLINE u64 start_of(u32 chunk) const { return ((u64)chunk * a.stripes + blockIdx.x) * MESSAGE_CHUNK; }
+  // The team rank, above a bit for a send.
+  INLINE u32 route() const { return (u32)link / 2; }
+  INLINE bool is_send() const { return route() & 1; }
+  INLINE bool is_in_heap() const { return link & 1; }
+  INLINE u64 bytes() const { return envelope & ((1ull << ENVELOPE_SIZE_BITS) - 1); }
+  INLINE u64 start_of(u32 chunk) const { return ((u64)chunk * a.stripes + stripe) * MESSAGE_CHUNK; }
   INLINE u32 size_of(u32 chunk) const { return least<u64>(MESSAGE_CHUNK, bytes() - start_of(chunk)); }
   INLINE u64 buffer_at(u32 buffer) const { return a.buffers + (u64)buffer * MESSAGE_CHUNK; }
-  INLINE Mailbox* mailbox(u64 member) const { return (Mailbox*)(base() + a.mailboxes) + member * a.stripes + blockIdx.x; }
-  INLINE Mailbox* own() const { return mailbox(route / 2); }
+  INLINE Mailbox* mailbox(u64 member) const { return (Mailbox*)(base() + a.mailboxes) + member * a.stripes + stripe; }
+  INLINE Mailbox* own() const { return mailbox(route() / 2); }
   // The peer's, at its address in this PE's heap.
   INLINE Mailbox* theirs() const { return mailbox(a.rank); }
 
   INLINE void report(u64 code, u64 wanted = 0) {
-    fail(a.control, code, {{a.slot, route, a.envelopes[index], wanted}}, nullptr, 0);
+    fail(a.control, code, {{a.slot, route(), envelope, wanted}}, nullptr, 0);
     has_failed = true;
   }
 
@@ -96,13 +99,20 @@ struct Run {
     odd_buffer = chunk % 2 ? buffer : odd_buffer, even_buffer = chunk % 2 ? even_buffer : buffer;
   }
 
-  // Moves on to the next message that has a chunk in this stripe. An empty one has one in the first.
-  INLINE void begin() {
-    for (; index < a.count && a.routes[index] / 2 == route; index++) {
+  INLINE void load(u32 entry) {
+    // With two plain loads, a compiler would choose between the addresses, and copy the argument to give it one.
+    auto word = [&](u32 at) LARGE_LAMBDA { return a.table ? load_relaxed(a.table + 3 * entry + at) : a.entries[3 * entry + at]; };
+    link = word(0), address = word(1), envelope = word(2);
+  }
+
+  // Moves on to the first message that has a chunk in this stripe. An empty one has one in the first.
+  INLINE void begin(bool skips) {
+    for (; !skips || link >> 32; skips = true) {
+      if (skips) load(link >> 32);
       const u32 all = bytes() ? (bytes() + MESSAGE_CHUNK - 1) / MESSAGE_CHUNK : 1;
-      if (all <= blockIdx.x) continue;
-      chunks = (all - blockIdx.x - 1) / (u32)a.stripes + 1, offered = taken = 0, is_wanted = false;
-      if (!is_send()) tell(&theirs()->wanted, a.envelopes[index]);
+      if (all <= stripe) continue;
+      chunks = (all - stripe - 1) / (u32)a.stripes + 1, offered = taken = 0, is_wanted = false;
+      if (!is_send()) tell(&theirs()->wanted, envelope);
       return;
     }
     store_relaxed(&own()->is_busy[is_send()], 0), is_active = false;
@@ -110,19 +120,19 @@ struct Run {
 
   INLINE void count_taken() {
     hold(taken, NO_BUFFER);
-    if (++taken == chunks) index++, begin();
+    if (++taken == chunks) begin(true);
   }
 
   // These two say whether anything has happened.
   INLINE bool plan_send(Errand& errand) {
     if (!is_wanted) {
       const u64 wanted = hear(&own()->wanted);
-      if (wanted && wanted != a.envelopes[index]) report(ERROR_MESSAGE_MISMATCH, wanted);
-      if (!(is_wanted = wanted == a.envelopes[index])) return false;
+      if (wanted && wanted != envelope) report(ERROR_MESSAGE_MISMATCH, wanted);
+      if (!(is_wanted = wanted == envelope)) return false;
     }
     if (taken < offered && hear(&own()->empty[taken % 2])) return count_taken(), true;
     if (offered == chunks || offered == taken + 2) return false;
-    const u64 src = a.addresses[index] + start_of(offered);
+    const u64 src = address + start_of(offered);
     if (is_in_heap() || !bytes()) return offer = bytes() ? src - base() : 0, has_errand = true;
     const u32 buffer = claim(0, OUTBOUND_BUFFERS);
     if (buffer == NO_BUFFER) return false;
@@ -133,7 +143,7 @@ struct Run {
 
   INLINE bool plan_receive(Errand& errand) {
     if (!offer && !(offer = hear(&own()->full[taken % 2]))) return false;
-    const u64 dst = a.addresses[index] + start_of(taken);
+    const u64 dst = address + start_of(taken);
     u64 via = peer_base ? 0 : dst;
     // The vendor reaches only the heap.
     if (!peer_base && !is_in_heap()) {
@@ -170,11 +180,13 @@ INLINE void run_errand(const Errand& errand) {
 }
 
 INLINE void pass_messages(const MessagesArgs& a) {
-  __shared__ Errand errands[MOST_MESSAGES];
+  __shared__ Errand errands[ROUTES_PER_BLOCK];
   if (block_any(has_failed(a.control))) return hold_stream(a.control);
-  Run run(a);
+  const u32 groups = ((u32)a.routes + ROUTES_PER_BLOCK - 1) / ROUTES_PER_BLOCK, first = blockIdx.x % groups * ROUTES_PER_BLOCK;
+  const u32 routes = least<u32>(ROUTES_PER_BLOCK, a.routes - first);
+  Run run(a, blockIdx.x / groups, first + threadIdx.x, threadIdx.x < routes);
   for (Deadline deadline(a.control, a.timeout_offset);;) {
-    if (threadIdx.x < a.count) errands[threadIdx.x].bytes = 0;
+    if (threadIdx.x < routes) errands[threadIdx.x].bytes = 0;
     if (run.is_active && !run.has_failed) {
       if (run.is_send() ? run.plan_send(errands[threadIdx.x]) : run.plan_receive(errands[threadIdx.x])) {
         deadline = Deadline(a.control, a.timeout_offset);
@@ -189,7 +201,7 @@ INLINE void pass_messages(const MessagesArgs& a) {
     }
     if (block_any(run.has_failed)) return hold_stream(a.control);
 #pragma unroll 1
-    for (u32 index = 0; index < a.count; index++) run_errand(errands[index]);
+    for (u32 index = 0; index < routes; index++) run_errand(errands[index]);
     block_barrier();
     if (run.has_errand) run.finish_errand();
   }

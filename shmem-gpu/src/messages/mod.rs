@@ -1,5 +1,7 @@
 //! Sends and receives: one kernel for a batch, whose protocol `messages.cu` has.
 
+mod tables;
+
 use std::sync::Arc;
 
 use bytemuck::{Zeroable, bytes_of, cast};
@@ -12,23 +14,28 @@ use crate::kernels::{KernelTable, defines, shared_structs};
 use crate::layout::{INBOUND_BUFFERS, MAILBOX_BYTES, MESSAGE_CHUNK, OUTBOUND_BUFFERS};
 use crate::one_sided::OneSided;
 use crate::vendor::{RawKernel, RawStream};
+use tables::Tables;
 
-/// As many as fit a kernel's argument. A longer batch takes several kernels, which cannot deadlock with its peers'
-/// batches, because all members sort their messages alike.
-const MOST_MESSAGES: usize = 128;
+/// As many as fit a kernel's argument. A longer batch is read from host memory.
+const INLINE_MESSAGES: usize = 128;
 /// With blocks of this size and an eighth of the multiprocessors for each kernel, all 32 queues can wait at once.
-const THREADS: u32 = 256;
+/// A thread serves one route, so a batch with more gets further blocks.
+const THREADS: usize = 256;
 const MULTIPROCESSORS_PER_STRIPE: usize = 8;
+
+/// A message's link, address and envelope. From the lowest bit, a link says whether the memory is in this PE's heap,
+/// whether it is a send, and the peer's team rank. Its high half is the index of the route's next entry, or zero.
+type Entry = [u64; 3];
 
 shared_structs! {
     MessagesArgs {
         control as "Control*", members as "const u64*",
         /// Heap offsets.
         mailboxes, claims, buffers, timeout_offset,
-        slot, rank, stripes, count,
-        /// The peer's team rank, above a bit for a send, above one for memory in this PE's heap.
-        routes: [usize; MOST_MESSAGES],
-        addresses: [usize; MOST_MESSAGES], envelopes: [u64; MOST_MESSAGES],
+        slot, rank, stripes, routes,
+        /// The entries are here if it is not null, and else in `entries`.
+        table as "const u64*",
+        entries: [Entry; INLINE_MESSAGES],
     }
 }
 
@@ -37,7 +44,7 @@ pub(crate) fn source(is_linked: bool) -> String {
     let name = if is_linked { "linked_messages" } else { "messages" };
     defines([
         ("REACHES_UNMAPPED", is_linked.into()),
-        ("MOST_MESSAGES", MOST_MESSAGES),
+        ("ROUTES_PER_BLOCK", THREADS),
         ("MESSAGE_CHUNK", MESSAGE_CHUNK),
         ("OUTBOUND_BUFFERS", OUTBOUND_BUFFERS),
         ("INBOUND_BUFFERS", INBOUND_BUFFERS),
@@ -45,13 +52,14 @@ pub(crate) fn source(is_linked: bool) -> String {
         ("ENVELOPE_SIZE_BITS", ENVELOPE_SIZE_BITS as usize),
     ]) + &MessagesArgs::cpp()
         + include_str!("messages.cu")
-        + &format!("KERNEL anyshmem_{name}(const MessagesArgs a) {{ pass_messages(a); }}\n")
+        + &format!("KERNEL({name}, MessagesArgs, a) {{ pass_messages(a); }}\n")
 }
 
 pub(crate) struct Messages {
     one_sided: Arc<OneSided>,
     mapped: RawKernel,
     linked: Option<RawKernel>,
+    tables: Tables,
 }
 
 impl Messages {
@@ -61,7 +69,7 @@ impl Messages {
         linked: Option<&KernelTable>,
     ) -> Self {
         let linked = linked.map(|linked| linked.get("linked_messages"));
-        Self { one_sided, mapped: basic.get("messages"), linked }
+        Self { one_sided, mapped: basic.get("messages"), linked, tables: Tables::default() }
     }
 
     /// # Safety
@@ -92,21 +100,48 @@ impl Messages {
             stripes,
             ..MessagesArgs::zeroed()
         };
-        for part in batch.chunks(MOST_MESSAGES) {
-            args.count = part.len();
-            for (index, &Message { route, place, envelope, .. }) in part.iter().enumerate() {
-                let is_own = matches!(place, Place::Heap { pe, .. } if pe == context.rank);
-                args.routes[index] =
-                    route.peer << 2 | usize::from(route.is_send) << 1 | usize::from(is_own);
-                (args.addresses[index], args.envelopes[index]) =
-                    (context.copy_ends(place, place)?.0, cast(envelope));
-            }
-            let chunks =
-                part.iter().map(|message| message.envelope.bytes().div_ceil(MESSAGE_CHUNK));
-            let blocks = chunks.fold(1, usize::max).min(stripes) as u32;
+        let chunks = batch.iter().map(|message| message.envelope.bytes().div_ceil(MESSAGE_CHUNK));
+        let busy_stripes = chunks.fold(1, usize::max).min(stripes);
+        let launch = |args: &MessagesArgs| {
+            let (blocks, stamp) = (busy_stripes * args.routes.div_ceil(THREADS), context.stamp(on));
+            let parameters = [bytes_of(args), bytes_of(&stamp)];
             // SAFETY: the memory is allocated, and a peer's is read only where the peer offers it.
-            unsafe { context.driver.launch(kernel, blocks, THREADS, bytes_of(&args), on) }?;
+            unsafe { context.driver.launch(kernel, blocks as u32, THREADS as u32, parameters, on) }
+        };
+        if batch.len() <= INLINE_MESSAGES {
+            args.routes = link(context, batch, &mut args.entries)?;
+            return launch(&args);
         }
-        Ok(())
+        let mut entries = vec![Entry::default(); batch.len()];
+        args.routes = link(context, batch, &mut entries)?;
+        let launch = |table| {
+            args.table = table;
+            launch(&args)
+        };
+        // SAFETY: the stream is live.
+        unsafe { self.tables.lend(&*context.driver, entries.as_flattened(), on, launch) }
     }
+}
+
+/// Writes the entries, with each route's first before all others, and counts the routes.
+fn link(context: &Context, batch: &[Message], entries: &mut [Entry]) -> Result<usize> {
+    let routes = || batch.chunk_by(|one, next| one.route == next.route);
+    let count = routes().count();
+    let mut spare = count..;
+    for (mut index, messages) in routes().enumerate() {
+        for (later, &Message { route, place, envelope, .. }) in
+            (0..messages.len()).rev().zip(messages)
+        {
+            let is_own = matches!(place, Place::Heap { pe, .. } if pe == context.rank);
+            let next = if later > 0 { spare.next().unwrap_or(0) } else { 0 };
+            let link = next << 32
+                | route.peer << 2
+                | usize::from(route.is_send) << 1
+                | usize::from(is_own);
+            entries[index] =
+                [link as u64, context.copy_ends(place, place)?.0 as u64, cast(envelope)];
+            index = next;
+        }
+    }
+    Ok(count)
 }

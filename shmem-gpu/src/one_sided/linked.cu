@@ -1,6 +1,6 @@
 // What needs the vendor's device calls where a peer is not mapped.
 
-KERNEL anyshmem_atomic(UpdateArgs a) {
+KERNEL(atomic, UpdateArgs, a) {
   if (threadIdx.x != 0) return;
   if (has_failed(a.control)) {
     if (a.result && !a.is_for_host) hold_stream(a.control);
@@ -15,12 +15,12 @@ KERNEL anyshmem_atomic(UpdateArgs a) {
 }
 
 // Follows a wait of ours, so that later kernels see what the network wrote before the awaited word.
-KERNEL anyshmem_acquire(Control* control) {
-  if (threadIdx.x == 0) anyshmem_vendor_acquire(control);
+KERNEL(acquire, u64, control) {
+  if (threadIdx.x == 0) anyshmem_vendor_acquire((void*)control);
 }
 
 // A strided put or get: one launch, where the host would queue one for each row.
-KERNEL anyshmem_transfer_rows(TransferArgs a) {
+KERNEL(transfer_rows, TransferArgs, a) {
   for (u64 row = blockIdx.x; row < a.rows; row += gridDim.x) {
     void *dst = (void*)(a.dst + row * a.dst_stride), *src = (void*)(a.src + row * a.src_stride);
     if (a.is_get) anyshmem_vendor_get(dst, src, a.bytes, true, a.pe);
@@ -30,7 +30,7 @@ KERNEL anyshmem_transfer_rows(TransferArgs a) {
 
 // A put from, or a get into, memory that the vendor cannot reach. Any stream or graph may run one at any time, so each block
 // locks a slot of the heap to pass its part through. Whoever holds one is running, and waits for no program.
-KERNEL anyshmem_relay(RelayArgs a) {
+KERNEL(relay, RelayArgs, a) {
   __shared__ u32 slot;
   bool is_stopped = false;
   if (threadIdx.x == 0) {

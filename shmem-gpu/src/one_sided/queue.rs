@@ -9,6 +9,7 @@
 use std::sync::Arc;
 
 use bytemuck::Zeroable;
+use parking_lot::MappedMutexGuard;
 use shmem_api::backend::{Atomic, Op, Place, SignalUpdate, Transfer, Wait};
 use shmem_api::{AtomicOp, Cmp, Operation, Result};
 
@@ -17,7 +18,7 @@ use crate::kernels::{
     AtomicCode, Details, KernelTable, THREADS, defines, kernel_set, shared_structs,
 };
 use crate::layout::{RELAY_LOCKS, RELAY_SLOT_BYTES, RELAY_SLOTS};
-use crate::vendor::{Atomics, RawSignal, RawStream};
+use crate::vendor::{Atomics, Library, RawSignal, RawStream};
 
 /// Up to here, one block copies a payload sooner than a second kernel would start.
 const FUSED_SIGNAL_UP_TO: usize = 32 << 10;
@@ -141,7 +142,7 @@ impl OneSided {
                     on,
                 );
             }
-            let library = context.library()?;
+            let library = self.library_for(on)?;
             transfer.runs().try_for_each(|(dst, src)| match is_get {
                 true => library.get(own + dst, own + src, bytes, pe, on),
                 false => library.put(own + dst, own + src, bytes, pe, on),
@@ -223,7 +224,7 @@ impl OneSided {
                 Some(_) => self.transfer(put, false, on).and_then(|()| self.signal(signal, on)),
                 None => {
                     let (word, put) = (own + signal.offset, Some((own + dst, own + src, bytes)));
-                    context.library()?.signal(RawSignal { word, op: signal.op, pe, put }, on)
+                    self.library_for(on)?.signal(RawSignal { word, op: signal.op, pe, put }, on)
                 }
             }
         }
@@ -237,7 +238,7 @@ impl OneSided {
                 return self.atomic(&signal.as_atomic(), Fetch::Nothing, on);
             }
             let (word, op, pe) = (self.context.base + signal.offset, signal.op, signal.pe);
-            self.context.library()?.signal(RawSignal { word, op, pe, put: None }, on)
+            self.library_for(on)?.signal(RawSignal { word, op, pe, put: None }, on)
         }
     }
 
@@ -332,7 +333,12 @@ impl OneSided {
             return Ok(());
         }
         // SAFETY: the stream is live.
-        unsafe { self.context.library()?.quiet(on) }
+        unsafe { self.library_for(on)?.quiet(on) }
+    }
+
+    unsafe fn library_for(&self, on: RawStream) -> Result<MappedMutexGuard<'_, dyn Library>> {
+        // SAFETY: the stream is live.
+        unsafe { self.context.before_foreign_work(on) }.and_then(|()| self.context.library())
     }
 
     /// After a wait: makes later work see what the network wrote before the awaited word.

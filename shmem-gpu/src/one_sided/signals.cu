@@ -1,12 +1,12 @@
 // Fences, atomics and waits over mapped memory.
 
 // Completes for the whole system what earlier kernels stored.
-KERNEL anyshmem_fence(u64) {
+KERNEL(fence, u64, ) {
   if (threadIdx.x == 0) system_fence();
 }
 
 // An atomic, after an optional short copy that it vouches for. One block runs it.
-KERNEL anyshmem_update(UpdateArgs a) {
+KERNEL(update, UpdateArgs, a) {
   bool failed = threadIdx.x == 0 && has_failed(a.control);
   if (a.bytes) copy_bytes(a.dst, a.src, a.bytes, threadIdx.x, blockDim.x);
   block_barrier();
@@ -22,7 +22,7 @@ KERNEL anyshmem_update(UpdateArgs a) {
 
 // A signal meets the condition if `signal - low <= span` is `inside`, which covers all six comparisons.
 // One block runs it.
-KERNEL anyshmem_wait(WaitArgs a) {
+KERNEL(wait, WaitArgs, a) {
   const u64 NONE = ~0ull;
   __shared__ u64 found;
   if (threadIdx.x == 0) found = NONE;

@@ -77,7 +77,8 @@ pub fn kernels() -> Result<()> {
     let (library, faults) = (RUNTIME.path("lib/libhiprtc.so.6")?, &Mutex::default());
     // SAFETY: the file comes from a pinned HIP package.
     let open = |target| unsafe { Hiprtc::open(&library, RUNTIME_VERSION, target) };
-    let sources = source::unlinked(&[]);
+    let mut sources = source::unlinked(&[], false);
+    sources.push(("stamped_basic".into(), source::basic(true)));
     for hiprtc in [open("gfx90a:sramecc+:xnack-")?, open(GFX942)?] {
         for (name, source) in &sources {
             let audited = Audited { compiler: &hiprtc, faults };
@@ -98,7 +99,7 @@ pub fn kernels() -> Result<()> {
     }
     // Radeons spell their waits differently.
     for target in ["gfx1100", "gfx1201"] {
-        self::clang(target)?.compile("basic", &source::basic())?;
+        self::clang(target)?.compile("basic", &source::basic(true))?;
     }
 
     programs::check(&clang, None, &["-Werror"])?;

@@ -104,7 +104,7 @@ pub fn audit(nvrtc: &Path) -> Result<()> {
     let builder = Builder { compiler, cache: &cache };
     let probes = Program::plain("fences.cu", include_str!("fences.cu"));
     let header = |is_linked| builder.program(&probes, is_linked).map(|(image, _)| image);
-    let direct = source::unlinked(&[4]).into_iter().filter_map(|(name, source)| {
+    let direct = source::unlinked(&[4], false).into_iter().filter_map(|(name, source)| {
         let &(name, rules) = DIRECT.iter().find(|(audited, _)| *audited == name)?;
         Some(compiler.0.compile(name, &source).map(|image| (name, image, rules)))
     });
@@ -113,8 +113,8 @@ pub fn audit(nvrtc: &Path) -> Result<()> {
 
     let (mut faults, mut count) = (Vec::new(), 0);
     for (name, image, rules) in [
-        ("basic", compiler.0.compile("basic.cu", &source::basic())?, BASIC),
-        ("linked", builder.linked(&source::linked())?, LINKED),
+        ("basic", compiler.0.compile("basic.cu", &source::basic(false))?, BASIC),
+        ("linked", builder.linked(&source::linked(false))?, LINKED),
         ("plain header", header(false)?, HEADER),
         ("linked header", header(true)?, HEADER),
         ("linked header", header(true)?, LINKED_HEADER),

@@ -45,7 +45,7 @@ pub fn check_blackwell(nvrtc: &Path, nvshmem: Package) -> Result<()> {
     let (_folder, cache) = crate::programs::empty_cache()?;
     let link = |arch| {
         let compiler = &compiler(nvrtc, nvshmem, arch)?;
-        anyhow::Ok(Builder { compiler, cache: &cache }.linked(&source::linked()))
+        anyhow::Ok(Builder { compiler, cache: &cache }.linked(&source::linked(false)))
     };
     for arch in [100, 103, 120, 121] {
         let image = link(arch)??;

@@ -134,7 +134,7 @@ INLINE void pass_tiles(const Call& call, const Traffic* traffic, u64 epoch, u32 
   if (threadIdx.x == 0) retire(call, block);
 }
 
-KERNEL anyshmem_all_to_all_v(const UnevenCall call) {
+KERNEL(all_to_all_v, UnevenCall, call) {
   __shared__ Traffic traffic[MAX_MEMBERS];
   auto offer = [&]() LARGE_LAMBDA { if (call.mixes && blockIdx.x == 0) offer_counts(call); };
   collective<false>(call, offer, [](u64) {}, [&](Job job) LARGE_LAMBDA {

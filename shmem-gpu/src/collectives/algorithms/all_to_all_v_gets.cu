@@ -4,14 +4,14 @@ struct Part { u64 send_start, send_count, their_start, count, own_start, offered
 static_assert(sizeof(Part) <= WORK_PER_MEMBER, "a small slot has too little room");
 
 // Sizes that the host knows come first, a batch at a time.
-KERNEL anyshmem_note_sizes(NoteSizesArgs a) {
+KERNEL(note_sizes, NoteSizesArgs, a) {
   for (u64 i = threadIdx.x; i < a.count; i += block_width()) {
     Part& part = a.parts[a.first + i];
     part.send_count = a.sizes.sent[i], part.expected = a.sizes.expected[i];
   }
 }
 
-KERNEL anyshmem_plan_sends(UnevenArgs a) {
+KERNEL(plan_sends, UnevenArgs, a) {
   if (threadIdx.x != 0 || has_failed(a.team.control)) return;
   u64 total = 0;
   for (u64 member = 0; member < a.team.size; member++) {
@@ -25,7 +25,7 @@ KERNEL anyshmem_plan_sends(UnevenArgs a) {
 }
 
 // One block runs it.
-KERNEL anyshmem_plan_receives(UnevenArgs a) {
+KERNEL(plan_receives, UnevenArgs, a) {
   if (block_any(has_failed(a.team.control))) return;
   for (u64 member = threadIdx.x; member < a.team.size; member += block_width()) {
     a.parts[member].their_start = anyshmem_vendor_get_value(&a.parts[a.team.rank].send_start, 8, a.team.members[member]);
@@ -60,7 +60,7 @@ INLINE bool copy_part(const UnevenArgs& a, Part& part, u64 to, u64 from) {
   return saturating_add(part.own_start, part.count) <= a.dst_capacity && saturating_add(part.send_start, part.send_count) <= a.src_capacity;
 }
 
-KERNEL anyshmem_fetch_parts(UnevenArgs a) {
+KERNEL(fetch_parts, UnevenArgs, a) {
   __shared__ Part part;
   if (block_any(has_failed(a.team.control))) return;
   write_counts(a);
@@ -91,7 +91,7 @@ INLINE bool trade_steps(const UnevenArgs& a, u64* words, u64 step, bool tells, u
 
 // Takes the place of `fetch_parts` on memory that the vendor cannot reach. A block sends to one member while it receives
 // from another, a slot at a time: the sender offers its slot, and the receiver gets it into a slot of its own.
-KERNEL anyshmem_relay_parts(UnevenArgs a) {
+KERNEL(relay_parts, UnevenArgs, a) {
   __shared__ Part part;
   if (block_any(has_failed(a.team.control))) return hold_stream(a.team.control);
   write_counts(a);

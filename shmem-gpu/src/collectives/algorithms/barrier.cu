@@ -9,5 +9,5 @@ template <bool FENCES> INLINE void handshake_only(const Call& call) {
   collective<false>(call, fence, [](u64) {}, [&](Job job) { if (threadIdx.x == 0) retire(call, job.block); });
 }
 
-KERNEL anyshmem_barrier(const Call call) { handshake_only<false>(call); }
-KERNEL anyshmem_fenced_barrier(const Call call) { handshake_only<true>(call); }
+KERNEL(barrier, Call, call) { handshake_only<false>(call); }
+KERNEL(fenced_barrier, Call, call) { handshake_only<true>(call); }

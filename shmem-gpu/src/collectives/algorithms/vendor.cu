@@ -15,7 +15,7 @@ INLINE i64 encode(f64 value, u64 op) {
   return value != value ? 0x7fffffffffffffffll ^ -(i64)(op == OP_MIN) : flip(bit_cast<i64>(value));
 }
 
-KERNEL anyshmem_to_wide(ConvertArgs a) {
+KERNEL(to_wide, ConvertArgs, a) {
   u64 orders = a.reduces.op == OP_MIN || a.reduces.op == OP_MAX;
   for (u64 i = grid_thread(); i < a.count; i += grid_threads()) {
     i32& word = ((i32*)a.wide)[i];
@@ -37,7 +37,7 @@ KERNEL anyshmem_to_wide(ConvertArgs a) {
   }
 }
 
-KERNEL anyshmem_from_wide(ConvertArgs a) {
+KERNEL(from_wide, ConvertArgs, a) {
   u64 orders = a.reduces.op == OP_MIN || a.reduces.op == OP_MAX;
   for (u64 i = grid_thread(); i < a.count; i += grid_threads()) {
     const bool is_long = a.reduces.dtype == DTYPE_I64 || a.reduces.dtype == DTYPE_U64 || a.reduces.dtype == DTYPE_F64;

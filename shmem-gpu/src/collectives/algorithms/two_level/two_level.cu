@@ -178,7 +178,7 @@ struct Step {
   }
 };
 
-KERNEL anyshmem_two_level(const TwoLevelArgs a) {
+KERNEL(two_level, TwoLevelArgs, a) {
   const Steps& s = a.steps;
   Control* const control = a.team.control;
   const u64 layers = s.sending_layers * s.receiving_layers;
