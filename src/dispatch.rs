@@ -126,6 +126,7 @@ unsafe impl Shmem for AnyShmem {
         fn stream() -> Result<Arc<dyn Stream>>;
         fn fail(error: &Error);
         fn note_reported();
+        fn resident_blocks(per_multiprocessor: usize) -> Option<usize>;
         fn abandon(error: &Error);
     }
 

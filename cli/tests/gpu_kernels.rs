@@ -232,6 +232,10 @@ fn between_gpus_a_grid_leaves_multiprocessors_free_unless_told_not_to() {
             unsafe { pe.compile("idle.cu", r#"extern "C" __global__ void idle() {}"#, &[]) }?;
         // The limit is not for the program's kernels.
         assert_eq!(module.kernel("idle")?.resident_blocks(64, 0)?, 2 * 70);
+        assert_eq!(
+            shmem_api::Shmem::resident_blocks(&*shmem_api::dynamic::backend_of(pe), 3),
+            Some(3 * 70)
+        );
         broadcast(pe, 8 << 20)
     };
     let program = || anyshmem::run(body).unwrap();

@@ -139,7 +139,7 @@ def heap_bases() -> torch.Tensor:
 def register_host_memory(tensor: Tensor) -> HostRegistration:
     """Pins a contiguous CPU tensor, and lets this PE's GPU access it. Not collective.
 
-    Keep the result while a kernel may use its `device_ptr`. Once it is dropped, the next registration
+    Keep the result while a kernel may use its `device_ptr`. Once it is dropped, a later registration
     or the end of the world unpins the memory.
     """
     return _native.register_host_memory(

@@ -66,8 +66,9 @@ def _check(caller: FrameType, tensor: torch.Tensor) -> None:
 
 
 def _is_read_elsewhere(copy: Node, module: Any, tensor: torch.Tensor) -> bool:
-    """`unflatten` may put the read in another submodule. Only the copies that it adds have this name."""
-    if type(module).__module__ != "torch.export.unflatten":
+    """Unflattening or splitting may put the read in another graph. A write-back then has this name."""
+    is_whole_program = hasattr(copy.graph._codegen, "pytree_info")
+    if is_whole_program:
         return False
     called = (module.get_submodule(it.target) for it in _sources(copy) if it.op == "call_module")
     held = (it for each in called for it in (*each.buffers(), *each.parameters()))
@@ -87,9 +88,22 @@ def _sources(copy: Node) -> set[Node]:
     pending = copy.all_input_nodes[1:]
     found = set(pending)
     while pending:
-        earlier = set(pending.pop().all_input_nodes) - found
+        earlier = set(_values_read_by(pending.pop())) - found
         found |= earlier
         pending += earlier
+    return found
+
+
+def _values_read_by(node: Node) -> list[Node]:
+    """Its inputs, but for one that gives it only a shape or a type."""
+    name = getattr(node.target, "__name__", "").partition(".")[0]
+    arguments = [*node.args, *node.kwargs.values()]
+    if name == "copy" or name.startswith(("sym_", "new_")) or name.endswith("_like"):
+        del arguments[:1]
+    elif name.endswith("_as"):
+        del arguments[1:2]
+    found: list[Node] = []
+    torch.fx.map_arg(arguments, found.append)
     return found
 
 

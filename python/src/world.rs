@@ -309,6 +309,10 @@ impl World {
         self.0.backend.supports(Operation::Atomic) != Support::Missing
     }
 
+    fn resident_blocks(&self, per_multiprocessor: usize) -> usize {
+        self.0.backend.resident_blocks(per_multiprocessor).unwrap_or(per_multiprocessor)
+    }
+
     #[getter]
     fn is_reported(&self) -> bool {
         self.0.is_reported.load(Relaxed)

@@ -77,4 +77,5 @@ PROGRAM = """
 
 
 def test_every_way_to_run_a_package(jobs):
-    assert jobs.run(2, PROGRAM)[0] == 0
+    # PE 1 waits at the start while PE 0 compiles.
+    assert jobs.run(2, PROGRAM, SHMEM_TIMEOUT="250")[0] == 0

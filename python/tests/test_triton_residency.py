@@ -16,13 +16,13 @@ pytestmark = pytest.mark.usefixtures("fresh_triton_cache")
 
 @pytest.fixture
 def launches(monkeypatch):
-    """Of a PE among 3, on 10 multiprocessors that hold 16 warps each."""
+    """Of a PE with 10 multiprocessors that hold 16 warps each."""
     made = []
 
     def launcher(source, metadata):
         return lambda x, y, z, *_: made.append((x * y * z, metadata.launch_cooperative_grid))
 
-    properties = {"max_shared_mem": 1 << 16, "multiprocessor_count": 10}
+    properties = {"max_shared_mem": 1 << 16}
     utils = SimpleNamespace(
         get_device_properties=lambda _: properties,
         load_binary=lambda *_: (1, 2, 32, 0, 1024),
@@ -37,13 +37,13 @@ def launches(monkeypatch):
     )
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     monkeypatch.setattr(_world, "_identity", (0, 3, "nvshmem", "cuda:0"))
-    monkeypatch.setattr(_world, "current", SimpleNamespace(register_module=lambda _: None))
+    world = SimpleNamespace(register_module=lambda _: None, resident_blocks=lambda each: 10 * each)
+    monkeypatch.setattr(_world, "current", world)
     monkeypatch.setattr(_world, "kept", set())
     monkeypatch.setattr(_jit, "_library_of", lambda *_: _library.library(HOPPER.arch))
     monkeypatch.setattr(
         _residency, "_blocks_per_multiprocessor", lambda it: 16 // it.metadata.num_warps
     )
-    monkeypatch.delenv("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", raising=False)
     return made
 
 
@@ -84,13 +84,6 @@ def test_another_kernel_is_cooperative_only_if_asked(launches):
     with pytest.raises(ValueError, match="only 40 fit"):
         kernel[(41,)](SIGNAL, "signal", launch_cooperative_grid=True)
     assert launches == [(41, False), (40, True)]
-
-
-@pytest.mark.parametrize("percentage, most", [("50", 20), ("33", 13), ("10", 13), ("100", 40)])
-def test_pes_that_share_a_gpu_leave_room_for_each_other(launches, monkeypatch, percentage, most):
-    monkeypatch.setenv("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", percentage)
-    with pytest.raises(ValueError, match=f"only {most} fit"):
-        shmem.jit(call)[(41,)](SIGNAL, "wait")
 
 
 def test_tuning_passes_over_a_configuration_that_does_not_fit(launches):

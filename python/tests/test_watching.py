@@ -104,6 +104,41 @@ def test_a_trace_and_the_profiler_have_each_call(jobs):
     assert found == {("program.py:8", "program.py:3", 1024)}
 
 
+def test_a_killed_jobs_trace_has_the_streams_own_times(jobs):
+    source = """\
+    import os
+    big = anyshmem.zeros((2, 1 << 21))
+    anyshmem.barrier(), anyshmem.synchronize()
+    time.sleep(0.5 * anyshmem.rank())
+    anyshmem.all_reduce(x)
+    anyshmem.put(big[0], big[1], 1 - anyshmem.rank())
+    anyshmem.barrier()
+    time.sleep(2), os.kill(os.getpid(), 9)
+    """
+    assert jobs.run(2, START + source, SHMEM_TRACE="trace.json")[0] != 0
+    text = (jobs.folder / "trace.json").read_text().rstrip("],\n") + "]"
+    events = [it for it in json.loads(text) if it.get("cat") == "stream" and it["pid"] == 0]
+    starts = {it["name"]: it["ts"] for it in events if it["ph"] != "E"}
+    put = next(it for it in events if it["name"] == "put")
+    assert put["ts"] - starts["all_reduce"] > 200_000
+    assert put["dur"] > 1 and put["ts"] + put["dur"] <= starts["barrier"] + 1
+
+
+def test_a_failed_jobs_trace_ends_with_the_call_that_failed(jobs):
+    source = """\
+    for _ in range(100):
+        anyshmem.all_reduce(x)
+    anyshmem.all_reduce(x[: 1 + anyshmem.rank()])
+    anyshmem.barrier(), anyshmem.synchronize()
+    """
+    assert jobs.run(2, START + source, SHMEM_TRACE="trace.json")[0] != 0
+    text = (jobs.folder / "trace.json").read_text().rstrip("],\n") + "]"
+    events = [it for it in json.loads(text) if it.get("cat") == "stream" and it["ph"] in "XE"]
+    assert {it["name"] for it in events} == {"all_reduce"}
+    # The PE that finds the mismatch has ended all earlier calls.
+    assert max(sum(it["pid"] == pe for it in events) for pe in range(2)) == 100
+
+
 def test_a_fork_can_watch_a_world_of_its_own(mock_jobs):
     source = """\
     import multiprocessing, time, anyshmem

@@ -46,6 +46,11 @@ impl Topology {
             && self.neighbours.are_mapped(members)
     }
 
+    /// MPS limits how many multiprocessors a PE may use, but not which. At worst all get the same.
+    pub fn resident_blocks(&self, per_multiprocessor: usize) -> usize {
+        (per_multiprocessor * self.multiprocessors).div_ceil(self.sharers)
+    }
+
     pub fn hosts_of(&self, members: &[usize]) -> Hosts {
         Hosts::new(members.iter().map(|&pe| self.hosts.places[pe].0 as u64))
     }

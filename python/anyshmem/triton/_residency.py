@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
 import re
 from collections.abc import Callable
 from typing import Any
@@ -41,7 +40,9 @@ def compile_kernel(source: Any, *, options: dict[str, Any], **rest: Any) -> Any:
     compiled = triton.compile(source, options=options | {OPTION: False}, **rest)
     calls = re.findall(r'"anyshmem_device_(\w+)"', compiled.asm["source"])
     if any(call in WAITS for call in calls) if asked == IF_IT_WAITS else asked:
-        compiled.metadata = compiled.metadata._replace(**{OPTION: True})
+        # HIP runs all cooperative kernels in one queue, where one that waits would hold up the others.
+        if asked != IF_IT_WAITS or compiled.metadata.target.backend != "hip":
+            compiled.metadata = compiled.metadata._replace(**{OPTION: True})
         compiled.__class__ = _Cooperative
     return compiled
 
@@ -62,13 +63,8 @@ class _Cooperative(CompiledKernel):
 
 
 def _resident_programs(kernel: Any) -> int:
-    driver, metadata = triton.runtime.driver.active, kernel.metadata
-    device = driver.utils.get_device_properties(driver.get_current_device())
-    blocks = _blocks_per_multiprocessor(kernel) * device["multiprocessor_count"]
-    # MPS limits how many multiprocessors a PE sees, but not which. At worst all PEs get the same.
-    share = float(os.environ.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE") or 100)
-    sharers = min(max(int(100 / max(share, 1)), 1), _world.n_pes())
-    return max(int(blocks // (sharers * metadata.num_ctas)), 1)
+    blocks = _world.running().resident_blocks(_blocks_per_multiprocessor(kernel))
+    return max(int(blocks // kernel.metadata.num_ctas), 1)
 
 
 def _blocks_per_multiprocessor(kernel: Any) -> int:

@@ -8,6 +8,7 @@ import pytest
 import torch
 from anyshmem import zeros
 from torch.export import export, unflatten
+from torch.fx.passes.split_module import split_module
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -95,7 +96,14 @@ def reloaded(program):
     return torch.export.load(file)
 
 
+def split(module):
+    return split_module(
+        module, module, lambda node: int(node.target is torch.ops.aten.copy_.default)
+    )
+
+
 ROUTES = {
+    "split": lambda program, _: split(program.module(check_guards=False)),
     "forward": lambda program, _: program.module().forward,
     "copy": lambda program, _: copy.copy(program.module()),
     "deepcopy": lambda program, _: copy.deepcopy(program.module()),
@@ -135,6 +143,20 @@ def test_a_decomposed_program_writes_only_ordinary_tensors(route, device):
 def test_a_program_that_is_not_decomposed_writes_symmetric_tensors(route, model, device):
     module = ROUTES[route](export(model(), examples(device)), examples(device))
     check_it_runs(module, examples(device)[0], zeros((3, 4)))
+
+
+@pytest.mark.parametrize("is_decomposed", [False, True])
+def test_taking_only_a_tensors_shape_is_no_read(is_decomposed, device):
+    class Overwrites(torch.nn.Module):
+        def forward(self, x, workspace):
+            rows = x.type_as(workspace).expand_as(workspace)
+            workspace.copy_(rows + torch.ones_like(workspace) + workspace.new_ones(4))
+            return x + 1
+
+    program, workspace = export(Overwrites(), examples(device)), zeros((3, 4))
+    module = (program.run_decompositions() if is_decomposed else program).module()
+    module(examples(device)[0], workspace)
+    assert workspace.eq(3).all()
 
 
 def test_a_graph_break_does_not_hide_the_write(device):

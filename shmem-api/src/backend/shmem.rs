@@ -44,6 +44,13 @@ pub unsafe trait Shmem: Send + Sync + 'static {
     /// How `operation` is provided for the world team. Equal on all PEs, but for peer access.
     fn supports(&self, operation: Operation) -> Support;
 
+    /// On a GPU, how many blocks of a kernel that something else has loaded are sure to run at once, given how many
+    /// fit a multiprocessor.
+    fn resident_blocks(&self, per_multiprocessor: usize) -> Option<usize> {
+        let _ = per_multiprocessor;
+        None
+    }
+
     /// The symmetric heap.
     fn heap(&self) -> &dyn SymmetricAlloc;
 

@@ -75,15 +75,20 @@ fn it_can_be_registered_again_once_dropped(pe: &Tester<impl Shmem>) -> Result<()
 
 /// Unpinning would wait for the gate.
 fn a_dropped_registration_holds_up_no_other_behind_a_wait(pe: &Tester<impl Shmem>) -> Result<()> {
-    let [old, new, last] = [1, 2, 3].map(|value| words(1 << 16, |_| value));
+    let [old, new, newer, last] = [1, 2, 3, 4].map(|value| words(1 << 16, |_| value));
     register(pe, &old)?;
     let gated = Gated::new(pe)?;
-    for (host, value) in [(&old, 1), (&new, 2)] {
+    for (host, value) in [(&new, 2), (&newer, 3)] {
         pe.check_each("the words", &pe.to_vec(&register(pe, host)?)?, |_| value);
     }
     gated.drain(pe)?;
-    register(pe, &last)?;
-    pe.check_eq("owners once the device is idle", [&old, &new].map(Arc::strong_count), [1, 1]);
+    // Even an idle device takes a moment to answer.
+    let owners = || [&old, &new, &newer].map(Arc::strong_count);
+    for _ in (0..1000).take_while(|_| owners() != [1; 3]) {
+        register(pe, &last)?;
+        pe.delay();
+    }
+    pe.check_eq("owners once the device is idle", owners(), [1; 3]);
     Ok(())
 }
 

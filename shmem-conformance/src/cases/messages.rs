@@ -117,10 +117,9 @@ fn a_long_batch_meets_them_too_and_can_be_replayed(pe: &Tester<impl Shmem>) -> R
             stream.recv(world, dst, peer).and_then(|()| stream.send(world, dst, peer))
         }),
     };
-    let graph = stream.capture(queue)?;
-    for is_replay in [false, true] {
+    for is_replay in [false, true, false] {
         pe.write(&dst, &[0; COUNT])?;
-        if is_replay { stream.replay(&graph) } else { queue(&stream) }?;
+        if is_replay { stream.replay(&stream.capture(queue)?) } else { queue(&stream) }?;
         stream.synchronize()?;
         check_holds(pe, &dst, 4)?;
     }

@@ -146,8 +146,6 @@ impl Kernel for GpuKernel {
                 unsafe { self.gpu.driver().occupancy(self.facts.raw, threads, shared_bytes) }?;
             *last = ((threads, shared_bytes), each);
         }
-        // MPS limits how many multiprocessors a PE may use, but not which. At worst all get the same.
-        let topology = self.gpu.context.topology();
-        Ok((last.1 * topology.multiprocessors).div_ceil(topology.sharers))
+        Ok(self.gpu.context.topology().resident_blocks(last.1))
     }
 }

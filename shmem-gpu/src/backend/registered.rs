@@ -3,10 +3,10 @@
 //! A drop may not call the driver, so a registration outlives its handle until a later call ends it.
 
 use std::any::Any;
-use std::mem::{ManuallyDrop, forget, swap, take};
+use std::mem::{ManuallyDrop, forget, take};
 use std::ops::Range;
 use std::panic::Location;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -27,7 +27,7 @@ type Owner = Box<dyn Any + Send + Sync>;
 struct Registration {
     host: Range<usize>,
     device: usize,
-    owner: Owner,
+    _owner: Owner,
 }
 
 impl PrivateMemory for Registration {
@@ -37,7 +37,11 @@ impl PrivateMemory for Registration {
 }
 
 #[derive(Default)]
-pub(super) struct Registered(Mutex<Vec<Arc<Registration>>>);
+pub(super) struct Registered {
+    all: Mutex<Vec<Arc<Registration>>>,
+    /// One that outlasted the patience. Its thread owns it, and with it the GPU, until it is done.
+    drain: Mutex<Weak<DeviceDrain>>,
+}
 
 impl Registered {
     /// # Safety
@@ -49,23 +53,18 @@ impl Registered {
         owner: Owner,
     ) -> Result<Arc<dyn PrivateMemory>> {
         let health = &*gpu.health;
-        let owner = match self.revive(&host, owner) {
-            Ok(registration) => return Ok(registration),
-            Err(owner) => owner,
-        };
         // Unpinning waits for the whole device, which may be waiting for this host. So it is put off if it can be.
         let overlaps =
             |other: &Registration| other.host.start < host.end && host.start < other.host.end;
         let is_dropped = |registration: &Arc<Registration>| Arc::strong_count(registration) == 1;
-        let has_dropped = self.0.lock().iter().any(is_dropped);
-        let is_idle = has_dropped
-            && DeviceDrain::begin(gpu)?.synchronize_within(PATIENCE, Location::caller())?;
+        let has_dropped = self.all.lock().iter().any(is_dropped);
+        let is_idle = has_dropped && self.is_idle_soon(gpu)?;
         self.end(health, |other| is_dropped(other) && (is_idle || overlaps(other)))?;
         let refuse = |why: String| Error::Invalid {
             operation: Operation::Alloc,
             reason: format!("cannot register the host memory at {host:#x?}: {why}"),
         };
-        let mut all = self.0.lock();
+        let mut all = self.all.lock();
         // HIP would accept this, and then end both registrations with the first.
         if all.iter().any(|other| overlaps(other)) {
             return Err(refuse("some of it is registered already; use that handle".into()));
@@ -75,23 +74,25 @@ impl Registered {
         // SAFETY: the owner is kept unless the driver has refused.
         let pin = move |driver: &dyn Driver| Ok(unsafe { driver.register(start, bytes) });
         let pinned = health.wait_in_driver("pinning host memory", OWN_WORK, pin)?;
-        let owner = ManuallyDrop::into_inner(owner);
+        let _owner = ManuallyDrop::into_inner(owner);
         let device = pinned.map_err(|error| refuse(error.to_string()))?;
-        let registration = Arc::new(Registration { host, device, owner });
+        let registration = Arc::new(Registration { host, device, _owner });
         all.push(registration.clone());
         Ok(registration)
     }
 
-    /// Gives a dropped registration of just these addresses a new owner, or else gives that back.
-    fn revive(&self, host: &Range<usize>, mut owner: Owner) -> Result<Arc<Registration>, Owner> {
-        let mut all = self.0.lock();
-        let Some(same) = all.iter_mut().find(|other| other.host == *host) else {
-            return Err(owner);
-        };
-        let Some(dropped) = Arc::get_mut(same) else { return Err(owner) };
-        // The old one is the program's code, and as an argument it is dropped after the lock.
-        swap(&mut dropped.owner, &mut owner);
-        Ok(same.clone())
+    /// Whether the device runs all that it has within the patience, which is spent only once on the same work.
+    fn is_idle_soon(&self, gpu: &Arc<Gpu>) -> Result<bool> {
+        let mut last = self.drain.lock();
+        if last.strong_count() > 0 {
+            return Ok(false);
+        }
+        let drain = DeviceDrain::begin(gpu)?;
+        let is_idle = drain.synchronize_within(PATIENCE, Location::caller())?;
+        if !is_idle {
+            *last = Arc::downgrade(&drain);
+        }
+        Ok(is_idle)
     }
 
     /// For the finish, when every stream is idle for good.
@@ -101,7 +102,7 @@ impl Registered {
 
     fn end(&self, health: &Health, is_over: impl Fn(&Arc<Registration>) -> bool) -> Result<()> {
         // Owners are the program's code, so they are dropped without the lock.
-        let over: Vec<_> = self.0.lock().extract_if(.., |entry| is_over(entry)).collect();
+        let over: Vec<_> = self.all.lock().extract_if(.., |entry| is_over(entry)).collect();
         let starts: Vec<_> = over.iter().map(|entry| entry.host.start).collect();
         let ended = health.wait_in_driver("unpinning host memory", OWN_WORK, |driver| {
             // SAFETY: each was registered, and no stream needs it any more.
@@ -117,6 +118,6 @@ impl Registered {
 /// Without a finish the memory stays pinned, so it must not go back to its allocator.
 impl Drop for Registered {
     fn drop(&mut self) {
-        take(self.0.get_mut()).into_iter().for_each(forget);
+        take(self.all.get_mut()).into_iter().for_each(forget);
     }
 }

@@ -61,6 +61,10 @@ unsafe impl Shmem for GpuShmem {
         support(&self.gpu, operation)
     }
 
+    fn resident_blocks(&self, per_multiprocessor: usize) -> Option<usize> {
+        Some(self.gpu.context.topology().resident_blocks(per_multiprocessor))
+    }
+
     fn heap(&self) -> &dyn SymmetricAlloc {
         &self.heap
     }

@@ -26,7 +26,8 @@ impl Stamped {
 
 impl Event for Stamped {
     fn is_done(&self, _: Site) -> Result<bool> {
-        if self.stamp().is_some() { Ok(true) } else { self.gpu.health.status().map(|()| false) }
+        // No stamp is written after a failure, and describing that would call the driver.
+        Ok(self.stamp().is_some())
     }
 
     fn synchronize(&self, _: Site) -> Result<()> {

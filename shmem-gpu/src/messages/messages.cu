@@ -101,7 +101,7 @@ struct Run {
 
   INLINE void load(u32 entry) {
     // With two plain loads, a compiler would choose between the addresses, and copy the argument to give it one.
-    auto word = [&](u32 at) LARGE_LAMBDA { return a.table ? load_relaxed(a.table + 3 * entry + at) : a.entries[3 * entry + at]; };
+    auto word = [&](u32 at) LARGE_LAMBDA { return a.table ? load_relaxed(a.table + gridDim.x + 3 * entry + at) : a.entries[3 * entry + at]; };
     link = word(0), address = word(1), envelope = word(2);
   }
 
@@ -205,4 +205,9 @@ INLINE void pass_messages(const MessagesArgs& a) {
     block_barrier();
     if (run.has_errand) run.finish_errand();
   }
+}
+
+// It follows a barrier, after which no thread reads an entry.
+INLINE void return_table(const MessagesArgs& a) {
+  if (a.table && threadIdx.x == 0) store_relaxed(a.table + blockIdx.x, 1);
 }

@@ -18,8 +18,9 @@ use tables::Tables;
 
 /// As many as fit a kernel's argument. A longer batch is read from host memory.
 const INLINE_MESSAGES: usize = 128;
-/// With blocks of this size and an eighth of the multiprocessors for each kernel, all 32 queues can wait at once.
 /// A thread serves one route, so a batch with more gets further blocks.
+const ROUTES_PER_BLOCK: usize = THREADS;
+/// With blocks of this size and an eighth of the multiprocessors for each kernel, all 32 queues can wait at once.
 const THREADS: usize = 256;
 const MULTIPROCESSORS_PER_STRIPE: usize = 8;
 
@@ -33,8 +34,8 @@ shared_structs! {
         /// Heap offsets.
         mailboxes, claims, buffers, timeout_offset,
         slot, rank, stripes, routes,
-        /// The entries are here if it is not null, and else in `entries`.
-        table as "const u64*",
+        /// If it is not null, it takes the place of `entries`.
+        table as "u64*",
         entries: [Entry; INLINE_MESSAGES],
     }
 }
@@ -44,7 +45,7 @@ pub(crate) fn source(is_linked: bool) -> String {
     let name = if is_linked { "linked_messages" } else { "messages" };
     defines([
         ("REACHES_UNMAPPED", is_linked.into()),
-        ("ROUTES_PER_BLOCK", THREADS),
+        ("ROUTES_PER_BLOCK", ROUTES_PER_BLOCK),
         ("MESSAGE_CHUNK", MESSAGE_CHUNK),
         ("OUTBOUND_BUFFERS", OUTBOUND_BUFFERS),
         ("INBOUND_BUFFERS", INBOUND_BUFFERS),
@@ -52,7 +53,7 @@ pub(crate) fn source(is_linked: bool) -> String {
         ("ENVELOPE_SIZE_BITS", ENVELOPE_SIZE_BITS as usize),
     ]) + &MessagesArgs::cpp()
         + include_str!("messages.cu")
-        + &format!("KERNEL({name}, MessagesArgs, a) {{ pass_messages(a); }}\n")
+        + &format!("KERNEL({name}, MessagesArgs, a) {{ pass_messages(a), return_table(a); }}\n")
 }
 
 pub(crate) struct Messages {
@@ -102,24 +103,27 @@ impl Messages {
         };
         let chunks = batch.iter().map(|message| message.envelope.bytes().div_ceil(MESSAGE_CHUNK));
         let busy_stripes = chunks.fold(1, usize::max).min(stripes);
-        let launch = |args: &MessagesArgs| {
-            let (blocks, stamp) = (busy_stripes * args.routes.div_ceil(THREADS), context.stamp(on));
-            let parameters = [bytes_of(args), bytes_of(&stamp)];
+        let mut long = Vec::new();
+        args.routes = match batch.len() <= INLINE_MESSAGES {
+            true => link(context, batch, &mut args.entries)?,
+            false => {
+                long.resize(batch.len(), Entry::default());
+                link(context, batch, &mut long)?
+            }
+        };
+        let blocks = busy_stripes * args.routes.div_ceil(ROUTES_PER_BLOCK);
+        let mut launch = |table| {
+            args.table = table;
+            let stamp = context.stamp(on);
+            let parameters = [bytes_of(&args), bytes_of(&stamp)];
             // SAFETY: the memory is allocated, and a peer's is read only where the peer offers it.
             unsafe { context.driver.launch(kernel, blocks as u32, THREADS as u32, parameters, on) }
         };
-        if batch.len() <= INLINE_MESSAGES {
-            args.routes = link(context, batch, &mut args.entries)?;
-            return launch(&args);
+        if long.is_empty() {
+            return launch(0);
         }
-        let mut entries = vec![Entry::default(); batch.len()];
-        args.routes = link(context, batch, &mut entries)?;
-        let launch = |table| {
-            args.table = table;
-            launch(&args)
-        };
-        // SAFETY: the stream is live.
-        unsafe { self.tables.lend(&*context.driver, entries.as_flattened(), on, launch) }
+        // SAFETY: the stream is live, and the grid has that size.
+        unsafe { self.tables.lend(&*context.driver, (blocks, long.as_flattened()), on, launch) }
     }
 }
 

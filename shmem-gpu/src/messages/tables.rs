@@ -1,17 +1,19 @@
 //! Host memory from which a kernel reads a batch that does not fit its argument.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use parking_lot::Mutex;
 use shmem_api::Result;
 
-use crate::vendor::{Driver, RawEvent, RawStream};
+use crate::vendor::{Driver, RawStream};
 
+/// First a word for each block, which that sets when it ends, and then the entries. An event would not do: on HIP,
+/// asking one ruins a capture of the stream that recorded it.
 struct Table {
     words: &'static [AtomicU64],
     address: usize,
-    /// After the last kernel that reads it.
-    read: RawEvent,
+    blocks: usize,
 }
 
 /// They are reused and never freed, since that would wait for the whole device.
@@ -19,38 +21,34 @@ struct Table {
 pub(super) struct Tables(Mutex<Vec<Table>>);
 
 impl Tables {
-    /// Calls `launch` with the device's address for a copy of `words`. A graph keeps its copy for good.
+    /// Calls `launch` with the device's address for a table. A graph keeps its own for good.
     ///
     /// # Safety
-    /// The stream is live, and only what `launch` queues on it reads the copy.
+    /// The stream is live, and `launch` queues a kernel of that many blocks on it.
     pub unsafe fn lend(
         &self,
         driver: &dyn Driver,
-        words: &[u64],
+        (blocks, entries): (usize, &[u64]),
         on: RawStream,
         launch: impl FnOnce(usize) -> Result<()>,
     ) -> Result<()> {
-        let len = words.len().next_power_of_two();
-        // SAFETY: events are never destroyed.
-        let is_free = |table: &mut Table| unsafe {
-            table.words.len() == len && driver.is_done(table.read) == Ok(true)
+        let len = (blocks + entries.len()).next_power_of_two();
+        let is_free = |table: &mut Table| {
+            table.words.len() == len
+                && table.words[..table.blocks].iter().all(|it| it.load(Acquire) != 0)
         };
         let free = self.0.lock().extract_if(.., is_free).next();
-        let table = free.map_or_else(|| Self::allocate(driver, len), Ok)?;
-        table.words.iter().zip(words).for_each(|(to, &word)| to.store(word, Relaxed));
-        launch(table.address)?;
-        // SAFETY: the stream is live, and events are never destroyed.
-        unsafe {
-            if !driver.is_capturing(on)? {
-                driver.record(table.read, on)?;
-                self.0.lock().push(table);
-            }
+        let (words, address) = match free {
+            Some(table) => (table.words, table.address),
+            None => driver.alloc_mapped_words(len)?,
+        };
+        let contents = std::iter::repeat_n(&0, blocks).chain(entries);
+        words.iter().zip(contents).for_each(|(to, &word)| to.store(word, Relaxed));
+        launch(address)?;
+        // SAFETY: the stream is live.
+        if !unsafe { driver.is_capturing(on) }? {
+            self.0.lock().push(Table { words, address, blocks });
         }
         Ok(())
-    }
-
-    fn allocate(driver: &dyn Driver, len: usize) -> Result<Table> {
-        let (words, address) = driver.alloc_mapped_words(len)?;
-        Ok(Table { words, address, read: driver.create_event()? })
     }
 }

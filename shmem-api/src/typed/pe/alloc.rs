@@ -259,7 +259,7 @@ impl<B: Shmem> Pe<B> {
     ///
     /// Once the handle is dropped and every stream has passed its last use, a later registration or the
     /// finish drops `owner`. Unpinning waits for the whole device. So a registration leaves that to the next if
-    /// the device stays busy for a second, unless its memory overlaps the old only in part.
+    /// the device stays busy for a second, unless it overlaps the old memory.
     ///
     /// Not collective.
     ///
