@@ -97,9 +97,8 @@ def reloaded(program):
 
 
 def split(module):
-    return split_module(
-        module, module, lambda node: int(node.target is torch.ops.aten.copy_.default)
-    )
+    parts = split_module(module, module, lambda it: int(it.target is torch.ops.aten.copy_.default))
+    return lambda *inputs: parts(*inputs)[0]
 
 
 ROUTES = {

@@ -1,5 +1,6 @@
 //! What one emulated PE's host, streams and teams share: the transport, and the world's health.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -49,6 +50,8 @@ pub(super) struct Engine<T> {
     /// The offset of the control block.
     control: OnceLock<usize>,
     pub own_error: OwnFailure,
+    /// Whether an operation has met a failure, be it a peer's.
+    pub has_failed: AtomicBool,
 }
 
 #[cold]
@@ -75,6 +78,7 @@ impl<T: Transport> Engine<T> {
             private_memory: Mutex::new(()),
             control: OnceLock::new(),
             own_error: OwnFailure::default(),
+            has_failed: false.into(),
         }
     }
 
@@ -125,12 +129,6 @@ impl<T: Transport> Engine<T> {
         }
     }
 
-    /// Whether this PE has failed, or has met a peer's failure.
-    #[inline]
-    pub fn has_failed(&self) -> bool {
-        self.own_error.get().is_some()
-    }
-
     #[cold]
     fn failure_of(&self, pe: usize, control: usize) -> Error {
         let mut message = [0; LAST_WORDS];
@@ -145,6 +143,7 @@ impl<T: Transport> Engine<T> {
 
     #[cold]
     pub fn fail(&self, error: &Error) {
+        self.has_failed.store(true, Relaxed);
         if self.own_error.fail(self.rank, error, || self.status().is_err())
             && let Some(&control) = self.control.get()
         {

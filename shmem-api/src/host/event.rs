@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
@@ -25,7 +26,7 @@ impl<T: Transport> HostEvent<T> {
 
     #[inline]
     fn now(queue: &Queue<T>) -> Option<Instant> {
-        (!queue.engine.has_failed()).then(Instant::now)
+        (!queue.engine.has_failed.load(Relaxed)).then(Instant::now)
     }
 
     fn time(&self) -> Option<Instant> {
