@@ -16,6 +16,8 @@ fn anyshmem(args: &str, temp: &TempDir) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_anyshmem"));
     command.args(args.split_whitespace()).env_clear();
     command.env("SHMEM_BACKEND", "mock").env("TMPDIR", temp.path());
+    // With no home there is no cache, and each PE would compile every kernel for itself.
+    command.env("SHMEM_CACHE_DIR", env!("CARGO_TARGET_TMPDIR"));
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
