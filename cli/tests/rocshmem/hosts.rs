@@ -152,6 +152,15 @@ fn one_pe_that_cannot_connect_ends_the_start_at_once_and_says_why() {
     on_pes(4, || machine("2", true, &[("STAND_IN_RCCL_REFUSES", "3")]), body, |_| {});
 }
 
+/// PE 2 has no place on a rail, so it has nothing to connect.
+#[test]
+#[ignore = "needs g++"]
+fn every_pe_waits_for_rccl_to_connect_beyond_the_timeout() {
+    let variables = [("SHMEM_TIMEOUT", "5"), ("STAND_IN_RCCL_START_SECONDS", "8")];
+    let check = |output: &str| assert_mentions(output, &["RCCL sends"]);
+    on_pes(3, || machine("1+2", true, &variables), || anyshmem::run(all_reduce).unwrap(), check);
+}
+
 #[test]
 #[ignore = "needs g++"]
 fn an_exit_straight_after_a_failure_first_aborts_rccl() {

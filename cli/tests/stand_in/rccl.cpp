@@ -76,6 +76,7 @@ int ncclGetUniqueId(Id* id) { return snprintf(id->path, sizeof id->path, "/proc/
 
 int ncclCommInitRank(Communicator** made, int size, Id id, int rank) {
   if (setting("STAND_IN_RCCL_REFUSES", -1) == setting("ANYSHMEM_RANK", 0)) return INVALID_USAGE;
+  if (unaborted == 0) sleep(setting("STAND_IN_RCCL_START_SECONDS", 0));
   const size_t bytes = sizeof(File) + size * size * sizeof(Pipe);
   const int descriptor = open(id.path, O_RDWR | O_CLOEXEC);
   if (descriptor < 0 || ftruncate(descriptor, bytes)) return SYSTEM_ERROR;

@@ -185,8 +185,6 @@ fn link(survey: &mut Survey, modules: &Modules) -> Result<Result<KernelTable, St
                 error => error.to_string(),
             }
         });
-    // A first link takes longer than a short SHMEM_TIMEOUT, and other hosts may have it cached.
-    survey.health.host_barrier()?;
     let all = survey.gather(u8::from(mine.is_ok()))?;
     Ok(mine.and_then(|linked| match all.iter().position(|&has| has == 0) {
         Some(pe) => Err(format!("PE {pe} could not link them, and its own error says why")),

@@ -21,7 +21,7 @@ pub(crate) struct Health {
     pub first: Arc<FirstFailure>,
     pub last_calls: LastCalls,
     pub timeout: Duration,
-    /// Until then a peer may be compiling, and deadlines allow for that.
+    /// Until then a peer may be compiling or connecting to other hosts, and deadlines allow for that.
     pub has_started: AtomicBool,
 }
 
@@ -39,6 +39,12 @@ impl Health {
         })?);
         let last_calls = LastCalls::new(context.clone(), host.clone());
         Ok(Self { context, host, first, last_calls, timeout, has_started: false.into() })
+    }
+
+    /// How long to wait for a peer that first has `own_work` to do.
+    fn timeout_with(&self, own_work: Duration) -> Duration {
+        let has_started = self.has_started.load(Relaxed);
+        self.timeout.saturating_add(if has_started { own_work } else { COMPILING })
     }
 
     /// The error for a wait of the host's that took too long.
@@ -134,11 +140,10 @@ impl Health {
         what: &str,
         call: impl FnOnce(&mut dyn Library) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let has_started = self.has_started.load(Relaxed);
         let deadline = Deadline {
             pe: self.context.rank,
             waiting_for: format!("{}'s {what}", self.context.name),
-            after: self.timeout.saturating_add(if has_started { OWN_WORK } else { COMPILING }),
+            after: self.timeout_with(OWN_WORK),
         };
         deadline.lend(&mut self.context.library.lock(), || self.known_failure(), call)
     }
@@ -183,7 +188,7 @@ impl Wire for Health {
     }
 
     fn polling(&self) -> (Poller, Duration) {
-        (Poller::without_spinning(), self.timeout)
+        (Poller::without_spinning(), self.timeout_with(Duration::ZERO))
     }
 
     fn health(&self) -> Result<()> {
