@@ -118,14 +118,61 @@ def test_an_exit_ends_calls_that_nobody_has_waited_for(mock_jobs):
     assert mock_jobs.run(2, START + program) == (0, "got 2.0 5.0\n")
 
 
+def run_to_a_prompt_end(jobs, n_pes, program, ending):
+    """The pause lets asynchronous calls begin to wait."""
+    last_line = f"    import signal; signal.alarm(30); time.sleep(0.2); {ending}"
+    status, output = jobs.run(n_pes, START + program + last_line)
+    assert "SIGALRM" not in output and "SIGABRT" not in output
+    return status, output
+
+
+def assert_receives_were_dropped(status, output):
+    # A receive that sees its sender finish first is a mismatch.
+    assert status == 0 or ("entered recv" in output and "entered finish" in output)
+
+
 def test_an_exit_does_not_wait_for_a_receive_that_nobody_answers(jobs):
     program = """
-        work = dist.irecv(x, 1 - me)
+        work = dist.irecv(x.cpu() if me else x, 1 - me)
         dist.barrier()
     """
-    status, output = jobs.run(2, START + program)
-    # A receive that sees its sender finish first is a mismatch. Neither way waits for a timeout.
-    assert status == 0 or ("entered recv" in output and "entered finish" in output)
+    assert_receives_were_dropped(*run_to_a_prompt_end(jobs, 2, program, "pass"))
+
+
+# On the group's own team, on a pair's team, and on one that is never made.
+UNANSWERED = """
+        after, before = (me + 1) % 3, (me - 1) % 3
+        used, unused = dist.new_group(), dist.new_group()
+        for work in [dist.isend(x, after, used), dist.irecv(x.clone(), before, used)]:
+            work.wait()
+        works = [dist.irecv(x.clone(), before, group) for group in (None, used, unused)]
+        dist.barrier()
+    """
+
+
+def test_destroying_groups_does_not_wait_for_receives_that_nobody_answers(mock_jobs):
+    ending = "dist.destroy_process_group()"
+    assert_receives_were_dropped(*run_to_a_prompt_end(mock_jobs, 3, UNANSWERED, ending))
+
+
+def test_an_exception_does_not_wait_for_receives_that_nobody_answers(mock_jobs):
+    status, output = run_to_a_prompt_end(mock_jobs, 3, UNANSWERED, "1 / 0")
+    assert status == 1 and "ZeroDivisionError" in output
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause"), [("1 / 0", "ZeroDivisionError"), ("dist.barrier(hasty)", "never reached")]
+)
+def test_a_rank_that_fails_while_groups_wait_for_members_keeps_its_status(mock_jobs, ending, cause):
+    program = """
+        hasty = dist.new_group(timeout=timedelta(seconds=0.1))
+        groups = [dist.new_group() for _ in range(16)]
+        if me == 1:
+            time.sleep(60)
+        works = [dist.all_reduce(x.clone(), group=group, async_op=True) for group in groups]
+    """
+    status, output = run_to_a_prompt_end(mock_jobs, 2, program, ending)
+    assert status == 1 and cause in output
 
 
 def test_under_torchrun_with_pytorch_imported_first(mock_jobs):

@@ -74,13 +74,14 @@ def create(options: Any) -> Group:
 
 def _end_calls() -> None:
     """A call that nobody has waited for must not be cut short on some members only."""
-    if _world.current is None or _world.current.is_reported:
+    if _world.current is None:
         return
+    has_ended = _world.current.is_reported
     # Rank 0 may go on for long, to save or to evaluate. A rank that fails is noticed all the same.
-    if not is_timeout_set():
+    if not has_ended and not is_timeout_set():
         world().set_timeout(LONGEST_TIMEOUT)
     for group in list(_groups):
-        if getattr(sys, "last_value", None) is None:
+        if not has_ended and getattr(sys, "last_value", None) is None:
             group.drain()
         group.abort()
 
@@ -290,6 +291,7 @@ class Group(dist.ProcessGroup):
     def abort(self) -> None:
         self._team.close()
         self._pairs.close()
+        self._queue.leave_store()
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._team.set_timeout(timeout)

@@ -150,12 +150,10 @@ class Pairs:
                 queue.disown()
 
     def close(self) -> None:
-        unmade = [queue for queue in self._queues.values() if queue.team.made is None]
         for team in self._teams.values():
             team.close()
-        # A thread that is still in PyTorch's store when the interpreter ends would abort the process.
-        for queue in unmade:
-            queue.drain()
+        for queue in list(self._queues.values()):
+            queue.leave_store()
 
 
 def _apart(outputs: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:

@@ -48,6 +48,14 @@ class Queue:
         self.host.drain()
         self._endings.drain()
 
+    def leave_store(self) -> None:
+        """Waits for the calls that were waiting for their team, and fail now that it is closed.
+
+        A thread that is still in PyTorch's store when the interpreter ends would abort the process.
+        """
+        if not self.team.was_made:
+            self.host.drain()
+
     def disown(self) -> None:
         """The world's end will not wait for its calls. On the CPU they are a daemon thread's anyway."""
         if self.gpu is not None:

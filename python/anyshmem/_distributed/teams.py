@@ -84,6 +84,7 @@ class LazyTeam:
         self.key = hashlib.sha256(repr((name, members)).encode()).hexdigest()[:24]
         self.rank, self.size = [each.rank for each in members].index(maker.rank), len(members)
         self.made: Team | None = None
+        self.was_made = False
         self._maker: TeamMaker | None = maker
         self.timeout = timeout
         self._is_announced = False
@@ -126,7 +127,8 @@ class LazyTeam:
     def make(self) -> None:
         try:
             team = _teams.team_of(self._pes, self._seconds())
-            self.made = None if self._maker is None else team
+            if self._maker is not None:
+                self.made, self.was_made = team, True
         except ShmemError as error:
             self._error = error
 
