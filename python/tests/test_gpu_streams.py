@@ -110,3 +110,33 @@ def test_a_failed_stream_goes_on_once_the_program_has_the_error(gpu_jobs):
     """
     _, output = gpu_jobs.run(2, program(source, watchdog=False))
     assert output.count("different collectives") >= 2 and output.count("and computed 3.0") == 2
+
+
+def test_a_call_that_needs_an_idle_gpu_does_not_hang_behind_a_wait(gpu_jobs):
+    source = """
+        import pytest
+        gate, host = anyshmem.zeros(1, torch.int64), torch.arange(1 << 21, dtype=torch.int32)
+        waiting, copied = torch.cuda.Stream(), torch.empty(1 << 20, dtype=torch.int32, device="cuda")
+        anyshmem.zeros(12 << 20, torch.uint8)
+        anyshmem.register_host_memory(host[: 3 << 19])
+        anyshmem.wait_until(gate, ">=", 1, stream=waiting)
+
+        part = host[1001:][: 1 << 20]
+        shared = anyshmem.register_host_memory(part)
+        assert shared.device_ptr == part.data_ptr() and part.is_pinned()
+        assert copied.copy_(part, non_blocking=True).cpu().equal(part)
+        del shared
+        for call in (
+            lambda: anyshmem.zeros(12 << 20, torch.uint8),
+            lambda: anyshmem.register_host_memory(host),
+        ):
+            with pytest.raises(anyshmem.ShmemError, match="no room for .* have not in 2s"):
+                call()
+
+        anyshmem.send_signal(gate, "set", 1, me)
+        torch.cuda._sleep(500_000_000)
+        assert not anyshmem.zeros(12 << 20, torch.uint8).any()
+        assert anyshmem.register_host_memory(host).device_ptr == host.data_ptr()
+    """
+    variables = {"SHMEM_SYMMETRIC_SIZE": "16M", "SHMEM_RECLAIM_TIMEOUT": "2s"}
+    assert gpu_jobs.run(2, program(source), **variables)[0] == 0

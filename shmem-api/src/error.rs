@@ -85,6 +85,15 @@ pub enum Error {
     #[error("all {limit} teams are in use; destroy one on all its members, or raise {setting}")]
     TeamLimit { limit: usize, setting: &'static str },
 
+    /// A call needs what was dropped, and a stream that may still use that has not come to its end. All PEs
+    /// that take part get this error.
+    #[error(
+        "there is no room for {wanted} until streams let go of what was dropped, and they have not in \
+         {after:?}; if one waits for a later call of the host, make that call first, and if they are \
+         only slow, synchronize them first or raise SHMEM_RECLAIM_TIMEOUT"
+    )]
+    StillBusy { wanted: String, after: Duration },
+
     /// Something cannot be freed while it has other handles. All PEs get this error.
     #[error("cannot free this {what}: PEs {pes:?} still hold a clone, sub-range, view or graph")]
     StillHeld { what: &'static str, pes: Vec<usize> },

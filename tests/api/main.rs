@@ -9,6 +9,7 @@ mod embedding;
 mod faults;
 mod handles;
 mod process;
+mod reclaiming;
 mod resources;
 mod starting;
 mod tracing;

@@ -188,29 +188,3 @@ fn endless_churn_holds_steady() {
         });
     });
 }
-
-#[test]
-fn a_full_heap_waits_for_a_buffer_that_only_one_pe_is_still_using() {
-    const HEAP: usize = 1 << 20;
-    let mut settings = mock(2);
-    settings.symmetric_size = Some(HEAP);
-    let program = |pe: &Pe| {
-        let (gate, most) = (pe.signal()?, pe.alloc::<u8>(HEAP / 4 * 3)?);
-        let (gated, opener) = (pe.stream()?, pe.stream()?);
-        if pe.rank() == 1 {
-            gated.wait_until(&gate, Cmp::Ge(1))?;
-            gated.fill(&most, 1)?;
-        }
-        drop(most);
-        let me = pe.rank();
-        let opening = thread::spawn(move || {
-            thread::sleep(Duration::from_millis(200));
-            opener.send_signal(&gate, SignalOp::Set(1), me)
-        });
-        // PE 0 has retired the buffer by the time that PE 1 says that it has dropped it.
-        let successor = pe.to_vec(&pe.alloc::<u8>(HEAP / 4 * 3)?)?;
-        assert!(successor.iter().all(|&byte| byte == 0));
-        opening.join().unwrap()
-    };
-    anyshmem::run_with(&settings, program).unwrap();
-}

@@ -16,6 +16,7 @@ const LAYERS: &[(&str, &[&str])] = &[
             "platform",
             "settings",
             "reduce",
+            "internal::poll internal::wait_hook",
             "backend",
             "internal",
             "watch",

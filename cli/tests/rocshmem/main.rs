@@ -12,6 +12,7 @@ mod loading;
 #[path = "../stand_in/machine.rs"]
 mod machine;
 mod real_hip;
+mod reclaiming;
 mod running;
 mod setup;
 mod stuck;

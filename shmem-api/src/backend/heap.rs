@@ -88,7 +88,7 @@ pub unsafe trait SymmetricAlloc: Send + Sync {
     /// Allocates zeroed memory of this PE's device that is not symmetric.
     ///
     /// # Errors
-    /// [`Error::Invalid`] if there is no room, or a fatal error.
+    /// [`Error::Invalid`] or [`Error::StillBusy`] if there is no room, or a fatal error.
     fn alloc_private(&self, bytes: usize) -> Result<Arc<dyn PrivateMemory>>;
 
     /// Lets this PE's GPU reach host memory, and keeps `owner` until it no longer can. A backend on
@@ -98,7 +98,7 @@ pub unsafe trait SymmetricAlloc: Send + Sync {
     /// The addresses, of which there are some, can be read and written while `owner` lives.
     ///
     /// # Errors
-    /// [`Error::Invalid`] if the driver refuses, or a fatal error.
+    /// [`Error::Invalid`] if the driver refuses, [`Error::StillBusy`], or a fatal error.
     unsafe fn register_host(
         &self,
         host: Range<usize>,

@@ -3,10 +3,10 @@
 use std::any::Any;
 use std::ffi::c_void;
 use std::sync::Arc;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::{AnyCollective, Argument, Kernel, Message, Norm, Op, Place, Site, Turn};
+use crate::internal::poll::Poller;
 use crate::{Error, Grid, Operation, Result};
 
 /// A queue of operations that run in order, beside the host. Dropping it cancels nothing, and must
@@ -276,14 +276,8 @@ pub trait Event: Any + Send + Sync {
     /// # Errors
     /// A fatal error.
     fn synchronize_within(&self, limit: Duration, site: Site) -> Result<bool> {
-        let start = Instant::now();
-        while !self.is_done(site)? {
-            if start.elapsed() >= limit {
-                return Ok(false);
-            }
-            thread::sleep(start.elapsed() / 16);
-        }
-        Ok(true)
+        let has_passed = || Ok(self.is_done(site)?.then_some(()));
+        Ok(Poller::without_spinning().until(limit, || Ok(()), has_passed)?.is_some())
     }
 
     /// The time since `earlier`, or zero if that came later. Both are done, and of one PE.

@@ -7,7 +7,7 @@ mod kernels;
 mod last_call;
 mod neighbours;
 mod norm;
-mod poll;
+pub(crate) mod poll;
 mod private;
 mod rendezvous;
 mod room;

@@ -99,6 +99,10 @@ settings! {
     duration, "a time from 1ms to a year, such as 30 (seconds), 500ms, 10min, 1h30m or 01:30:00",
     |time| TIMEOUTS.contains(time);
 
+    /// How long a call that has no other room waits for streams to let go of dropped memory or teams.
+    "SHMEM_RECLAIM_TIMEOUT" ("30 seconds") => reclaim_timeout: Duration = Duration::from_secs(30),
+    duration, "a time from 1ms to a year", |time| TIMEOUTS.contains(time);
+
     /// How long a wait lasts before the job prints what `anyshmem status` would.
     "SHMEM_STATUS_AFTER" ("1 minute") => status_after: Duration = Duration::from_secs(60),
     duration, "a time from 1ms to a year, or never", |time| TIMEOUTS.contains(time);
@@ -208,10 +212,11 @@ impl Settings {
     }
 
     /// The settings that must be equal on all PEs, as numbers, each with a way to show one.
-    pub(crate) fn shared(&self) -> [(&'static str, u64, Show); 6] {
+    pub(crate) fn shared(&self) -> [(&'static str, u64, Show); 7] {
         let size: Show = |bytes| if bytes == 0 { "unset".into() } else { bytes.to_string() };
         let route: Show = |is_vendor| if is_vendor == 0 { "auto" } else { "vendor" }.into();
         let switch: Show = |is_on| if is_on == 0 { "off" } else { "on" }.into();
+        let time: Show = |nanoseconds| format!("{:?}", Duration::from_nanos(nanoseconds));
         // A list of sizes is told by a digest.
         let hosts = match &self.pretend_hosts {
             &PretendHosts::Count(hosts) => hosts as u64,
@@ -229,6 +234,7 @@ impl Settings {
             (hosts::NAME, hosts, list),
             ("SHMEM_SYMMETRIC_SIZE", self.symmetric_size.unwrap_or(0) as u64, size),
             ("SHMEM_MAX_TEAMS", self.max_teams as u64, |teams| teams.to_string()),
+            ("SHMEM_RECLAIM_TIMEOUT", self.reclaim_timeout.as_nanos() as u64, time),
             ("SHMEM_COLLECTIVES", u64::from(self.collectives == Collectives::Vendor), route),
             ("SHMEM_NCCL", u64::from(self.nccl), switch),
             ("SHMEM_PEER_ACCESS", u64::from(self.peer_access), switch),

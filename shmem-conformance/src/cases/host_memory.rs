@@ -1,5 +1,6 @@
 //! Host memory that is registered for the device.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -14,6 +15,7 @@ cases! {
     streams_copy_to_and_from_it: needs([Copy]),
     it_can_be_registered_again_once_dropped: needs([Copy]),
     a_dropped_registration_holds_up_no_other_behind_a_wait: full(),
+    memory_within_a_registration_shares_it_behind_a_wait: full(),
     bad_pointers_are_refused,
 }
 
@@ -22,8 +24,17 @@ fn words(len: usize, value: impl Fn(usize) -> u32) -> Arc<[AtomicU32]> {
 }
 
 fn register(pe: &Tester<impl Shmem>, host: &Arc<[AtomicU32]>) -> Result<View<u32>> {
+    register_part(pe, host, 0..host.len())
+}
+
+fn register_part(
+    pe: &Tester<impl Shmem>,
+    host: &Arc<[AtomicU32]>,
+    part: Range<usize>,
+) -> Result<View<u32>> {
+    let part = &host[part];
     // SAFETY: the clone keeps the words, and the cases touch them only while their stream is idle.
-    unsafe { pe.register_host_memory(host.as_ptr().cast_mut().cast(), host.len(), host.clone()) }
+    unsafe { pe.register_host_memory(part.as_ptr().cast_mut().cast(), part.len(), host.clone()) }
 }
 
 /// A small copy is a kernel on a GPU, and a large one is the driver's.
@@ -57,10 +68,10 @@ fn streams_copy_to_and_from_it(pe: &Tester<impl Shmem>) -> Result<()> {
 }
 
 fn it_can_be_registered_again_once_dropped(pe: &Tester<impl Shmem>) -> Result<()> {
-    let (host, buffer, stream) = (words(4096, |_| 0), pe.alloc::<u32>(4096)?, pe.stream()?);
+    let (host, buffer, stream) = (words(4097, |_| 0), pe.alloc::<u32>(4096)?, pe.stream()?);
     for round in 1..=3 {
         host.iter().for_each(|word| word.store(round, Relaxed));
-        let view = register(pe, &host)?;
+        let view = register_part(pe, &host, 0..4096)?;
         pe.check_eq("owners, with the earlier ones gone", Arc::strong_count(&host), 2);
         if pe.device() != Device::Cpu {
             refused!(pe, register(pe, &host), Error::Invalid { .. }, "registered already");
@@ -89,6 +100,21 @@ fn a_dropped_registration_holds_up_no_other_behind_a_wait(pe: &Tester<impl Shmem
         pe.delay();
     }
     pe.check_eq("owners once the device is idle", owners(), [1; 3]);
+    Ok(())
+}
+
+fn memory_within_a_registration_shares_it_behind_a_wait(pe: &Tester<impl Shmem>) -> Result<()> {
+    const LEN: usize = (5 << 20) / 4;
+    let host = words(LEN, |index| index as u32);
+    register(pe, &host)?;
+    let gated = Gated::new(pe)?;
+    let (whole, part) = (register(pe, &host)?, register_part(pe, &host, 1001..LEN)?);
+    pe.check_each("the whole", &pe.to_vec(&whole)?, |index| index as u32);
+    drop(whole);
+    gated.drain(pe)?;
+    // This would unpin what the part did not keep.
+    register(pe, &words(1, |_| 0))?;
+    pe.check_each("the part", &pe.to_vec(&part)?, |index| index as u32 + 1001);
     Ok(())
 }
 

@@ -1,12 +1,13 @@
 //! Waiting for the whole device without blocking the caller.
 
+use std::panic::Location;
 use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::Duration;
 
 use shmem_api::backend::{Event, Site};
 use shmem_api::internal::Poller;
-use shmem_api::{Operation, Result};
+use shmem_api::{Error, Operation, Result};
 
 use super::Gpu;
 use crate::failure::await_device;
@@ -34,6 +35,14 @@ impl DeviceDrain {
         let is_over = || Ok(drain.outcome.get().map(drop));
         Poller::without_spinning().until(Self::HEAD_START, || Ok(()), is_over)?;
         Ok(drain)
+    }
+
+    /// Comes before a call that makes room for `wanted` by freeing or unpinning. The driver would wait there with no
+    /// bound, for a device that may be waiting for this host.
+    pub fn make_way(gpu: &Arc<Gpu>, wanted: String) -> Result<()> {
+        let after = gpu.reclaim_timeout;
+        let is_idle = Self::begin(gpu)?.synchronize_within(after, Location::caller())?;
+        is_idle.then_some(()).ok_or(Error::StillBusy { wanted, after })
     }
 
     fn has_run(&self) -> Result<bool> {

@@ -16,6 +16,23 @@ use crate::kernels::Control;
 
 pub(super) struct Heap(pub Arc<Gpu>);
 
+impl Heap {
+    /// The size and address of a block that holds `size` bytes, unless the device has no room.
+    fn private_block(&self, size: usize) -> Result<Option<(usize, usize)>> {
+        let gpu = &self.0;
+        if let Some(block) = gpu.recycler.reuse(size) {
+            return Ok(Some(block));
+        }
+        let mut address = gpu.driver().alloc(size)?;
+        if address.is_none() && !gpu.recycler.memory.lock().is_empty() {
+            DeviceDrain::make_way(gpu, format!("{size} bytes of the GPU's memory"))?;
+            gpu.recycler.free_memory(&gpu.health)?;
+            address = gpu.driver().alloc(size)?;
+        }
+        Ok(address.map(|address| (size, address)))
+    }
+}
+
 // SAFETY: segments are the vendor's symmetric allocations, aligned to 256 and never freed; `grow` checks
 // that they lie at one offset from every base.
 unsafe impl SymmetricAlloc for Heap {
@@ -81,7 +98,7 @@ unsafe impl SymmetricAlloc for Heap {
 
     fn alloc_private(&self, bytes: usize) -> Result<Arc<dyn PrivateMemory>> {
         let gpu = &self.0;
-        let block = gpu.recycler.alloc(&gpu.health, bytes)?.ok_or_else(|| Error::Invalid {
+        let block = self.private_block(bytes.max(256))?.ok_or_else(|| Error::Invalid {
             operation: Operation::Alloc,
             reason: format!("the GPU has no room for {bytes} bytes; ask for less"),
         })?;

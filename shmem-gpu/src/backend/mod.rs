@@ -18,6 +18,7 @@ mod toolchain;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Duration;
 
 pub use shmem::GpuShmem;
 pub use start::start;
@@ -42,6 +43,7 @@ struct Gpu {
     collectives: Collectives,
     recycler: recycler::Recycler,
     registered: registered::Registered,
+    reclaim_timeout: Duration,
     /// Whether the finish must leave the library running, because its heap is exported.
     keeps_heap: AtomicBool,
     /// The complement of the last launch's stream, or zero if a collective has been queued since.

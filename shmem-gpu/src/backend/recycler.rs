@@ -36,21 +36,11 @@ impl Recycler {
         }
     }
 
-    /// The size and address of a block that holds `bytes`, unless the device has no room.
-    pub fn alloc(&self, health: &Health, bytes: usize) -> Result<Option<(usize, usize)>> {
-        let (size, mut dropped) = (bytes.max(256), self.memory.lock());
-        let least = dropped.range((bytes, 0)..).next().copied();
-        if let Some(block) = least.filter(|&(held, _)| held / 2 <= size) {
-            return Ok(dropped.take(&block));
-        }
-        drop(dropped);
-        let driver = &health.context.driver;
-        let mut address = driver.alloc(size)?;
-        if address.is_none() {
-            self.free_memory(health)?;
-            address = driver.alloc(size)?;
-        }
-        Ok(address.map(|address| (size, address)))
+    /// The size and address of a dropped block that suits `size`.
+    pub fn reuse(&self, size: usize) -> Option<(usize, usize)> {
+        let mut dropped = self.memory.lock();
+        let least = dropped.range((size, 0)..).next().copied();
+        dropped.take(&least.filter(|&(held, _)| held / 2 <= size)?)
     }
 
     pub fn free_memory(&self, health: &Health) -> Result<()> {

@@ -36,6 +36,19 @@ impl PrivateMemory for Registration {
     }
 }
 
+/// Memory within a registration. That one's owner keeps it, so the addresses still mean the pinned pages.
+struct Part {
+    whole: Arc<Registration>,
+    offset: usize,
+    _owner: Owner,
+}
+
+impl PrivateMemory for Part {
+    fn address(&self) -> usize {
+        self.whole.device + self.offset
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Registered {
     all: Mutex<Vec<Arc<Registration>>>,
@@ -57,17 +70,33 @@ impl Registered {
         let overlaps =
             |other: &Registration| other.host.start < host.end && host.start < other.host.end;
         let is_dropped = |registration: &Arc<Registration>| Arc::strong_count(registration) == 1;
+        let covers = |other: &&Arc<Registration>| {
+            other.host.start <= host.start && host.end <= other.host.end
+        };
         let has_dropped = self.all.lock().iter().any(is_dropped);
-        let is_idle = has_dropped && self.is_idle_soon(gpu)?;
-        self.end(health, |other| is_dropped(other) && (is_idle || overlaps(other)))?;
+        if has_dropped && self.is_idle_soon(gpu)? {
+            self.end(health, is_dropped)?;
+        }
+        if let Some(whole) = self.all.lock().iter().find(covers).cloned() {
+            let offset = host.start - whole.host.start;
+            return Ok(Arc::new(Part { whole, offset, _owner: owner }));
+        }
+        if self.all.lock().iter().any(|other| overlaps(other) && is_dropped(other)) {
+            DeviceDrain::make_way(gpu, format!("a registration of the host memory at {host:#x?}"))?;
+            self.end(health, is_dropped)?;
+        }
         let refuse = |why: String| Error::Invalid {
             operation: Operation::Alloc,
             reason: format!("cannot register the host memory at {host:#x?}: {why}"),
         };
         let mut all = self.all.lock();
         // HIP would accept this, and then end both registrations with the first.
-        if all.iter().any(|other| overlaps(other)) {
-            return Err(refuse("some of it is registered already; use that handle".into()));
+        if let Some(other) = all.iter().find(|other| overlaps(other)) {
+            return Err(refuse(format!(
+                "{:#x?} is registered already; drop that and synchronize its streams, or register a range \
+                 that holds both beforehand",
+                other.host
+            )));
         }
         // A driver that is given up on may yet pin the memory, which must then stay.
         let (start, bytes, owner) = (host.start, host.len(), ManuallyDrop::new(owner));

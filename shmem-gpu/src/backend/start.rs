@@ -74,6 +74,7 @@ pub unsafe fn start(
     let gpu = Arc::new(Gpu {
         can_hold: context.driver.can_hold()?,
         may_run_cooperative: false.into(),
+        reclaim_timeout: settings.reclaim_timeout,
         messages: Messages::new(one_sided.clone(), &basic, linked.as_ref().ok()),
         collectives: Collectives::new(
             one_sided.clone(),

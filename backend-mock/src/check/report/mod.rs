@@ -425,6 +425,9 @@ fn option_behind(error: &Error) -> Option<String> {
         Error::Setting { name, .. } => name,
         Error::TeamLimit { setting, .. } => setting,
         Error::OutOfMemory { setting, .. } => setting?,
+        Error::StillBusy { .. } => {
+            return Some("under the checker, look for a stream that waits for the host".into());
+        }
         _ => return None,
     };
     let option = match variable {

@@ -12,6 +12,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::backend::Place;
 use crate::internal::{Room, digest};
 use crate::typed::world::Round;
+use crate::typed::world::dropped::spells;
 use crate::typed::world::lease::Lease;
 use crate::{Error, Operation, Result};
 use free_list::FreeList;
@@ -182,32 +183,39 @@ impl Allocator {
     }
 
     /// A stream may be waiting for what the host does after this call, so it is waited for only when
-    /// the heap cannot grow, and dropped blocks could make the room.
+    /// the heap cannot grow, and dropped blocks could make the room. Even that wait has a bound.
     fn place(&mut self, round: Round, asked: usize, align: usize) -> Result<Range<usize>> {
         let bytes = asked.next_multiple_of(GRAIN);
         if let Some(block) = self.take(bytes, align) {
             return Ok(block);
         }
-        let mut headroom = Room { bytes: 0, limit: None };
         let growth = bytes.max(round.world.backend.heap().granularity());
-        for wait in [Wait::Briefly { since: Instant::now(), growth }, Wait::Streams, Wait::Device] {
-            if let Some(block) = self.reuse(round, wait, bytes, align)? {
+        let after = round.world.reclaim_timeout;
+        let briefly = &mut std::iter::repeat(Wait::Briefly { since: Instant::now(), growth });
+        let patiently: &mut dyn Iterator<Item = Wait> = &mut spells(after).map(Wait::Spell);
+        for waits in [briefly, patiently] {
+            if let Some(block) = self.reuse(round, waits, bytes, align)? {
                 return Ok(block);
             }
-            headroom = agree_on_headroom(round)?;
+            let mut headroom = agree_on_headroom(round)?;
             headroom.bytes = self.grow(round, bytes + (align - GRAIN), headroom.bytes)?;
             if let Some(block) = self.take(bytes, align) {
                 return Ok(block);
             }
             if !self.fits_without_dropped(round, bytes, align, headroom)? {
-                break;
+                let (limit, setting) = self.limit(headroom);
+                return Err(Error::OutOfMemory {
+                    asked,
+                    in_use: self.usage.in_use,
+                    limit,
+                    setting,
+                });
             }
         }
-        let (limit, setting) = self.limit(headroom);
-        Err(Error::OutOfMemory { asked, in_use: self.usage.in_use, limit, setting })
+        Err(Error::StillBusy { wanted: format!("{asked} bytes of symmetric memory"), after })
     }
 
-    /// Whether there would be a gap if only the blocks that some PE has a handle on were in use.
+    /// Whether a gap would open if only the blocks that some PE has a handle on were in use.
     fn fits_without_dropped(
         &self,
         round: Round,
@@ -219,8 +227,11 @@ impl Allocator {
         if bytes > limit {
             return Ok(false);
         }
-        let mut free = self.free.clone();
-        self.reclaimer.dropped_everywhere(round)?.into_iter().for_each(|block| free.give(block));
+        let (mut free, dropped) = (self.free.clone(), self.reclaimer.dropped_everywhere(round)?);
+        if dropped.is_empty() {
+            return Ok(false);
+        }
+        dropped.into_iter().for_each(|block| free.give(block));
         if let Some(last) = self.segments.last()
             && round.world.backend.heap().is_contiguous()
         {
@@ -233,15 +244,15 @@ impl Allocator {
         self.free.take(bytes, align).inspect(|_| self.usage.in_use += bytes)
     }
 
-    /// Looks for a gap among the dropped blocks, for as long as `wait` allows on any PE.
+    /// Looks for a gap among the dropped blocks, for as long as `waits` allow on any PE.
     fn reuse(
         &mut self,
         round: Round,
-        wait: Wait,
+        waits: impl Iterator<Item = Wait>,
         bytes: usize,
         align: usize,
     ) -> Result<Option<Range<usize>>> {
-        loop {
+        for wait in waits {
             let tries_again = self.reclaimer.search(round, wait)?;
             let all = round.gather(&[[self.reclaimer.news(), tries_again.into()]])?;
             self.reclaim(round, all.iter().map(|&[news, _]| news))?;
@@ -251,6 +262,7 @@ impl Allocator {
             }
             std::thread::sleep(POLL);
         }
+        Ok(None)
     }
 
     /// The most that the heap can hold, and the setting that says so.

@@ -12,7 +12,6 @@ use crate::backend::Event;
 use crate::internal::Poller;
 use crate::typed::world::Round;
 use crate::typed::world::lease::Resource;
-use crate::typed::world::timeline::IfBusy;
 
 /// How long the device gets to let go of exported blocks before the heap grows instead, for each time
 /// that they cover the growth. A host that ran ahead of a busy device unchecked would fill its memory.
@@ -24,12 +23,9 @@ const MOST_GRACES: f64 = 10.0;
 #[derive(Clone, Copy)]
 pub(crate) enum Wait {
     /// The device, for the [`GRACE`] that saving a growth of this many bytes is worth.
-    Briefly {
-        since: Instant,
-        growth: usize,
-    },
-    Streams,
-    Device,
+    Briefly { since: Instant, growth: usize },
+    /// The device and the streams, for this long.
+    Spell(Duration),
 }
 
 #[derive(Default)]
@@ -62,12 +58,15 @@ impl Reclaimer {
         Ok(())
     }
 
-    /// Retires all that it can, and says whether `wait` allows another try.
+    /// Retires all that it can, and says whether another try is allowed and could find more.
     pub fn search(&mut self, round: Round, wait: Wait) -> Result<bool> {
-        self.follow_device(round, matches!(wait, Wait::Device))?;
-        let if_busy = if matches!(wait, Wait::Streams) { IfBusy::Wait } else { IfBusy::Skip };
-        self.note_retired(round.world.dropped_blocks.retire(|_| true, if_busy, round.site)?);
-        let Wait::Briefly { since, growth } = wait else { return Ok(false) };
+        let spell = if let Wait::Spell(spell) = wait { spell } else { Duration::ZERO };
+        self.follow_device(round, spell)?;
+        let left = if self.mark.is_some() { Duration::ZERO } else { spell };
+        self.note_retired(round.world.dropped_blocks.retire(|_| true, left, round.site)?);
+        let Wait::Briefly { since, growth } = wait else {
+            return Ok(self.mark.is_some() || !round.world.dropped_blocks.is_empty());
+        };
         let graces = self.bytes_behind_device as f64 / growth as f64;
         Ok(since.elapsed() < GRACE.mul_f64(graces.min(MOST_GRACES)))
     }
@@ -75,7 +74,7 @@ impl Reclaimer {
     /// Retires the exported blocks, unless the device stays busy for longer than it is waited for.
     pub fn await_exports(&mut self, round: Round) -> Result<()> {
         let is_over = || {
-            self.follow_device(round, false)?;
+            self.follow_device(round, Duration::ZERO)?;
             let is_late = |(_, since): &(_, Instant)| since.elapsed() > GRACE.mul_f64(MOST_GRACES);
             Ok(self.mark.as_ref().is_none_or(is_late).then_some(()))
         };
@@ -88,14 +87,15 @@ impl Reclaimer {
     }
 
     /// Marks the device for the exported blocks that have been dropped, as soon as the last mark is done.
-    fn follow_device(&mut self, round: Round, may_block: bool) -> Result<()> {
+    /// It waits for a mark for at most `limit`.
+    fn follow_device(&mut self, round: Round, limit: Duration) -> Result<()> {
         // They are taken first, because one that is dropped after a mark may be used after it too.
         let dropped = take(&mut round.world.exports.lock().dropped);
         self.bytes_behind_device += dropped.iter().map(Range::len).sum::<usize>();
         self.unmarked.extend(dropped);
         loop {
-            if let Some((mark, _)) = self.mark.as_ref().filter(|_| may_block) {
-                round.world.escalate(mark.synchronize(round.site))?;
+            if let Some((mark, _)) = self.mark.as_ref().filter(|_| !limit.is_zero()) {
+                round.world.escalate(mark.synchronize_within(limit, round.site))?;
             }
             self.poll_device(round)?;
             if self.mark.is_some() || self.unmarked.is_empty() {
@@ -134,7 +134,7 @@ impl Reclaimer {
 
     /// The blocks that are not free yet, though no PE has a handle on them. Collective.
     pub fn dropped_everywhere(&self, round: Round) -> Result<Vec<Range<usize>>> {
-        let mut blocks = round.world.dropped_blocks.blocks();
+        let mut blocks = round.world.dropped_blocks.list(Resource::block);
         blocks.extend_from_slice(&round.world.exports.lock().dropped);
         let blocks = blocks.iter().chain(&self.marked).chain(&self.unmarked);
         let mut mine = self.unannounced.clone();

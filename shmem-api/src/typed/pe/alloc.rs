@@ -35,7 +35,7 @@ impl<B: Shmem> Pe<B> {
     ///
     /// # Errors
     /// [`Error::Disagreement`] if the PEs ask for different types or lengths, [`Error::OutOfMemory`],
-    /// [`Error::Overflow`], or [`Error::Capturing`]. All PEs then fail, and the world stays usable.
+    /// [`Error::StillBusy`], [`Error::Overflow`], or [`Error::Capturing`]. All PEs then fail, and the world stays usable.
     #[doc(alias = "shmem_calloc")]
     #[track_caller]
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
@@ -217,7 +217,7 @@ impl<B: Shmem> Pe<B> {
     /// Not collective.
     ///
     /// # Errors
-    /// [`Error::Overflow`], [`Error::Capturing`], or [`Error::Invalid`] if there is no room.
+    /// [`Error::Overflow`], [`Error::Capturing`], or [`Error::Invalid`] or [`Error::StillBusy`] if there is no room.
     #[track_caller]
     pub fn alloc_local<T: Pod>(&self, len: usize) -> Result<View<T>> {
         let _span = self.noted_span(Operation::Alloc, Location::caller(), About::Nothing);
@@ -258,8 +258,8 @@ impl<B: Shmem> Pe<B> {
     /// which on AMD GPUs is not `ptr`. On a CPU backend it is `ptr`.
     ///
     /// Once the handle is dropped and every stream has passed its last use, a later registration or the
-    /// finish drops `owner`. Unpinning waits for the whole device. So a registration leaves that to the next if
-    /// the device stays busy for a second, unless it overlaps the old memory.
+    /// finish drops `owner`. Unpinning waits for the whole device, so a registration leaves that to the next if
+    /// the device stays busy for a second. Memory that lies within a pinned range shares that, and keeps its owner too.
     ///
     /// Not collective.
     ///
@@ -268,8 +268,9 @@ impl<B: Shmem> Pe<B> {
     /// lives. Nothing else touches them during a call that uses the handle, or while one is queued.
     ///
     /// # Errors
-    /// [`Error::Invalid`] for a null or misaligned pointer, or if the driver refuses, as it may for
-    /// memory that is registered already. [`Error::Overflow`], or [`Error::Capturing`].
+    /// [`Error::Invalid`] for a null or misaligned pointer, if the driver refuses, or if only part of the memory
+    /// is registered already. If that registration is dropped, [`Error::StillBusy`] should the device stay too busy
+    /// to end it. [`Error::Overflow`], or [`Error::Capturing`].
     #[track_caller]
     pub unsafe fn register_host_memory<T: Pod>(
         &self,

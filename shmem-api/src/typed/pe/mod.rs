@@ -22,7 +22,6 @@ use crate::typed::heap::{Allocator, GRAIN};
 use crate::typed::stream::PeStream;
 use crate::typed::team::PeTeam;
 use crate::typed::world::liveness::{Liveness, own_process};
-use crate::typed::world::timeline::IfBusy;
 use crate::typed::world::{Round, World};
 use crate::watch::Lane;
 use crate::{Device, Error, Operation, Result, Settings, Shmem, Stream, Support};
@@ -138,7 +137,7 @@ impl<B: Shmem> Pe<B> {
     fn await_idle(&self, site: Site) -> Result<bool> {
         let timelines = self.world.timelines.lock().all.clone();
         for timeline in timelines {
-            timeline.wait(timeline.submitted(), IfBusy::Wait, site)?;
+            timeline.wait(timeline.submitted(), None, site)?;
         }
         let is_exported = self.world.close_exports()?;
         self.backend.status()?;

@@ -1,11 +1,12 @@
 //! Which slots this PE's teams occupy, and how the members of a new team agree on one.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::backend::{Scope, Site};
 use crate::typed::world::World;
+use crate::typed::world::dropped::spells;
 use crate::typed::world::lease::Resource;
-use crate::typed::world::timeline::IfBusy;
 use crate::{Error, Result, Team};
 
 /// A team in its slot.
@@ -45,12 +46,12 @@ impl Slots {
         &mut self,
         world: &World,
         only: Option<usize>,
-        if_busy: IfBusy,
+        limit: Duration,
         site: Site,
     ) -> Result<()> {
-        let wanted = |resource: &Resource| matches!(resource, Resource::Team(slot) if only.is_none_or(|only| only == *slot));
-        for resource in world.dropped.retire(wanted, if_busy, site)? {
-            if let Resource::Team(slot) = resource
+        let wanted = |resource: &Resource| only.is_none() || only == resource.slot();
+        for resource in world.dropped.retire(wanted, limit, site)? {
+            if let Some(slot) = resource.slot()
                 && let Some(tenant) = self.live(slot)
             {
                 self.0[slot - Scope::SLOTS] = Slot::Retired(tenant);
@@ -80,30 +81,46 @@ impl Slots {
     ) -> Result<[usize; N]> {
         let mut is_here = vec![false; world.n_pes];
         pes.iter().for_each(|&pe| is_here[pe] = true);
-        for if_busy in [IfBusy::Skip, IfBusy::Wait] {
-            self.retire(world, None, if_busy, site)?;
-            // Only PEs that include all of an old team's members can know that they are done.
-            let is_busy = |slot: &Slot| match slot {
-                Slot::Free => false,
-                Slot::Live(_) => true,
-                Slot::Retired(tenant) => tenant.team.members().iter().any(|&pe| !is_here[pe]),
-            };
-            let mut busy = vec![0_u8; self.0.len().div_ceil(8)];
-            for (index, slot) in self.0.iter().enumerate() {
-                busy[index / 8] |= u8::from(is_busy(slot)) << (index % 8);
-            }
-            let bytes = busy.len();
-            for (index, theirs) in gather(&busy)?.into_iter().enumerate() {
-                busy[index % bytes] |= theirs;
-            }
-            let free = (0..self.0.len()).filter(|index| busy[index / 8] >> (index % 8) & 1 == 0);
-            let free: Vec<_> = free.map(|index| index + Scope::SLOTS).collect();
+        let after = world.reclaim_timeout;
+        for limit in std::iter::once(Duration::ZERO).chain(spells(after)) {
+            self.retire(world, None, limit, site)?;
+            let free = self.unused(&is_here, &[], &gather)?;
             // SAFETY: every member has just said that it is done with the team.
             free.iter().for_each(|&slot| unsafe { self.free(slot) });
             if let Some(first) = free.first_chunk() {
                 return Ok(*first);
             }
+            if self.unused(&is_here, &world.dropped.list(Resource::slot), &gather)?.len() < N {
+                return Err(Error::TeamLimit { limit: self.0.len(), setting: "SHMEM_MAX_TEAMS" });
+            }
         }
-        Err(Error::TeamLimit { limit: self.0.len(), setting: "SHMEM_MAX_TEAMS" })
+        Err(Error::StillBusy { wanted: format!("more than {} teams", self.0.len()), after })
+    }
+
+    /// The slots that no PE here would need any more, if each had retired its `dropped` ones.
+    fn unused(
+        &self,
+        is_here: &[bool],
+        dropped: &[usize],
+        gather: impl Fn(&[u8]) -> Result<Vec<u8>>,
+    ) -> Result<Vec<usize>> {
+        let mut busy = vec![0_u8; self.0.len().div_ceil(8)];
+        for (index, slot) in self.0.iter().enumerate() {
+            let is_busy = match slot {
+                Slot::Free => false,
+                Slot::Live(_) if !dropped.contains(&(index + Scope::SLOTS)) => true,
+                // Only PEs that include all of an old team's members can know that they are done.
+                Slot::Live(tenant) | Slot::Retired(tenant) => {
+                    tenant.team.members().iter().any(|&pe| !is_here[pe])
+                }
+            };
+            busy[index / 8] |= u8::from(is_busy) << (index % 8);
+        }
+        let bytes = busy.len();
+        for (index, theirs) in gather(&busy)?.into_iter().enumerate() {
+            busy[index % bytes] |= theirs;
+        }
+        let free = (0..self.0.len()).filter(|index| busy[index / 8] >> (index % 8) & 1 == 0);
+        Ok(free.map(|index| index + Scope::SLOTS).collect())
     }
 }

@@ -9,8 +9,8 @@ use super::slots::Tenant;
 use crate::backend::Site;
 use crate::typed::team::{PeTeam, TeamRank};
 use crate::typed::world::Round;
+use crate::typed::world::dropped::BRIEFLY;
 use crate::typed::world::lease::{Lease, Resource};
-use crate::typed::world::timeline::IfBusy;
 use crate::{Error, Operation, Result, Shmem, Team};
 
 /// The members of a new team, as ranks of its parent: their start, stride and size.
@@ -41,8 +41,8 @@ impl<B: Shmem> Pe<B> {
     /// ```
     ///
     /// # Errors
-    /// [`Error::Disagreement`], [`Error::TeamLimit`], [`Error::Capturing`] or [`Error::Unsupported`]. All
-    /// members of the parent then fail, and the world stays usable.
+    /// [`Error::Disagreement`], [`Error::TeamLimit`], [`Error::StillBusy`], [`Error::Capturing`] or
+    /// [`Error::Unsupported`]. All members of the parent then fail, and the world stays usable.
     #[doc(alias("MPI_Comm_split", "ncclCommSplit"))]
     #[track_caller]
     pub fn split(&self, parent: &PeTeam, colour: Option<i64>, key: i64) -> Result<Option<PeTeam>> {
@@ -79,8 +79,8 @@ impl<B: Shmem> Pe<B> {
     ///
     /// # Errors
     /// [`Error::Invalid`] if the team would be empty or reach past the parent,
-    /// [`Error::Disagreement`], [`Error::TeamLimit`] or [`Error::Capturing`]. All members of the parent
-    /// then fail, and the world stays usable.
+    /// [`Error::Disagreement`], [`Error::TeamLimit`], [`Error::StillBusy`] or [`Error::Capturing`]. All
+    /// members of the parent then fail, and the world stays usable.
     #[doc(alias = "shmem_team_split_strided")]
     #[track_caller]
     pub fn split_strided(
@@ -260,7 +260,7 @@ impl<B: Shmem> Pe<B> {
         let round = Round { world: &self.world, team: &*team, operation: Operation::Destroy, site };
         let held = Arc::into_inner(lease).is_none();
         // A drop on another thread cannot free the slot under us: only this `Pe`'s splits do that.
-        self.slots.borrow_mut().retire(&self.world, Some(slot), IfBusy::WaitBriefly, site)?;
+        self.slots.borrow_mut().retire(&self.world, Some(slot), BRIEFLY, site)?;
         round.agree_to_release("team", Some(slot), held)?;
         if has_parent {
             return Ok(());

@@ -30,7 +30,8 @@ impl<B: Shmem> Pe<B> {
     ///
     /// # Errors
     /// On this PE alone, which then takes no part: [`Error::NoSuchPe`], [`Error::Invalid`] if the list lacks this
-    /// PE or repeats one, or [`Error::Capturing`]. On all members: [`Error::TeamLimit`] or [`Error::Unsupported`].
+    /// PE or repeats one, or [`Error::Capturing`]. On all members: [`Error::TeamLimit`], [`Error::StillBusy`]
+    /// or [`Error::Unsupported`].
     /// A member that names other members is a fatal [`Error::Mismatch`], and one that never comes a fatal
     /// [`Error::Timeout`].
     #[doc(alias = "MPI_Comm_create_group")]

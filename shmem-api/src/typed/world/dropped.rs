@@ -3,16 +3,30 @@
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
-use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use super::lease::Resource;
-use super::timeline::{IfBusy, Timeline};
+use super::timeline::Timeline;
 use super::timelines::{GLANCE, retain_in_turn};
 use crate::backend::Site;
 use crate::{Error, Result};
+
+/// How long a `free` or a `destroy` waits for a stream.
+pub(crate) const BRIEFLY: Duration = Duration::from_secs(1);
+
+/// Cuts a wait for dropped resources into short spells. After each the PEs see whether they have enough, so a
+/// stream that is stuck hides no other that has let go, and no PE keeps its peers waiting until they time out.
+pub(crate) fn spells(limit: Duration) -> impl Iterator<Item = Duration> {
+    let mut spent = Duration::ZERO;
+    std::iter::from_fn(move || {
+        let spell = spent.max(Duration::from_millis(1)).min(limit / 256).min(limit - spent);
+        spent += spell;
+        (!spell.is_zero()).then_some(spell)
+    })
+}
 
 /// A stream, and the number of its last operation that names a resource.
 pub(crate) type Use = (Arc<Timeline>, u64);
@@ -23,15 +37,15 @@ pub(crate) struct Dropped {
 }
 
 impl Dropped {
-    /// Waits for each use until one outlasts `if_busy`, but not for those on a stream under capture.
-    pub fn wait(&self, if_busy: IfBusy, site: Site) -> Result<()> {
+    /// Waits for each use but those on a stream under capture. It is false once one has outlasted `limit`.
+    pub fn wait(&self, limit: Duration, site: Site) -> Result<bool> {
         for (timeline, last) in &self.uses {
-            match timeline.wait(*last, if_busy, site) {
+            match timeline.wait(*last, Some(limit), site) {
                 Ok(true) | Err(Error::Capturing { .. }) => {}
-                waited => return waited.map(drop),
+                waited => return waited,
             }
         }
-        Ok(())
+        Ok(true)
     }
 }
 
@@ -103,9 +117,9 @@ impl DropList {
         self.waiting.lock().timelines.is_empty() && self.fresh.lock().is_empty()
     }
 
-    pub(crate) fn blocks(&self) -> Vec<Range<usize>> {
+    pub(crate) fn list<T>(&self, name: fn(&Resource) -> Option<T>) -> Vec<T> {
         let (waiting, fresh) = (self.waiting.lock(), self.fresh.lock());
-        waiting.iter().chain(&*fresh).filter_map(|dropped| dropped.resource.block()).collect()
+        waiting.iter().chain(&*fresh).filter_map(|dropped| name(&dropped.resource)).collect()
     }
 
     /// Takes resources whose uses have all landed, in a time that does not grow with those that stay.
@@ -139,23 +153,35 @@ impl DropList {
         Ok(retired)
     }
 
-    /// Takes every resource whose uses have all landed, after waiting for the `awaited` ones if told to.
+    /// Takes every resource whose uses have all landed, after waiting for the `awaited` ones until one outlasts `limit`.
     pub(crate) fn retire(
         &self,
         awaited: impl Fn(&Resource) -> bool,
-        if_busy: IfBusy,
+        limit: Duration,
         site: Site,
     ) -> Result<Vec<Resource>> {
         let mut retired = self.take_landed(usize::MAX, site)?;
-        if if_busy != IfBusy::Skip {
-            let waiting = self.waiting.lock();
-            waiting
-                .iter()
-                .filter(|it| awaited(&it.resource))
-                .try_for_each(|it| it.wait(if_busy, site))?;
-            drop(waiting);
+        if !limit.is_zero() {
+            for dropped in self.waiting.lock().iter().filter(|it| awaited(&it.resource)) {
+                if !dropped.wait(limit, site)? {
+                    break;
+                }
+            }
             retired.extend(self.take_landed(usize::MAX, site)?);
         }
         Ok(retired)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spells_are_short_and_add_up_to_the_limit() {
+        for limit in [1, 300, 30_000, 3_600_001].map(Duration::from_millis) {
+            assert_eq!(spells(limit).sum::<Duration>(), limit);
+            assert!(spells(limit).all(|spell| spell <= limit / 256) && spells(limit).count() < 300);
+        }
     }
 }

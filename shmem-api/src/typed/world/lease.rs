@@ -11,8 +11,8 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use super::World;
-use super::dropped::{Dropped, Use};
-use super::timeline::{IfBusy, Timeline};
+use super::dropped::{BRIEFLY, Dropped, Use};
+use super::timeline::Timeline;
 use crate::backend::Site;
 use crate::{Operation, Result};
 
@@ -30,6 +30,10 @@ pub(crate) enum Resource {
 impl Resource {
     pub(crate) fn block(&self) -> Option<Range<usize>> {
         if let Self::Block(block) = self { Some(block.clone()) } else { None }
+    }
+
+    pub(crate) fn slot(&self) -> Option<usize> {
+        if let Self::Team(slot) = self { Some(*slot) } else { None }
     }
 }
 
@@ -102,7 +106,7 @@ impl Lease {
     /// Waits briefly for the uses that we saw, and gives the resource unless it may still have any.
     pub(crate) fn drain(mut self, site: Site) -> Result<Option<Resource>> {
         let dropped = self.take();
-        dropped.wait(IfBusy::WaitBriefly, site)?;
+        dropped.wait(BRIEFLY, site)?;
         let is_in_use = dropped.uses.iter().any(|(stream, last)| !stream.is_known_landed(*last));
         if is_in_use || *self.has_unseen_uses.get_mut() {
             self.file(dropped);

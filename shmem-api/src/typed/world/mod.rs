@@ -11,6 +11,7 @@ pub(crate) mod timelines;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tracing::level_filters::LevelFilter;
@@ -37,6 +38,7 @@ pub(crate) struct World {
     pub dropped_private: DropList,
     /// Whether that may have entries. It spares each synchronize a lock.
     pub has_dropped_private: AtomicBool,
+    pub reclaim_timeout: Duration,
     pub exports: Mutex<Exports>,
     pub liveness: OnceLock<Liveness>,
     pub journal: Option<Arc<Journal>>,
@@ -66,6 +68,7 @@ impl World {
             dropped_blocks: DropList::default(),
             dropped_private: DropList::default(),
             has_dropped_private: AtomicBool::new(false),
+            reclaim_timeout: settings.reclaim_timeout,
             exports: Mutex::default(),
             liveness: OnceLock::new(),
         })

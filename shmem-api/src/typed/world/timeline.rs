@@ -13,17 +13,6 @@ use crate::{Error, Operation, Result, Stream};
 pub(crate) const NO_STREAM: u64 = 0;
 static NEXT_ID: AtomicU64 = AtomicU64::new(NO_STREAM + 1);
 
-const BRIEFLY: Duration = Duration::from_secs(1);
-
-/// What to do about a dropped resource whose last use has not landed yet.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum IfBusy {
-    Skip,
-    /// A marker comes after all that is on its stream, which may be waiting for this very host.
-    WaitBriefly,
-    Wait,
-}
-
 /// Numbers one stream's operations from 1, so that a use of memory is just a number.
 pub(crate) struct Timeline {
     id: u64,
@@ -102,17 +91,17 @@ impl Timeline {
         if vouched >= number { Ok(true) } else { self.poll(number, site) }
     }
 
-    /// Blocks until operation `number` has landed, or for as long as `if_busy` allows, and says whether it has.
-    pub fn wait(&self, number: u64, if_busy: IfBusy, site: Site) -> Result<bool> {
+    /// Blocks until operation `number` has landed, or for at most `limit`, and says whether it has. A marker
+    /// comes after all that is on its stream, which may be waiting for this very host.
+    pub fn wait(&self, number: u64, limit: Option<Duration>, site: Site) -> Result<bool> {
         if self.poll(number, site)? {
             return Ok(true);
         }
         let capturing = Error::Capturing { operation: Operation::Synchronize };
         let (event, vouched) = self.marker(number, site)?.ok_or(capturing)?;
-        let has_landed = match if_busy {
-            IfBusy::Skip => false,
-            IfBusy::WaitBriefly => event.synchronize_within(BRIEFLY, site)?,
-            IfBusy::Wait => event.synchronize(site).map(|()| true)?,
+        let has_landed = match limit {
+            Some(limit) => event.synchronize_within(limit, site)?,
+            None => event.synchronize(site).map(|()| true)?,
         };
         if has_landed {
             self.pass(vouched);
