@@ -140,11 +140,16 @@ def register_host_memory(tensor: Tensor) -> HostRegistration:
     """Pins a contiguous CPU tensor, and lets this PE's GPU access it. Not collective.
 
     Keep the result while a kernel may use its `device_ptr`. Once it is dropped, a later registration
-    or the end of the world unpins the memory.
+    or the end of the world unpins the memory. The tensor's storage can never be resized afterwards.
     """
-    return _native.register_host_memory(
-        _world.outside_capture("register_host_memory"), describe(tensor)
-    )
+    world, description = _world.outside_capture("register_host_memory"), describe(tensor)
+    registration = _native.register_host_memory(world, description)
+    torch, owner = sys.modules.get("torch"), description[-1]
+    # The driver would go on using the old pages for whatever got their addresses. Only an export to
+    # NumPy makes PyTorch fix a storage's size.
+    if torch and isinstance(owner, torch.UntypedStorage) and owner.resizable():
+        torch.empty(0, dtype=torch.uint8, device="cpu").set_(owner).numpy()
+    return registration
 
 
 def _dimensions(shape: int | Sequence[int]) -> tuple[int, ...]:

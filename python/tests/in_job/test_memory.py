@@ -133,6 +133,13 @@ def test_a_registered_host_tensor_has_a_device_pointer():
     assert tensor.is_pinned() == (anyshmem.device() != "cpu")
 
 
+def test_pinned_memory_cannot_be_freed_under_the_driver():
+    tensor = torch.ones(1 << 16, dtype=torch.bfloat16)
+    anyshmem.register_host_memory(tensor[:8])
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.untyped_storage().resize_(0)
+
+
 def test_the_platform_agrees_with_pytorch(device):
     if device == "cpu":
         assert (anyshmem.platform().interconnect == "no_gpu") == (not anyshmem.platform().gpus)
