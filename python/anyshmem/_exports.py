@@ -14,7 +14,8 @@ def install() -> None:
 
 
 def _hook(torch: ModuleType) -> None:
-    from . import _aot_inductor, _write_backs
+    from . import _aot_inductor, _torch_script, _write_backs
 
     _write_backs.install()
     _aot_inductor.install()
+    _torch_script.install()

@@ -161,7 +161,7 @@ class _Program:
             if written.storages & storages and (
                 may_be_read or _write_backs.reads_its_destination(copy)
             ):
-                raise _write_backs.refusal(copy)
+                raise _write_backs.refusal(_write_backs.destination(copy).name)
 
     def cut(self, places: tuple[int, ...], backend: _Function) -> _Function:
         symmetric = self._symmetric(places)

@@ -62,7 +62,7 @@ def _check(caller: FrameType, tensor: torch.Tensor) -> None:
         if copy not in _known:
             _known[copy] = reads_its_destination(copy) or _is_read_elsewhere(copy, module, tensor)
         if _known[copy]:
-            raise refusal(copy)
+            raise refusal(destination(copy).name)
 
 
 def _is_read_elsewhere(copy: Node, module: Any, tensor: torch.Tensor) -> bool:
@@ -95,21 +95,22 @@ def _sources(copy: Node) -> set[Node]:
 
 
 def _values_read_by(node: Node) -> list[Node]:
-    """Its inputs, but for one that gives it only a shape or a type."""
     name = getattr(node.target, "__name__", "").partition(".")[0]
-    arguments = [*node.args, *node.kwargs.values()]
-    if name == "copy" or name.startswith(("sym_", "new_")) or name.endswith("_like"):
-        del arguments[:1]
-    elif name.endswith("_as"):
-        del arguments[1:2]
     found: list[Node] = []
-    torch.fx.map_arg(arguments, found.append)
+    torch.fx.map_arg(without_templates(name, [*node.args, *node.kwargs.values()]), found.append)
     return found
 
 
-def refusal(copy: Node) -> ValueError:
+def without_templates(operator: str, arguments: list[Any]) -> list[Any]:
+    """Leaves out an argument that gives only a shape or a type."""
+    if operator == "copy" or operator.startswith(("sym_", "new_")) or operator.endswith("_like"):
+        return arguments[1:]
+    return arguments[:1] + arguments[2:] if operator.endswith("_as") else arguments
+
+
+def refusal(tensor: str) -> ValueError:
     return ValueError(
-        f"this exported program writes all of {destination(copy).name}, which is symmetric, from its "
+        f"this program writes all of {tensor}, which is symmetric, from its "
         "old values, and so would undo peers' puts; pass an ordinary tensor, or change it with "
         "in-place operators and leave out run_decompositions"
     )

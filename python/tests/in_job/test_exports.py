@@ -101,7 +101,28 @@ def split(module):
     return lambda *inputs: parts(*inputs)[0]
 
 
+def traced(module, inputs):
+    return torch.jit.trace(module, inputs, check_trace=False)
+
+
+def saved_script(program, inputs):
+    torch.jit.save(traced(Around(program.module()), inputs), file := io.BytesIO())
+    file.seek(0)
+    script = torch.jit.load(file)
+    return lambda x, workspace: script.forward(x, workspace=workspace)
+
+
+def script_function(program, inputs):
+    module = program.module()
+    script = traced(lambda named: module(*named["pair"]), ({"pair": inputs},))
+    return lambda *pair: script({"pair": pair})
+
+
 ROUTES = {
+    "script": lambda program, inputs: traced(program.module(), inputs),
+    "saved script": saved_script,
+    "script function": script_function,
+    "compile around a script": lambda program, inputs: compiled(saved_script(program, inputs)),
     "split": lambda program, _: split(program.module(check_guards=False)),
     "forward": lambda program, _: program.module().forward,
     "copy": lambda program, _: copy.copy(program.module()),
@@ -138,14 +159,17 @@ def test_a_decomposed_program_writes_only_ordinary_tensors(route, device):
 
 
 @pytest.mark.parametrize("model", [TwoRows, Stages])
-@pytest.mark.parametrize("route", ["compile", "unflatten", "compile unflattened", "export"])
+@pytest.mark.parametrize(
+    "route", ["compile", "unflatten", "compile unflattened", "export", "script"]
+)
 def test_a_program_that_is_not_decomposed_writes_symmetric_tensors(route, model, device):
     module = ROUTES[route](export(model(), examples(device)), examples(device))
     check_it_runs(module, examples(device)[0], zeros((3, 4)))
 
 
+@pytest.mark.parametrize("route", ["forward", "script"])
 @pytest.mark.parametrize("is_decomposed", [False, True])
-def test_taking_only_a_tensors_shape_is_no_read(is_decomposed, device):
+def test_taking_only_a_tensors_shape_is_no_read(is_decomposed, route, device):
     class Overwrites(torch.nn.Module):
         def forward(self, x, workspace):
             rows = x.type_as(workspace).expand_as(workspace)
@@ -153,8 +177,8 @@ def test_taking_only_a_tensors_shape_is_no_read(is_decomposed, device):
             return x + 1
 
     program, workspace = export(Overwrites(), examples(device)), zeros((3, 4))
-    module = (program.run_decompositions() if is_decomposed else program).module()
-    module(examples(device)[0], workspace)
+    program = program.run_decompositions() if is_decomposed else program
+    ROUTES[route](program, examples(device))(examples(device)[0], workspace)
     assert workspace.eq(3).all()
 
 
@@ -171,7 +195,9 @@ def test_a_graph_break_does_not_hide_the_write(device):
             module(x, zeros((3, 4)))
 
 
-@pytest.mark.parametrize("route", ["deepcopy", "compile", "unflatten", "export and unflatten"])
+@pytest.mark.parametrize(
+    "route", ["deepcopy", "compile", "unflatten", "export and unflatten", "script"]
+)
 def test_a_symmetric_buffer_is_not_written_back(route, device):
     class Counts(torch.nn.Module):
         def __init__(self):
@@ -188,3 +214,22 @@ def test_a_symmetric_buffer_is_not_written_back(route, device):
     with pytest.raises(ValueError, match="writes all of .*steps.*, which is symmetric"):
         module(*examples(device))
     assert not steps.any()
+
+
+def test_a_script_may_write_part_of_a_symmetric_tensor():
+    source = "def step(rows):\n  rows[0] += 1\n  rows[1] = rows[0] * 2\n  rows.mul(2).copy_(rows)\n"
+    torch.jit.CompilationUnit(source).step(rows := zeros((3, 1)))
+    assert rows.tolist() == [[1], [2], [0]]
+
+
+def test_a_scripts_loop_is_not_taken_for_a_write_back(device):
+    source = (
+        "def halve(s, w):\n  for _ in range(2):\n    s.copy_(s / 2)\n    s = s + w\n  return s\n"
+    )
+    halve = torch.jit.CompilationUnit(source).halve
+    assert halve(torch.full((1,), 8.0, device=device), zeros(1)).item() == 2
+
+
+def test_a_method_of_a_class_in_cpp_still_runs():
+    timer = torch.classes.profiling._ScriptProfile()
+    assert timer._dump_stats() == []
