@@ -57,7 +57,7 @@ fn both_engines_give_things_up_behind_a_wait() {
     for engine in ["mock", "check"] {
         let report = run(&settings(engine, 2), true, |name| name.ends_with("behind_a_wait"));
         assert_clean(&report, 2);
-        assert_eq!(report.passed(), 3, "on {engine}:\n{report}");
+        assert_eq!(report.passed(), 4, "on {engine}:\n{report}");
     }
 }
 

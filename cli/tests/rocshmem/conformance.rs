@@ -34,8 +34,14 @@ fn collectives_pass_with_blocks_that_run_at_once() {
 fn nothing_that_is_given_up_behind_a_wait_hangs_and_traced_kernels_pass() {
     let mut machine = Machine::with("usual");
     machine.set_path("SHMEM_TRACE", "trace.json");
-    let filters =
-        ["--full", "return_behind_a_wait", "no_other_behind_a_wait", "messages::", "graphs::"];
+    let filters = [
+        "--full",
+        "return_behind_a_wait",
+        "no_other_behind_a_wait",
+        "shares_it",
+        "messages::",
+        "graphs::",
+    ];
     selftest(&mut machine, 2, &filters, "collectives native");
 }
 
