@@ -43,6 +43,15 @@ pub(super) struct Owner {
     pub old_tag: Option<Tag>,
 }
 
+/// A pool that no PE of this world has started may hold a job that makes a call. So before the world
+/// counts as stuck, the watchdog lets all the process's threads get on.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum LastChance {
+    Open,
+    Due,
+    Missed,
+}
+
 /// The first PE to fail, while the others run on.
 struct Failure {
     pe: usize,
@@ -68,6 +77,8 @@ pub(super) struct Control {
     pub has_threads: bool,
     /// Then, whether any was outside the engine at the last look.
     saw_outsider: bool,
+    /// Or at any time since the polls last reached their limit. Its call may be resting with the pollers.
+    had_outsider: bool,
     rests: u64,
     /// How many PEs have neither arrived nor left. Nothing steps before all have.
     pub awaited: usize,
@@ -75,6 +86,7 @@ pub(super) struct Control {
     pub running: usize,
     /// Nothing can step, unless a thread outside the engine makes a call.
     pub is_stalled: bool,
+    pub last_chance: LastChance,
     /// Since when only a thread outside the engine could have ended a polling loop.
     polling_since: Option<Instant>,
     /// What everyone was waiting for when a deadline last passed.
@@ -98,11 +110,13 @@ impl Control {
             vacant_seats: Vec::new(),
             named_threads: BTreeSet::new(),
             saw_outsider: false,
+            had_outsider: false,
             rests: 0,
             tag: Tag::new(),
             awaited: n_pes,
             running: n_pes,
             is_stalled: false,
+            last_chance: LastChance::Open,
             polling_since: None,
             at_deadline: None,
             failure: None,
@@ -200,10 +214,10 @@ impl Control {
         let is_alone = if self.has_threads { !self.saw_outsider } else { self.running == 0 };
         if polls >= limit {
             let since = *self.polling_since.get_or_insert_with(Instant::now);
-            if is_alone || since.elapsed() > self.options.wall_limit {
-                return self.conclude(self.world.endless_polling(polls));
+            if is_alone && !self.had_outsider || since.elapsed() > self.options.wall_limit {
+                return self.conclude_stuck(|world| world.endless_polling(polls));
             }
-            self.world.callers.fruitless = limit / 2;
+            (self.world.callers.fruitless, self.had_outsider) = (limit / 2, false);
         }
         let overdue =
             || self.world.deadlines().find(|(_, deadline)| deadline.real_time <= Instant::now());
@@ -216,8 +230,16 @@ impl Control {
                 self.world.expire(caller, deadline);
             }
             None if has_resting => self.world.resume_resting(POLL_TIME),
-            None if is_alone => self.conclude(self.world.deadlock()),
+            None if is_alone => self.conclude_stuck(World::deadlock),
             None => self.is_stalled = true,
+        }
+    }
+
+    fn conclude_stuck(&mut self, finding: impl FnOnce(&World) -> Finding) {
+        if self.last_chance == LastChance::Missed {
+            self.conclude(finding(&self.world));
+        } else {
+            (self.last_chance, self.is_stalled) = (LastChance::Due, true);
         }
     }
 
@@ -235,7 +257,11 @@ impl Control {
     pub fn search(&self, skips_callers: bool) -> Search {
         let known = self.callers().map(|(id, _)| id).chain(self.named_threads.iter().copied());
         let parked = self.callers().filter(|&(_, caller)| skips_callers || self.is_parked(caller));
-        Search { tag: self.tag, known: known.collect(), parked: parked.map(|(id, _)| id).collect() }
+        Search {
+            tag: Some(self.tag),
+            known: known.collect(),
+            parked: parked.map(|(id, _)| id).collect(),
+        }
     }
 
     /// The caller that stands for a thread on a PE.
@@ -245,6 +271,7 @@ impl Control {
         }
         self.has_threads = true;
         *self.helpers.entry((thread, pe)).or_insert_with(|| {
+            (self.last_chance, self.had_outsider) = (LastChance::Open, true);
             self.vacant_seats.pop().unwrap_or_else(|| {
                 self.seats.push(Seat::default());
                 self.seats.len() - 1
@@ -262,6 +289,7 @@ impl Control {
         let inside = callers.iter().filter(|&&(_, caller)| self.is_parked(caller));
         let inside = BTreeSet::from_iter(inside.map(|&(id, _)| id));
         self.saw_outsider = living.iter().any(|id| !inside.contains(id));
+        self.had_outsider |= self.saw_outsider;
         self.helpers.retain(|(id, _), &mut caller| {
             let is_gone = has_ended(id) && !inside.contains(id);
             if is_gone {

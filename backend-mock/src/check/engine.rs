@@ -12,11 +12,11 @@ use shmem_api::internal::is_bookkeeping;
 use shmem_api::{Error, Operation, Result, Settings};
 
 use super::Options;
-use super::control::{Control, Owner};
+use super::control::{Control, LastChance, Owner};
 use super::model::hosts::{Answer, Want};
 use super::model::{Call, Checked, World};
 use super::source::BoundCall;
-use super::threads::{self, Census, ENGINE_PREFIX};
+use super::threads::{self, Census, ENGINE_PREFIX, Search};
 
 /// How often the watchdog looks, while only a thread outside the engine can get things moving.
 const STALLED_TICK: Duration = Duration::from_millis(2);
@@ -214,6 +214,12 @@ impl Engine {
             }
             let tick = if control.is_stalled { STALLED_TICK } else { LONGEST_TICK.min(limit / 4) };
             let timed_out = self.watchdog.wait_for(&mut control, tick).timed_out();
+            if control.last_chance == LastChance::Due {
+                control.last_chance = LastChance::Missed;
+                let search = Search { tag: None, ..control.search(false) };
+                let await_all = || Census::default().await_stillness(&search, patience);
+                MutexGuard::unlocked(&mut control, await_all);
+            }
             if control.is_stalled && !control.has_threads {
                 control.drive();
             }

@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
-use std::{fs, mem, ptr, thread};
+use std::{fs, mem, process, ptr, thread};
 
 use rustix::thread::gettid;
 
@@ -85,7 +85,8 @@ struct Sighting {
 
 /// Which threads to look at.
 pub(super) struct Search {
-    pub tag: Tag,
+    /// With none, any thread may be the program's, but for the process's first: a test harness keeps that awake.
+    pub tag: Option<Tag>,
     /// Those that are the program's, whatever their tag.
     pub known: BTreeSet<i32>,
     /// Those that wait inside the engine.
@@ -116,7 +117,8 @@ impl Census {
             } else if let Some((is_engines, sighting)) = read_status(id) {
                 let worn = sighting.tag;
                 let is_starting = worn == Tag::ALL && sighting.state == State::Running;
-                if known.contains(&id) || !is_engines && (worn == *tag || is_starting) {
+                let fits = tag.map_or(id as u32 != process::id(), |tag| worn == tag);
+                if known.contains(&id) || !is_engines && (fits || is_starting) {
                     self.living.push(id);
                     seen.push(sighting);
                 } else if worn != Tag::ALL {
@@ -129,15 +131,18 @@ impl Census {
 
     /// Whether a thread of the program is outside the engine, and so may yet make a call.
     pub fn has_outsider(&mut self, search: &Search) -> bool {
-        let start = Instant::now();
+        let (start, mut seen) = (Instant::now(), self.look(search));
+        let first = Vec::from_iter(seen.iter().map(|it| it.id));
         loop {
-            let seen = self.look(search);
             // One that is starting or ending may be a stranger, which must not change the schedule.
             let is_sure = seen.is_empty() || seen.iter().any(|it| it.tag != Tag::ALL);
             if is_sure || start.elapsed() > LONGEST_START {
                 return !seen.is_empty();
             }
             thread::sleep(start.elapsed() / 4);
+            seen = self.look(search);
+            // Strangers may start new threads without end.
+            seen.retain(|it| it.tag != Tag::ALL || first.contains(&it.id));
         }
     }
 

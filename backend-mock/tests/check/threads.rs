@@ -33,6 +33,26 @@ fn a_thread_that_has_yet_to_make_its_first_call_is_no_deadlock() {
     }
 }
 
+#[test]
+fn nor_is_a_pool_that_was_there_before() {
+    let (pool, jobs) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
+    thread::spawn(move || jobs.into_iter().for_each(|job| job()));
+    for polls in [false, true] {
+        Checker::new(2).seeds(0..3).poll_limit(50).run(|pe| {
+            let (signal, stream, peer) = (pe.signal()?, pe.stream()?, 1 - pe.rank());
+            let (theirs, (sender, outcome)) = (signal.clone(), mpsc::channel());
+            let job = move || {
+                thread::sleep(Duration::from_millis(20));
+                sender.send(stream.send_signal(&theirs, SignalOp::Set(1), peer)).unwrap();
+            };
+            pool.send(Box::new(job)).unwrap();
+            while polls && !pe.test(&signal, Cmp::Eq(1))? {}
+            pe.wait_until(&signal, Cmp::Eq(1), FOREVER)?;
+            outcome.recv().unwrap()
+        });
+    }
+}
+
 /// How a PE's own thread learns that its worker has fetched something.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Handover {
@@ -262,9 +282,11 @@ fn strangers_that_start_and_end_change_no_report() {
                 thread::spawn(|| ()).join().unwrap();
             }
         });
-        let later = Vec::from_iter((0..20).map(|_| report()));
+        // Each waits a while for the strangers.
+        let runs = Vec::from_iter((0..20).map(|_| scope.spawn(report)));
+        let later = Vec::from_iter(runs.into_iter().map(|run| run.join().ok()));
         is_done.store(true, SeqCst);
         later
     });
-    assert_eq!(later, vec![first; 20]);
+    assert_eq!(later, vec![Some(first); 20]);
 }
