@@ -92,7 +92,9 @@ fn make_teams(
 ) -> PyResult<Vec<usize>> {
     let attempt = move |pe: &Pe, shared: &Shared| {
         let teams = match make(pe, shared) {
-            Err(limit @ (Error::TeamLimit { .. } | Error::StillBusy { .. })) => return Ok(Err(limit)),
+            Err(limit @ (Error::TeamLimit { .. } | Error::StillBusy { .. })) => {
+                return Ok(Err(limit));
+            }
             made => made?,
         };
         let mut local = shared.local()?;
