@@ -29,6 +29,12 @@ const AFTERMATH_POLLS: u64 = 2_000;
 /// How often others may rest and go on, while a host waits only to catch up with its stream.
 const CATCH_UP_RESTS: u64 = 64;
 
+/// How many polls follow a [`LastChance`], to see what came of it.
+const LAST_POLLS: u64 = 1_000;
+
+/// A program must reckon with a shorter one passing before a pool's thread gets to run.
+const LONG_DEADLINE: Duration = Duration::from_millis(500);
+
 /// Where one thread waits inside a call.
 #[derive(Default)]
 pub(super) struct Seat {
@@ -44,7 +50,7 @@ pub(super) struct Owner {
 }
 
 /// A pool that no PE of this world has started may hold a job that makes a call. So before the world
-/// counts as stuck, the watchdog lets all the process's threads get on.
+/// counts as stuck, or skips to a long deadline, the watchdog lets all the process's threads get on.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum LastChance {
     Open,
@@ -77,8 +83,6 @@ pub(super) struct Control {
     pub has_threads: bool,
     /// Then, whether any was outside the engine at the last look.
     saw_outsider: bool,
-    /// Or at any time since the polls last reached their limit. Its call may be resting with the pollers.
-    had_outsider: bool,
     rests: u64,
     /// How many PEs have neither arrived nor left. Nothing steps before all have.
     pub awaited: usize,
@@ -110,7 +114,6 @@ impl Control {
             vacant_seats: Vec::new(),
             named_threads: BTreeSet::new(),
             saw_outsider: false,
-            had_outsider: false,
             rests: 0,
             tag: Tag::new(),
             awaited: n_pes,
@@ -214,14 +217,20 @@ impl Control {
         let is_alone = if self.has_threads { !self.saw_outsider } else { self.running == 0 };
         if polls >= limit {
             let since = *self.polling_since.get_or_insert_with(Instant::now);
-            if is_alone && !self.had_outsider || since.elapsed() > self.options.wall_limit {
-                return self.conclude_stuck(|world| world.endless_polling(polls));
+            if since.elapsed() > self.options.wall_limit || is_alone && !self.gives_last_chance() {
+                return self.conclude(self.world.endless_polling(polls));
+            } else if is_alone {
+                self.world.callers.fruitless = limit - LAST_POLLS.min(limit.div_ceil(2));
+                return;
             }
-            (self.world.callers.fruitless, self.had_outsider) = (limit / 2, false);
+            self.world.callers.fruitless = limit / 2;
         }
         let overdue =
             || self.world.deadlines().find(|(_, deadline)| deadline.real_time <= Instant::now());
         match if is_alone { due } else { overdue() } {
+            Some((_, deadline))
+                if deadline.real_time > Instant::now() + LONG_DEADLINE
+                    && self.gives_last_chance() => {}
             Some((caller, deadline)) => {
                 self.at_deadline =
                     Some(self.world.standstill(ReportKind::Deadlock, "nothing else could step"));
@@ -230,17 +239,18 @@ impl Control {
                 self.world.expire(caller, deadline);
             }
             None if has_resting => self.world.resume_resting(POLL_TIME),
-            None if is_alone => self.conclude_stuck(World::deadlock),
+            None if is_alone && !self.gives_last_chance() => self.conclude(self.world.deadlock()),
             None => self.is_stalled = true,
         }
     }
 
-    fn conclude_stuck(&mut self, finding: impl FnOnce(&World) -> Finding) {
-        if self.last_chance == LastChance::Missed {
-            self.conclude(finding(&self.world));
-        } else {
+    /// Stalls the world for that, if it has not had one. A binding names all its threads, and needs none.
+    fn gives_last_chance(&mut self) -> bool {
+        let gives = !self.options.is_bound && self.last_chance != LastChance::Missed;
+        if gives {
             (self.last_chance, self.is_stalled) = (LastChance::Due, true);
         }
+        gives
     }
 
     /// The living threads that have made calls, each with its caller.
@@ -271,7 +281,7 @@ impl Control {
         }
         self.has_threads = true;
         *self.helpers.entry((thread, pe)).or_insert_with(|| {
-            (self.last_chance, self.had_outsider) = (LastChance::Open, true);
+            self.last_chance = LastChance::Open;
             self.vacant_seats.pop().unwrap_or_else(|| {
                 self.seats.push(Seat::default());
                 self.seats.len() - 1
@@ -289,7 +299,9 @@ impl Control {
         let inside = callers.iter().filter(|&&(_, caller)| self.is_parked(caller));
         let inside = BTreeSet::from_iter(inside.map(|&(id, _)| id));
         self.saw_outsider = living.iter().any(|id| !inside.contains(id));
-        self.had_outsider |= self.saw_outsider;
+        if self.saw_outsider {
+            self.last_chance = LastChance::Open;
+        }
         self.helpers.retain(|(id, _), &mut caller| {
             let is_gone = has_ended(id) && !inside.contains(id);
             if is_gone {

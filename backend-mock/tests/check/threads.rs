@@ -37,20 +37,29 @@ fn a_thread_that_has_yet_to_make_its_first_call_is_no_deadlock() {
 fn nor_is_a_pool_that_was_there_before() {
     let (pool, jobs) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
     thread::spawn(move || jobs.into_iter().for_each(|job| job()));
-    for polls in [false, true] {
-        Checker::new(2).seeds(0..3).poll_limit(50).run(|pe| {
+    let submit = |job: Box<dyn FnOnce() + Send>| {
+        pool.send(Box::new(|| thread::sleep(Duration::from_millis(20)))).unwrap();
+        pool.send(job).unwrap();
+    };
+    for (polls, deadline) in [(false, FOREVER), (false, Duration::from_secs(100)), (true, FOREVER)]
+    {
+        Checker::new(2).seeds(0..2).poll_limit(50).run(|pe| {
             let (signal, stream, peer) = (pe.signal()?, pe.stream()?, 1 - pe.rank());
             let (theirs, (sender, outcome)) = (signal.clone(), mpsc::channel());
-            let job = move || {
-                thread::sleep(Duration::from_millis(20));
+            submit(Box::new(move || {
                 sender.send(stream.send_signal(&theirs, SignalOp::Set(1), peer)).unwrap();
-            };
-            pool.send(Box::new(job)).unwrap();
+            }));
             while polls && !pe.test(&signal, Cmp::Eq(1))? {}
-            pe.wait_until(&signal, Cmp::Eq(1), FOREVER)?;
+            pe.wait_until(&signal, Cmp::Eq(1), deadline)?;
             outcome.recv().unwrap()
         });
     }
+    Checker::new(1).seeds(0..1).poll_limit(50).run(|pe| {
+        let (signal, (sender, done)) = (pe.signal()?, mpsc::channel());
+        submit(Box::new(move || sender.send(()).unwrap()));
+        while done.try_recv().is_err() && !pe.test(&signal, Cmp::Eq(1))? {}
+        Ok(())
+    });
 }
 
 /// How a PE's own thread learns that its worker has fetched something.
