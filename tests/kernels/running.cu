@@ -114,6 +114,18 @@ KERNEL(hand_down_volatile_flags, uint32_t* cell) {
   turn = threadIdx.x - 1;
 }
 
+KERNEL(hand_down_compilers_atomics, uint32_t* cell) {
+  __shared__ unsigned char turn;
+  __shared__ unsigned long long lock;
+  if (threadIdx.x == 0) turn = blockDim.x - 1, lock = 0;
+  __syncthreads();
+  while (__atomic_load_n(&turn, __ATOMIC_ACQUIRE) != threadIdx.x) {}
+  *cell = *cell * 10 + threadIdx.x;
+  __atomic_fetch_sub(&turn, 1, __ATOMIC_RELEASE);
+  while (!__sync_bool_compare_and_swap(&lock, blockDim.x - 1 - threadIdx.x, 100)) {}
+  __atomic_store_n(&lock, blockDim.x - threadIdx.x, __ATOMIC_RELAXED);
+}
+
 KERNEL(wait_beside_a_spin, uint64_t* signals) {
   if (threadIdx.x == 0) wait_until(signals, Cmp::Eq, 1);  // here
   while (atomic_fetch(signals, my_pe()) == 0) {}

@@ -42,11 +42,12 @@ fn the_manuals_kernel_shifts_to_the_right() {
 }
 
 #[test]
-fn a_thread_that_spins_on_a_volatile_word_lets_the_others_run() {
-    gives(vec![3210], |pe| {
-        let cell = pe.alloc::<u32>(1)?;
-        run(pe, "hand_down_volatile_flags", Grid::new(1, 4), &[&cell])?;
-        pe.to_vec(&cell)
+fn a_thread_that_spins_on_a_volatile_or_atomic_word_lets_the_others_run() {
+    gives(vec![3210; 2], |pe| {
+        let cells = pe.alloc::<u32>(2)?;
+        run(pe, "hand_down_volatile_flags", Grid::new(1, 4), &[&cells])?;
+        run(pe, "hand_down_compilers_atomics", Grid::new(1, 4), &[&cells.slice(1..)?])?;
+        pe.to_vec(&cells)
     });
 }
 

@@ -201,10 +201,9 @@ impl<'a> Workshop<'a> {
         };
         // An old compiler refuses the hooks, and so does one that `CXX` gives another sanitizer.
         let assembly = list(hooks).or_else(|_| list(""))?;
-        // A thread that spins on a volatile word must let the others of its block run. The host compiler's own
-        // atomics have no hooks.
+        // A thread that spins on a volatile or atomic word must let the others of its block run.
         let may_spin =
-            assembly.contains("__tsan_volatile_read") && !assembly.contains("__tsan_atomic");
+            assembly.contains("__tsan_volatile_read") || assembly.contains("__tsan_atomic");
         let is_hooked = flavour == Flavour::Checked || may_spin;
         let expanded = self.preprocess()?;
         for kernel in kernels_in(&assembly) {

@@ -18,7 +18,53 @@
   void* prefix##memcpy(void* dst, const void* src, size_t bytes) __attribute__((alias(#prefix "memmove")));    \
   void* prefix##memset(void* dst, int byte, size_t bytes) { return note(dst, bytes, STORE, FROM), memset(dst, byte, bytes); }
 
+// Does the part of `order` that is among `sides`. g++ keeps flags of its own above the order.
+[[gnu::noinline]] static void fence_for(int order, unsigned sides) {
+  order &= 7;
+  if (order < __ATOMIC_RELEASE) sides &= ACQUIRES;
+  if (order == __ATOMIC_RELEASE) sides &= RELEASES;
+  if (block && sides && order != __ATOMIC_RELAXED) fence_memory(FOR_SYSTEM | sides);
+}
+
+// Every module builds all the hooks, so they share this.
+[[gnu::noinline]] static void begin_atomic(const void* at, size_t bytes, Mode mode, int order, void* from) {
+  if (mode != FLAG_LOAD) fence_for(order, RELEASES);
+  if (block) poll();
+  note(at, bytes, mode, from);
+}
+
+// The compiler's own atomics, which HIP's sources use: an access between fences.
+#define ATOMIC(mode, result)                       \
+  begin_atomic(at, sizeof *at, mode, order, FROM); \
+  const auto found = result;                       \
+  return fence_for(order, ACQUIRES), found;
+#define UPDATE(T, bits, name, builtin)                                     \
+  T __tsan_atomic##bits##_##name(T* at, T value, int order) {              \
+    ATOMIC(SYSTEM_ATOMIC, __atomic_##builtin(at, value, __ATOMIC_SEQ_CST)) \
+  }
+#define FETCH(T, bits, name) UPDATE(T, bits, fetch_##name, fetch_##name)
+#define SWAP(T, bits, strength)                                                                                        \
+  int __tsan_atomic##bits##_compare_exchange_##strength(T* at, T* expected, T value, int order, int) {                 \
+    ATOMIC(SYSTEM_ATOMIC, __atomic_compare_exchange_n(at, expected, value, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) \
+  }
+#define ATOMICS(T, bits)                                                                                  \
+  T __tsan_atomic##bits##_load(const T* at, int order) {                                                  \
+    ATOMIC(FLAG_LOAD, __atomic_load_n(at, __ATOMIC_SEQ_CST))                                              \
+  }                                                                                                       \
+  void __tsan_atomic##bits##_store(T* at, T value, int order) {                                           \
+    begin_atomic(at, sizeof *at, FLAG_STORE, order, FROM), __atomic_store_n(at, value, __ATOMIC_SEQ_CST); \
+  }                                                                                                       \
+  T __tsan_atomic##bits##_compare_exchange_val(T* at, T expected, T value, int order, int) {              \
+    ATOMIC(SYSTEM_ATOMIC, __sync_val_compare_and_swap(at, expected, value))                               \
+  }                                                                                                       \
+  UPDATE(T, bits, exchange, exchange_n) SWAP(T, bits, strong) SWAP(T, bits, weak)                         \
+  FETCH(T, bits, add) FETCH(T, bits, sub) FETCH(T, bits, and) FETCH(T, bits, or) FETCH(T, bits, xor) FETCH(T, bits, nand)
+
 extern "C" {
+ATOMICS(unsigned char, 8) ATOMICS(unsigned short, 16) ATOMICS(unsigned, 32) ATOMICS(u64, 64)
+void __tsan_atomic_thread_fence(int order) { fence_for(order, ACQUIRES | RELEASES); }
+void __tsan_atomic_signal_fence(int) {}
+
 SIZED(, 1) SIZED(, 2) SIZED(, 4) SIZED(, 8) SIZED(, 16)
 SIZED(unaligned_, 2) SIZED(unaligned_, 4) SIZED(unaligned_, 8) SIZED(unaligned_, 16)
 FLAG(1) FLAG(2) FLAG(4) FLAG(8) SIZED(volatile_, 16)
