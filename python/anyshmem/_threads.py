@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import threading
 import traceback
+import weakref
 from collections.abc import Callable
 from types import FrameType
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from . import _native, _world
 from ._simulated import here
@@ -16,6 +18,9 @@ from ._tensors import untraced
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+
+# Those of `torch.distributed`, whose threads make teams unknown to the program.
+team_makers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def host_collective(call: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -29,10 +34,20 @@ def host_collective(call: Callable[_Arguments, _Result]) -> Callable[_Arguments,
 
 
 def _claimed(name: str, call: Callable[[], _Result]) -> _Result:
-    if here.pe is None:
-        return _native.host_collective(0, name, call)
-    with here.pe.in_host_collective(name):
-        return _native.host_collective(id(here.pe), name, call)
+    def alone() -> _Result:
+        with contextlib.ExitStack() as pauses:
+            for maker in list(team_makers):
+                if maker.pe is here.pe:
+                    pauses.enter_context(maker.paused())
+            return unclaimed(name, call)
+
+    return _native.host_collective(0 if here.pe is None else id(here.pe), name, alone)
+
+
+def unclaimed(name: str, call: Callable[[], _Result]) -> _Result:
+    """Makes a host collective for a caller who knows that no other thread is in one."""
+    with contextlib.nullcontext() if here.pe is None else here.pe.in_host_collective(name):
+        return call()
 
 
 def collide(team: int | None, *callers: tuple[int, str]) -> None:

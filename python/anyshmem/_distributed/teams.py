@@ -4,22 +4,31 @@
 groups. So members only announce themselves, in PyTorch's store. The last to do so adds the team to each
 member's list, under a lock, which puts all lists in one order. Any thread that waits for a team makes
 those of its own list in turn.
+
+A member may be allocating, and so waiting for the others. So none enters `team_of` until all are ready
+for it at once, and one that is about to allocate takes its word back.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import hashlib
+import inspect
 import os
 import threading
 import time
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple, cast
 
 import torch.distributed as dist
 
-from .. import _native, _teams, _world
+from .. import _native, _teams, _threads, _world
 from .._native import ShmemError
+from .._simulated import here
 from .._teams import Team
+from .._tensors import untraced
 
 _LONGEST_NAP_SECONDS = 0.05
 _SHORTEST_TIMEOUT = timedelta(milliseconds=1)
@@ -41,11 +50,15 @@ class TeamMaker:
 
     def __init__(self, store: dist.Store, rank: int) -> None:
         self.store = cast(Any, dist.PrefixStore("anyshmem", store))
-        self.rank = rank
+        self.rank, self.pe = rank, here.pe
         self._wanted: dict[str, LazyTeam] = {}
         self._making = threading.Lock()
         self.store.append(f"list/{rank}", " ")
         self._made = len(self._list())
+        # The entry of the list that this member has said that it is ready for.
+        self._ready_for: str | None = None
+        self._unready: set[int] = set()
+        _threads.team_makers.add(self)
 
     def announce(self, team: LazyTeam) -> None:
         store = self.store
@@ -57,19 +70,51 @@ class TeamMaker:
         if ticket > 1:
             store.wait([f"served/{ticket - 1}"])
         for member in team.members:
-            store.append(f"list/{member.rank}", f"{team.key} ")
+            store.append(f"list/{member.rank}", f"{team.key}/{ticket} ")
         store.set(f"served/{ticket}", "yes")
 
     def make_announced(self) -> None:
+        """It waits neither for a member nor for another thread."""
+        if not self._making.acquire(blocking=False):
+            return
+        try:
+            for entry in self._list()[self._made :]:
+                if self._ready_for is None:
+                    self.store.append(f"ready/{entry}", f"+{self.rank} ")
+                    self._ready_for = entry
+                if not self._make_if_agreed(entry):
+                    break
+        finally:
+            self._making.release()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Meanwhile no member begins to make a team that has this one."""
         with self._making:
-            for key in self._list()[self._made :]:
-                self._made += 1
+            if (entry := self._ready_for) is not None:
+                self._ready_for = None
+                # The signs differ, because a FileStore skips an append that equals the whole value.
+                self.store.append(f"ready/{entry}", f"-{self.rank} ")
+                self._make_if_agreed(entry)
+            yield
+
+    def _make_if_agreed(self, entry: str) -> bool:
+        """Each mention of a rank says that it is ready, or no longer. Once all have been, that holds."""
+        key = entry.partition("/")[0]
+        self._unready = {member.rank for member in self._wanted[key].members}
+        for word in self.store.get(f"ready/{entry}").split():
+            self._unready ^= {int(word[1:])}
+            if not self._unready:
+                self._made, self._ready_for = self._made + 1, None
                 self._wanted.pop(key).make()
+                return True
+        return False
 
     def absent_from(self, team: LazyTeam) -> list[int]:
         came = self.store.get(f"came/{team.key}").split()
         came = came[len(came) - len(came) % len(team.members) :]
-        return sorted({member.rank for member in team.members} - set(map(int, came)))
+        absent = {member.rank for member in team.members} - set(map(int, came))
+        return sorted(absent if came else self._unready)
 
     def _list(self) -> list[str]:
         return self.store.get(f"list/{self.rank}").decode().split()
@@ -126,7 +171,8 @@ class LazyTeam:
 
     def make(self) -> None:
         try:
-            team = _teams.team_of(self._pes, self._seconds())
+            make = functools.partial(inspect.unwrap(_teams.team_of), self._pes, self._seconds())
+            team = untraced(_threads.unclaimed, "team_of", make)
             if self._maker is not None:
                 self.made, self.was_made = team, True
         except ShmemError as error:

@@ -1,6 +1,7 @@
 """Making, using and destroying groups."""
 
 import itertools
+import time
 from pathlib import Path
 
 import anyshmem
@@ -61,6 +62,22 @@ def test_asynchronous_first_calls_may_come_in_any_order(me, n, device):
     assert [total[0].item() for total in totals] == [index * n for index in range(n)]
     for group in groups:
         dist.destroy_process_group(group)
+
+
+@pytest.mark.parametrize("late_rank_calls_first", [True, False])
+def test_pes_may_allocate_while_a_first_call_is_pending(late_rank_calls_first, me, n, device):
+    """The late rank completes the group just before its allocations, or between them."""
+    group, total = dist.new_group(), torch.ones(4, device=device)
+    is_late = me == n - 1
+    if is_late:
+        time.sleep(0.2)
+    for turn in range(20):
+        if turn == (is_late and not late_rank_calls_first):
+            work = dist.all_reduce(total, group=group, async_op=True)
+            time.sleep(0.1 * is_late)
+        anyshmem.zeros(1)
+    assert work.wait() and total[0].item() == n
+    dist.destroy_process_group(group)
 
 
 def test_the_default_group_can_be_made_again(me, n, device):
