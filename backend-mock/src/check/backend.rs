@@ -349,7 +349,7 @@ unsafe impl Team for CheckTeam {
         &self.members
     }
 
-    /// A wait that would reach any timeout is reported as a deadlock, at once.
+    /// A wait that would reach any timeout is reported as a deadlock instead.
     fn set_timeout(&self, _: Duration) -> Result<()> {
         Ok(())
     }
