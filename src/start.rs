@@ -159,11 +159,13 @@ fn start_launched(launch: &Launch, settings: &Settings) -> Result<AnyShmem> {
     let library = provider.version(settings).unwrap_or_else(|| provider.name().into());
     let software = format!("anyshmem {} on {library}", env!("CARGO_PKG_VERSION"));
     // A backend that needs no id still gains from the rendezvous, which names absent PEs.
-    let id = match provider.needs_unique_id() || launch.can_rendezvous() {
+    let checks_in = provider.needs_unique_id() || launch.can_rendezvous();
+    let id = match checks_in {
         true => launch.rendezvous(&software, settings.timeout, make_id)?,
         false => Vec::new(),
     };
     let mut place = Join::new(id, launch.rank(), launch.n_pes())?;
     (place.local, place.gpu) = (launch.local(), launch.gpu());
+    place.has_everyone |= checks_in;
     join_at(&provider, &place, settings)
 }

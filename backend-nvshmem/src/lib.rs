@@ -103,10 +103,9 @@ impl Provider for Nvshmem {
 
     fn start(&self, settings: &Settings) -> Result<Vec<GpuShmem>> {
         Self::prepare(settings, true);
-        let (cuda, found) = installed()?;
-        let id = Id::new(found)?;
+        let join = Join::new(self.unique_id(settings)?, 0, 1)?;
         mention_loopback();
-        Ok(vec![start_pe(cuda.current_device()?, id, (0, 1), settings)?])
+        Ok(vec![self.join(&join, settings)?])
     }
 
     fn unique_id(&self, _settings: &Settings) -> Result<Vec<u8>> {
@@ -115,31 +114,27 @@ impl Provider for Nvshmem {
 
     fn join(&self, join: &Join, settings: &Settings) -> Result<GpuShmem> {
         let id = Id::from_bytes(&join.id)?;
-        let (cuda, _) = installed()?;
+        let (cuda, found) = installed()?;
         check_interface()?;
         let device = device_for(join, cuda.gpus, settings, || cuda.current_device())?;
         // It is too late to set the variables here: the PE that made the id has read them.
         if join.rank == 0 && join.local.is_some_and(|(_, local_pes)| local_pes == join.n_pes) {
             mention_loopback();
         }
-        start_pe(device, id, (join.rank, join.n_pes), settings)
-    }
-}
-
-fn start_pe(device: usize, id: Id, place: (usize, usize), settings: &Settings) -> Result<GpuShmem> {
-    let (cuda, found) = installed()?;
-    let gpu = Arc::new(Gpu::open(cuda, device)?);
-    let library = bootstrap::join(found, gpu.clone(), id, place, settings.timeout)?;
-    let compiler = compiler::find(found, cuda.major(), gpu.arch);
-    let toolchain = Toolchain {
-        compiler: compiler.map(|nvrtc| Box::new(nvrtc) as Box<dyn Compiler>),
-        prebuilt_basic: Some(compiler::PREBUILT_BASIC.as_bytes()),
-        tuned_sizes: &[2, 4, 8],
-    };
-    // SAFETY: all four are the vendor's own, and the first two have started on this device.
-    unsafe {
-        let nccl = || Nccl::open("NCCL", &locate::nccl(&found.path, cuda.major())?, search::open);
-        shmem_gpu::internal::start(gpu, Box::new(library), toolchain, nccl, settings)
+        let gpu = Arc::new(Gpu::open(cuda, device)?);
+        let library = bootstrap::join(found, gpu.clone(), id, join, settings.timeout)?;
+        let compiler = compiler::find(found, cuda.major(), gpu.arch);
+        let toolchain = Toolchain {
+            compiler: compiler.map(|nvrtc| Box::new(nvrtc) as Box<dyn Compiler>),
+            prebuilt_basic: Some(compiler::PREBUILT_BASIC.as_bytes()),
+            tuned_sizes: &[2, 4, 8],
+        };
+        // SAFETY: all four are the vendor's own, and the first two have started on this device.
+        unsafe {
+            let nccl =
+                || Nccl::open("NCCL", &locate::nccl(&found.path, cuda.major())?, search::open);
+            shmem_gpu::internal::start(gpu, Box::new(library), toolchain, nccl, settings)
+        }
     }
 }
 

@@ -6,6 +6,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::Duration;
 
+use shmem_api::backend::Join;
 use shmem_api::{Error, Result};
 use shmem_gpu::internal::Driver;
 use shmem_gpu::internal::bootstrap::{Claim, Gate, check_place};
@@ -76,15 +77,16 @@ impl Id {
     }
 }
 
-/// Joins the world as the PE with this rank among `n_pes`. Collective.
+/// Joins the world. Collective.
 pub fn join(
     found: &'static Loaded,
     gpu: Arc<Gpu>,
     id: Id,
-    place: (usize, usize),
+    join: &Join,
     timeout: Duration,
 ) -> Result<Started> {
-    claim(found)?.join(place, timeout, move || {
+    let place = (join.rank, join.n_pes);
+    claim(found)?.join(join, timeout, move || {
         exits::explain_from_now_on();
         // SAFETY: the gate keeps every other caller out.
         exits::inside("its start-up", || unsafe { start(found, gpu, &id, place) })

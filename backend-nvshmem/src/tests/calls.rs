@@ -22,7 +22,8 @@ pub(super) fn start() -> (Started, Arc<Gpu>) {
 pub(super) fn start_as(place: (usize, usize)) -> Result<(Started, Arc<Gpu>)> {
     let (cuda, found) = crate::installed().unwrap();
     let (gpu, id) = (Arc::new(Gpu::open(cuda, 0).unwrap()), Id::new(found).unwrap());
-    let library = bootstrap::join(found, gpu.clone(), id, place, Duration::from_secs(60))?;
+    let join = Join::new(id.to_bytes(), place.0, place.1)?;
+    let library = bootstrap::join(found, gpu.clone(), id, &join, Duration::from_secs(60))?;
     take_calls();
     Ok((library, gpu))
 }

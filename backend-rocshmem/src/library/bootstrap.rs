@@ -73,7 +73,7 @@ pub fn join(
         warn_if_unset("so that rocSHMEM waits over 5 s for a late PE", &[BOOTSTRAP_TIMEOUT]);
     }
     // SAFETY: the gate keeps every other caller out.
-    claim.join(place, settings.timeout, move || unsafe { start(found, gpu, id, place) })
+    claim.join(join, settings.timeout, move || unsafe { start(found, gpu, id, place) })
 }
 
 /// # Safety

@@ -238,6 +238,14 @@ fn a_late_pe_is_waited_for_beyond_rocshmems_own_timeout() {
 
 #[test]
 #[ignore = "needs g++"]
+fn the_librarys_start_up_may_outlast_the_timeout_once_all_have_checked_in() {
+    let variables = [("SHMEM_TIMEOUT", "5"), ("STAND_IN_START_SECONDS", "6")];
+    let body = || anyshmem::run(|pe| pe.barrier(pe.world())).unwrap();
+    on_pes(2, || machine("usual", &variables), body, |_| {});
+}
+
+#[test]
+#[ignore = "needs g++"]
 fn an_absent_pe_ends_in_a_timeout_and_the_process_can_exit() {
     on_pes(
         1,

@@ -166,6 +166,7 @@ int rocshmem_init_attr(unsigned flags, rocshmem_init_attr_t* attributes) {
   me = attributes->rank, n_pes = attributes->nranks;
   if (setting("STAND_IN_TRACE", 0)) printf("PE %d starts on GPU %d with %zu bytes\n", me, device, heap_size), fflush(stdout);
   if (heap_size > device_memory() || (transport == "ro" && setting("OMPI_COMM_WORLD_SIZE", 0) != n_pes)) exit(1);
+  sleep(setting("STAND_IN_START_SECONDS", 0));
 
   const size_t bytes = HUGE_PAGE + n_pes * heap_stride;
   auto room = (uintptr_t)mmap(nullptr, bytes + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);

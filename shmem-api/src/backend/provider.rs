@@ -100,6 +100,8 @@ pub struct Join {
     pub local: Option<(usize, usize)>,
     /// The GPU that the launcher gave this PE, if it is not that of its local rank.
     pub gpu: Option<usize>,
+    /// Whether every PE is known to have come this far, so that a long start is slow and not short of one.
+    pub has_everyone: bool,
 }
 
 impl Join {
@@ -111,7 +113,7 @@ impl Join {
         if rank >= n_pes {
             return Err(Error::NoSuchPe { rank, size: n_pes });
         }
-        Ok(Self { id, rank, n_pes, local: None, gpu: None })
+        Ok(Self { id, rank, n_pes, local: None, gpu: None, has_everyone: n_pes == 1 })
     }
 }
 
