@@ -22,6 +22,9 @@ use super::{Job, spawn};
 /// How long PEs have to leave their kernels and exit by themselves, once a job is ending. Killing
 /// a PE inside a spinning kernel can leave MPS unable to start the next job.
 const GRACE: Duration = Duration::from_millis(700);
+/// How much longer a PE has whose own failure ended the job, since the job's status is to be its status.
+/// Tearing down a context on a busy GPU takes seconds.
+const CULPRIT_GRACE: Duration = Duration::from_secs(5);
 /// How long a process has between SIGTERM and SIGKILL.
 const TERM_WAIT: Duration = Duration::from_millis(400);
 /// How long the PEs' children, such as a `tee`, may outlive a job that succeeded.
@@ -126,6 +129,11 @@ impl Pes<'_> {
             format!("it {}", outcome::describe(status))
         });
         self.notes.announce_end(Some(culprit), &why);
+        if self.notes.has_failed(culprit) {
+            self.wait_while(CULPRIT_GRACE, |pes| {
+                pes.statuses[culprit].is_none() && pes.signals.stop_request().is_none()
+            });
+        }
         self.end_all();
         // No peer's failure causes SIGKILL. On a GPU, though, the peers of a killed PE fault on its
         // memory, blame themselves, and can be gone before it is.
@@ -150,11 +158,15 @@ impl Pes<'_> {
 
     /// Only the statuses of PEs that exit within the grace are recorded.
     fn end_all(&mut self) {
-        let start = Instant::now();
-        while !self.running.is_empty() && start.elapsed() < GRACE {
-            self.wait(GRACE.saturating_sub(start.elapsed()));
-        }
+        self.wait_while(GRACE, |pes| !pes.running.is_empty());
         self.family.end(Duration::ZERO, TERM_WAIT);
+    }
+
+    fn wait_while(&mut self, limit: Duration, holds: impl Fn(&Self) -> bool) {
+        let start = Instant::now();
+        while holds(self) && start.elapsed() < limit {
+            self.wait(limit.saturating_sub(start.elapsed()));
+        }
     }
 
     /// Handles the next signal, if one comes in time, and records the PEs that have exited.

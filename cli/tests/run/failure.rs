@@ -49,8 +49,18 @@ fn a_reported_culprit_is_named_even_if_it_exits_later_or_never() {
         sandbox.complete(&mut sandbox.script("-n 2", &script))
     };
     culprit_does("exit 101").assert(101, "anyshmem: PE 1 exited with status 101");
+    culprit_does("sleep 2; exit 3").assert(3, "anyshmem: PE 1 exited with status 3");
     culprit_does("exit 0").assert(5, "anyshmem: PE 1 exited with status 0 while");
     culprit_does("exec sleep 600").assert(5, "anyshmem: PE 1 failed or hung, according to PE 0");
+}
+
+#[test]
+fn a_pe_that_was_only_accused_is_not_waited_for() {
+    let sandbox = Sandbox::new();
+    let script = "[ $R = 1 ] && sleep 3 && exit 3
+        cd $ANYSHMEM_JOB_FOLDER; ln -s 1 accused-by.0; ln -s 0 culprit; exit 5";
+    let ended = sandbox.complete(&mut sandbox.script("-n 2", script));
+    ended.assert(5, "anyshmem: PE 1 failed or hung, according to PE 0");
 }
 
 #[test]

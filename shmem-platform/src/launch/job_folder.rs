@@ -46,6 +46,11 @@ impl JobFolder {
         self.read(&accusation(&first)).unwrap_or(first).parse().ok()
     }
 
+    /// Whether the first report was of `rank`'s own failure. A PE that is only accused may just hang.
+    pub fn has_failed(&self, rank: usize) -> bool {
+        self.read(CULPRIT) == Some(rank.to_string())
+    }
+
     /// Whether `rank` holds a [`Membership`].
     pub fn is_needed(&self, rank: usize) -> bool {
         self.read(&membership(rank)).is_some()
