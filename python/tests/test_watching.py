@@ -16,6 +16,8 @@ def test_a_status_and_a_timeout_name_lines_of_the_program(jobs):
     source = """\
     if anyshmem.rank() == 1:
         anyshmem.wait_until(flags[2:3], ">=", 1)
+    else:
+        anyshmem.world().set_timeout(60)  # So that PE 1's wait is the first to time out.
     anyshmem.all_reduce(x)
     anyshmem.synchronize()
     """
