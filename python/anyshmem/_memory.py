@@ -140,16 +140,28 @@ def register_host_memory(tensor: Tensor) -> HostRegistration:
     """Pins a contiguous CPU tensor, and lets this PE's GPU access it. Not collective.
 
     Keep the result while a kernel may use its `device_ptr`. Once it is dropped, a later registration
-    or the end of the world unpins the memory. The tensor's storage can never be resized afterwards.
+    or the end of the world unpins the memory. The tensor's storage can never be resized or moved to
+    shared memory afterwards.
     """
     world, description = _world.outside_capture("register_host_memory"), describe(tensor)
     registration = _native.register_host_memory(world, description)
     torch, owner = sys.modules.get("torch"), description[-1]
     # The driver would go on using the old pages for whatever got their addresses. Only an export to
     # NumPy makes PyTorch fix a storage's size.
-    if torch and isinstance(owner, torch.UntypedStorage) and owner.resizable():
-        torch.empty(0, dtype=torch.uint8, device="cpu").set_(owner).numpy()
+    if torch and isinstance(owner, torch.UntypedStorage):
+        if owner.resizable():
+            torch.empty(0, dtype=torch.uint8, device="cpu").set_(owner).numpy()
+        # PyTorch keeps a storage's Python object, so all its tensors find these.
+        if not owner.is_shared():
+            owner._share_fd_cpu_ = owner._share_filename_cpu_ = _refuse_to_share
     return registration
+
+
+def _refuse_to_share() -> None:
+    raise ValueError(
+        "this tensor was passed to register_host_memory, and sharing would move it from under the "
+        "GPU; call share_memory_() before registering it, or share a clone"
+    )
 
 
 def _dimensions(shape: int | Sequence[int]) -> tuple[int, ...]:

@@ -1,5 +1,7 @@
+import copy
 import gc
 import random
+from multiprocessing.reduction import ForkingPickler
 
 import anyshmem
 import pytest
@@ -138,6 +140,29 @@ def test_pinned_memory_cannot_be_freed_under_the_driver():
     anyshmem.register_host_memory(tensor[:8])
     with pytest.raises(RuntimeError, match="not resizable"):
         tensor.untyped_storage().resize_(0)
+
+
+@pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
+def test_pinned_memory_is_not_moved_to_shared_memory(strategy, monkeypatch):
+    monkeypatch.setattr(torch.multiprocessing, "_sharing_strategy", strategy)
+    tensor = torch.ones(1 << 16)
+    registration = anyshmem.register_host_memory(tensor[:8])
+    for share in (torch.Tensor.share_memory_, ForkingPickler.dumps):
+        with pytest.raises(ValueError, match="before registering it, or share a clone"):
+            share(tensor)
+    assert registration.device_ptr == tensor.data_ptr()
+
+
+def test_shared_memory_can_be_pinned_and_shared_again():
+    tensor = torch.ones(1 << 16).share_memory_()
+    registration = anyshmem.register_host_memory(tensor)
+    assert registration.device_ptr == tensor.share_memory_().data_ptr()
+
+
+def test_a_copy_of_pinned_memory_can_be_shared():
+    tensor = torch.ones(1 << 16)
+    anyshmem.register_host_memory(tensor)
+    assert copy.deepcopy(tensor).share_memory_().is_shared()
 
 
 def test_the_platform_agrees_with_pytorch(device):
