@@ -7,7 +7,7 @@ from typing import Any
 
 from . import _native, _world
 from ._lines import place_of
-from ._tensors import describe, note_written, raw_stream, require_torch, untraced
+from ._tensors import describe, note_written, pooled_streams, raw_stream, require_torch, untraced
 from ._threads import collide
 
 _native.set_hooks(
@@ -16,6 +16,7 @@ _native.set_hooks(
     note_written=partial(untraced, note_written),
     collide=partial(untraced, collide),
     place_of=partial(untraced, place_of),
+    pooled_streams=pooled_streams,
 )
 
 

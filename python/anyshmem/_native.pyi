@@ -209,6 +209,7 @@ def set_hooks(
     note_written: Callable[[Any], None],
     collide: Callable[[int | None, _Caller, _Caller], None],
     place_of: Callable[[FrameType], str | None],
+    pooled_streams: set[int],
 ) -> None: ...
 def host_collective(pe: int, name: str, call: Callable[[], _Result]) -> _Result: ...
 def collective(

@@ -26,6 +26,9 @@ _NOT_CONTIGUOUS = "is not contiguous; use whole rows, or a contiguous copy"
 _DEFAULT_STREAMS = {2: 1, 10: 0}
 _NO_WAIT = -1
 
+# The handles of PyTorch's own streams, once seen. The program may destroy any other.
+pooled_streams: set[int] = set()
+
 
 class Tensor(Protocol):
     """A `torch.Tensor`, an `anyshmem.Array`, or anything else that DLPack can export."""
@@ -87,6 +90,11 @@ def describe_all(
     return [describe(tensor, stream, raw, index == 1) for index, tensor in enumerate(tensors)]
 
 
+def is_external(stream: torch.cuda.Stream) -> bool:
+    """PyTorch numbers its own streams, and any other by its handle."""
+    return bool(stream.stream_id == stream.cuda_stream != 0)
+
+
 def raw_stream(stream: torch.cuda.Stream | None, device: str) -> int:
     torch = sys.modules.get("torch")
     if device == "cpu" and here.pe is not None:
@@ -95,11 +103,16 @@ def raw_stream(stream: torch.cuda.Stream | None, device: str) -> int:
         if device == "cpu" or torch is None or not torch.cuda.is_initialized():
             return 0
         # The public current_stream builds an object, which takes longer than queueing a collective.
-        return int(torch._C._cuda_getCurrentRawStream(int(device.removeprefix("cuda:"))))
+        raw = int(torch._C._cuda_getCurrentRawStream(int(device.removeprefix("cuda:"))))
+        if raw == 0 or raw in pooled_streams:
+            return raw
+        stream = torch.cuda.current_stream(device)
     if torch is not None and isinstance(stream, torch.cpu.Stream):
         found, raw = "cpu", 0
     elif torch is not None and isinstance(stream, torch.cuda.Stream):
         found, raw = str(stream.device), int(stream.cuda_stream)
+        if raw not in pooled_streams and not is_external(stream):
+            pooled_streams.add(raw)
     else:
         raise TypeError(f"stream must be a torch.cuda.Stream or None, not {type(stream).__name__}")
     if found != device:
@@ -137,10 +150,14 @@ def _describe_tensor(
             "resize the storage back before the call"
         )
         return 0, (), dtype, width, device, flaw, None
-    if stream is not None and tensor.is_cuda and isinstance(stream, torch.cuda.Stream):
-        tensor.record_stream(stream)
     # PyTorch's allocator reuses GPU memory in stream order, and so needs no owner to hold it.
     owner = None if tensor.is_cuda else storage
+    if stream is not None and tensor.is_cuda and isinstance(stream, torch.cuda.Stream):
+        # The allocator would use the stream when the tensor is freed, but not for a captured call.
+        if raw not in pooled_streams and not is_capturing():
+            owner = storage
+        else:
+            tensor.record_stream(stream)
     if owner is not None and here.pe is not None:
         here.pe.lend(tensor, raw)
     return storage.data_ptr() + start if size else 0, shape, dtype, width, device, None, owner

@@ -133,7 +133,14 @@ impl Request<'_, '_> {
     pub fn raw_stream(&self, stream: &Bound<'_, PyAny>) -> PyResult<usize> {
         let plain = match (self.world.0.backend.device(), self.torch) {
             (Device::Cuda(ordinal) | Device::Hip(ordinal), Some(torch)) => {
-                torch.raw_stream(stream, ordinal)?
+                let (raw, hooks) = (torch.raw_stream(stream, ordinal)?, Hooks::get(self.py)?);
+                if let Some(raw) = raw
+                    && !hooks.stream_lasts(self.py, raw)?
+                    && torch.stream_id(stream, ordinal)? != raw as i64
+                {
+                    hooks.pooled_streams.bind(self.py).add(raw)?;
+                }
+                raw
             }
             (Device::Cpu, _) if stream.is_none() && self.world.0.checked.is_none() => Some(0),
             _ => None,
@@ -158,6 +165,9 @@ impl Request<'_, '_> {
         let device = self.world.0.backend.device();
         // The checker hears of a tensor when the package describes it.
         let torch = self.torch.filter(|_| self.world.0.checked.is_none());
+        // The reader has PyTorch's allocator use a given stream later on.
+        let can_record = stream.is_none() || Hooks::get(py)?.stream_lasts(py, self.raw)?;
+        let torch = torch.filter(|_| can_record);
         let reader = torch.map(|torch| torch.reader(py)).transpose()?.flatten();
         for ((tensor, parameter), operand) in tensors.iter_borrowed().zip(parameters).zip(operands)
         {

@@ -3,7 +3,7 @@
 use pyo3::ffi::PyObject;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyTuple;
+use pyo3::types::{PySet, PyTuple};
 
 use crate::errors::ShmemError;
 
@@ -16,11 +16,17 @@ pub struct Hooks {
     pub note_written: Py<PyAny>,
     pub collide: Py<PyAny>,
     pub place_of: Py<PyAny>,
+    pub pooled_streams: Py<PySet>,
 }
 
 impl Hooks {
     pub fn get(py: Python<'_>) -> PyResult<&Self> {
         HOOKS.get(py).ok_or_else(|| ShmemError::new_err("import anyshmem, and not only _native"))
+    }
+
+    /// Whether the stream is known to be the default one or PyTorch's own, which are never destroyed.
+    pub fn stream_lasts(&self, py: Python<'_>, raw: usize) -> PyResult<bool> {
+        Ok(raw == 0 || self.pooled_streams.bind(py).contains(raw)?)
     }
 }
 
@@ -32,8 +38,16 @@ pub fn set_hooks(
     note_written: Py<PyAny>,
     collide: Py<PyAny>,
     place_of: Py<PyAny>,
+    pooled_streams: Py<PySet>,
 ) {
-    HOOKS.get_or_init(py, || Hooks { raw_stream, describe, note_written, collide, place_of });
+    HOOKS.get_or_init(py, || Hooks {
+        raw_stream,
+        describe,
+        note_written,
+        collide,
+        place_of,
+        pooled_streams,
+    });
 }
 
 unsafe extern "C-unwind" {

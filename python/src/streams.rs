@@ -2,7 +2,7 @@
 
 use std::collections::btree_map::{BTreeMap, Entry};
 
-use anyshmem::dynamic::ForeignCapture;
+use anyshmem::dynamic::{ForeignCapture, visit};
 use anyshmem::{Device, Event, Pe, PeStream, Result};
 
 /// What Python's `threading.get_ident` gives.
@@ -20,6 +20,8 @@ const NOBODY: ThreadId = 0;
 pub struct Streams {
     /// On a GPU by their raw handles, and under the checker by number, with the thread that used each last.
     adopted: BTreeMap<usize, (PeStream, ThreadId)>,
+    /// The ends of the calls on those that are not PyTorch's own, and so may be gone.
+    visited: BTreeMap<usize, Option<Event>>,
     /// On the CPU each call has one to itself, so that one thread's wait holds up no other.
     idle: Vec<PeStream>,
     /// The ends of the calls in progress on the CPU, by number.
@@ -29,12 +31,12 @@ pub struct Streams {
 }
 
 impl Streams {
-    pub fn adopt(&mut self, pe: &Pe, raw: usize) -> Result<&PeStream> {
+    pub fn adopt(&mut self, pe: &Pe, raw: usize) -> Result<&mut PeStream> {
         let (stream, user) = match self.adopted.entry(raw) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) if pe.device() == Device::Cpu => new.insert((pe.stream()?, NOBODY)),
             Entry::Vacant(new) => {
-                // SAFETY: it is the default stream or PyTorch's, on this device, and PyTorch destroys none.
+                // SAFETY: it is a stream of this device. PyTorch destroys none of its own, and others are only visited.
                 let mut stream = unsafe { pe.adopt_stream(raw as _) }?;
                 self.capture.watch(&mut stream);
                 new.insert((stream, NOBODY))
@@ -42,6 +44,21 @@ impl Streams {
         };
         *user = this_thread();
         Ok(stream)
+    }
+
+    /// Queues work on the stream `raw`, which the program may destroy afterwards unless it `lasts`.
+    pub fn queue(
+        &mut self,
+        pe: &Pe,
+        (raw, lasts): (usize, bool),
+        work: impl FnOnce(&PeStream) -> Result<()>,
+    ) -> Result<()> {
+        if lasts && !self.visited.contains_key(&raw) {
+            return work(self.adopt(pe, raw)?);
+        }
+        let (queued, end) = visit(self.adopt(pe, raw)?, work)?;
+        self.visited.insert(raw, end);
+        queued
     }
 
     pub fn synchronize_all(&self) -> Result<()> {
@@ -73,8 +90,10 @@ impl Streams {
             return Ok(false);
         }
         let mut ends: Vec<_> = self.calls.values().cloned().collect();
-        for (stream, user) in self.adopted.values() {
-            ends.push((stream.record()?, *user));
+        for (raw, (stream, user)) in &self.adopted {
+            let end =
+                self.visited.get(raw).cloned().map_or_else(|| stream.record().map(Some), Ok)?;
+            ends.extend(end.map(|end| (end, *user)));
         }
         let (theirs, others): (Vec<_>, _) =
             ends.iter().partition(|(_, user)| *user == NOBODY || daemons.contains(user));

@@ -43,8 +43,9 @@ pub struct Torch {
     forward_ad: Object,
     cuda: Object,
     cuda_stream_type: Object,
-    /// A build for the CPU lacks it.
+    /// A build for the CPU lacks these two.
     current_raw_stream: Option<Object>,
+    current_stream: Option<Object>,
 }
 
 impl Torch {
@@ -102,6 +103,7 @@ impl Torch {
             cuda: find("cuda")?,
             cuda_stream_type: find("cuda.Stream")?,
             current_raw_stream: find("_C._cuda_getCurrentRawStream").ok(),
+            current_stream: find("_C._cuda_getCurrentStream").ok(),
         }))
     }
 
@@ -120,6 +122,17 @@ impl Torch {
         let is_here = stream.get_type().is_subclass(self.cuda_stream_type.bind(py))?
             && stream.getattr(intern!(py, "device_index"))?.extract::<i64>()? == ordinal as i64;
         is_here.then(|| stream.getattr(intern!(py, "cuda_stream"))?.extract()).transpose()
+    }
+
+    /// PyTorch's number for the same stream. That of an external stream is its handle.
+    pub fn stream_id(&self, stream: &Bound<'_, PyAny>, ordinal: usize) -> PyResult<i64> {
+        let py = stream.py();
+        match &self.current_stream {
+            Some(current) if stream.is_none() => {
+                call(current, ordinal.into_pyobject(py)?.as_any())?.get_item(0)?.extract()
+            }
+            _ => stream.getattr(intern!(py, "stream_id"))?.extract(),
+        }
     }
 
     /// `None` under a tracer, a dispatch mode or forward differentiation, any of which may miss a call.

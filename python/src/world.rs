@@ -18,6 +18,7 @@ use pyo3::prelude::*;
 
 use crate::checker::{Checked, Line};
 use crate::errors::exception;
+use crate::hooks::Hooks;
 use crate::interrupts::{check_no_call_is_held_up, interruptibly, run_here};
 use crate::lines::program_line;
 use crate::memory::{Allocations, Heaps};
@@ -254,9 +255,10 @@ impl World {
         let _line = on_behalf_of(if self.0.checked.is_some() { "" } else { program_line(py)? });
         let _range = Range::enter(py, operation);
         if self.0.backend.device() != Device::Cpu || self.0.checked.is_some() {
+            let lasts = self.0.checked.is_some() || Hooks::get(py)?.stream_lasts(py, raw)?;
             let queued = || {
                 let (local, streams) = &mut *self.0.state()?;
-                queue(local, streams.adopt(&local.pe, raw)?)
+                streams.queue(&local.pe, (raw, lasts), |stream| queue(local, stream))
             };
             if self.0.checked.is_some() {
                 return self.call_checked(py, None, queued);
@@ -334,7 +336,7 @@ impl World {
         let _range = Range::enter(py, Operation::Synchronize);
         self.wait(py, move |shared| {
             // A second handle, so that other threads can queue work meanwhile.
-            // SAFETY: as in `Streams::adopt`.
+            // SAFETY: the caller is using the stream, and the handle does not outlive this call.
             let stream = unsafe { shared.state()?.0.pe.adopt_stream(raw as _) }?;
             stream.synchronize()
         })

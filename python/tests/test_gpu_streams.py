@@ -140,3 +140,55 @@ def test_a_call_that_needs_an_idle_gpu_does_not_hang_behind_a_wait(gpu_jobs):
     """
     variables = {"SHMEM_SYMMETRIC_SIZE": "16M", "SHMEM_RECLAIM_TIMEOUT": "2s"}
     assert gpu_jobs.run(2, program(source), **variables)[0] == 0
+
+
+@pytest.mark.parametrize("access", ["on", "off"])
+def test_an_external_stream_may_be_destroyed_between_calls(gpu_jobs, access):
+    source = """
+        import contextlib, ctypes, gc, threading
+        driver = ctypes.CDLL("libcuda.so.1")
+
+        @contextlib.contextmanager
+        def short_lived():
+            torch.cuda.current_stream().synchronize()
+            raw = ctypes.c_void_p()
+            assert driver.cuStreamCreate(ctypes.byref(raw), 1) == 0
+            yield torch.cuda.ExternalStream(raw.value)
+            assert driver.cuStreamDestroy_v2(raw) == 0
+
+        symmetric, got = anyshmem.zeros(1 << 16).fill_(1), anyshmem.zeros(1 << 16)
+        graph = torch.cuda.CUDAGraph()
+        with short_lived() as stream, torch.cuda.graph(graph, stream=stream):
+            anyshmem.all_reduce(symmetric)
+        for _ in range(3):
+            with short_lived() as stream, torch.cuda.stream(stream):
+                torch.cuda._sleep(100_000_000)
+                anyshmem.all_reduce(symmetric)
+                graph.replay()
+        ordinary = torch.full_like(got, me + 1)
+        with short_lived() as stream:
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(500_000_000)
+            anyshmem.put(got, ordinary, 1 - me, stream=stream)
+            anyshmem.all_reduce(ordinary, stream=stream)
+        del ordinary
+        others = [torch.full_like(got, -1) for _ in range(8)]
+        anyshmem.barrier()
+        torch.cuda.synchronize()
+        assert (symmetric == 64).all() and (got == 2 - me).all()
+        assert all((other == -1).all() for other in others)
+        # The second stream may get the first one's handle, and must not follow its work.
+        flag = anyshmem.zeros(1, torch.int64)
+        with short_lived() as stream:
+            anyshmem.wait_until(flag, ">=", 1, stream=stream)
+        with short_lived() as stream:
+            anyshmem.send_signal(flag, "set", 1, 1 - me, stream=stream)
+        torch.cuda.synchronize()
+        assert flag.item() == 1
+        del graph, stream
+        gc.collect()
+        anyshmem.free(symmetric)
+        anyshmem.zeros(4)
+        threading.Thread(target=time.sleep, args=(60,), daemon=True).start()
+    """
+    assert gpu_jobs.run(2, program(source), SHMEM_PEER_ACCESS=access)[0] == 0

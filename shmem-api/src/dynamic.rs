@@ -11,6 +11,7 @@
 //! | queue a collective, or take part in one whose arguments were bad | [`collective`], [`uneven`], [`all_to_all_v`], [`all_reduce_rms_norm`], [`refuse`] |
 //! | send and receive | [`message`] |
 //! | order a framework's graphs among a team's calls | [`ForeignCapture`] |
+//! | use a stream that its owner may destroy | [`visit`] |
 //! | use memory as signals | [`signals_in`] |
 //! | share a PE among threads | [`second_handle`], [`backend_of`], [`finish_or_abandon`] |
 //! | reach the mock's calls for bindings | [`backend_stream`], [`kernel`] |
@@ -62,6 +63,7 @@ pub use crate::typed::pe::{finish_or_abandon, second_handle};
 pub use crate::typed::stream::foreign_graph::{ForeignCapture, ForeignGraph};
 use crate::typed::stream::norm::Arguments;
 pub use crate::typed::stream::sized::Uneven;
+pub use crate::typed::stream::visit;
 pub use crate::typed::world::export::Export;
 use crate::typed::world::lease::Lease;
 #[doc(inline)]

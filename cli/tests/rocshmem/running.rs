@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyshmem::platform::Launch;
 use anyshmem::{Cmp, Device, Error, Pe, ReduceOp, Settings, Shmem, SignalOp, TeamRank};
-use shmem_api::dynamic::backend_of;
+use shmem_api::dynamic::{backend_of, visit};
 
 use crate::machine::*;
 
@@ -242,6 +242,30 @@ fn the_librarys_start_up_may_outlast_the_timeout_once_all_have_checked_in() {
     let variables = [("SHMEM_TIMEOUT", "5"), ("STAND_IN_START_SECONDS", "6")];
     let body = || anyshmem::run(|pe| pe.barrier(pe.world())).unwrap();
     on_pes(2, || machine("usual", &variables), body, |_| {});
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn a_visited_stream_is_not_needed_once_its_owner_has_destroyed_it() {
+    let body = |pe: &Pe| {
+        let (buffer, owner) = (pe.alloc::<u32>(4)?, pe.stream()?);
+        // SAFETY: it is only visited, and lives until then.
+        let mut stream = unsafe { pe.adopt_stream(owner.as_raw().unwrap()) }?;
+        let (filled, end) = visit(&mut stream, |stream| stream.fill(&buffer, 7))?;
+        filled?;
+        end.unwrap().synchronize()?;
+        // Making a stream destroys those that were dropped.
+        drop(owner);
+        (0..2).try_for_each(|_| pe.stream().map(drop))?;
+        assert_eq!(pe.to_vec(&buffer)?, [7; 4]);
+        Ok(())
+    };
+    on_pes(
+        2,
+        || machine("usual", &[("SHMEM_TIMEOUT", "5")]),
+        || anyshmem::run(body).unwrap(),
+        |_| {},
+    );
 }
 
 #[test]

@@ -76,6 +76,7 @@ struct ihipStream_t {
   int push(Work work) {
     if (device != owner) return fail(INVALID_HANDLE);
     std::lock_guard guard(mutex);
+    if (is_destroyed) puts("a destroyed stream is used"), fflush(stdout), abort();
     if (capture) return capture->push_back(std::move(work)), 0;
     pending++, queue.emplace_back(hardware->issued++, std::move(work));
     return changed.notify_one(), 0;
@@ -92,8 +93,8 @@ struct ihipStream_t {
       work(), hardware->done++;
     }
     std::lock_guard guard(lock);
+    // Not deleted, so that a later use is caught.
     streams.erase(this);
-    delete this;
   }
 };
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _collectives as plain
+from .._tensors import is_external
 from .arguments import Reduction, admit, check_count, check_like, check_rank, only
 from .arguments import reduction, split_sizes
 from .call import Call
@@ -250,8 +251,10 @@ class Collectives:
         if not isinstance(how.factor, Tensor):
             return call(dst, src, op=how.op, factor=how.factor, team=team, **options)
         # The host must not read it, and ranks may differ in it.
-        if not how.factor.is_cpu:
-            how.factor.record_stream(torch.cuda.current_stream(self._device))
+        if not how.factor.is_cpu and not is_external(
+            now := torch.cuda.current_stream(self._device)
+        ):
+            how.factor.record_stream(now)
         source = dst if src is None else src
         assert source is not None
         wide = source.dtype if source.dtype.is_complex or source.itemsize > 2 else torch.float32

@@ -233,8 +233,8 @@ impl<B: Shmem> Pe<B> {
     ///
     /// # Safety
     /// `raw` is a stream of this PE's device. It stays valid until the finish, or until the handle
-    /// has been synchronized and then dropped. If its owner captures our calls into a graph, their
-    /// buffers and teams must be kept for as long as that graph can run.
+    /// has been synchronized and then dropped, unless it is only [visited](crate::dynamic::visit). If its owner
+    /// captures our calls into a graph, their buffers and teams must be kept for as long as that graph can run.
     ///
     /// # Errors
     /// [`Error::Unsupported`] on a backend with no GPU.

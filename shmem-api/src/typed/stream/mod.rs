@@ -26,7 +26,7 @@ use crate::backend::{self, Op, Progress, Site};
 use crate::typed::world::World;
 use crate::typed::world::lease::Lease;
 use crate::typed::world::span::{NotedSpan, OnStream};
-use crate::typed::world::timeline::Timeline;
+use crate::typed::world::timeline::{Timeline, new_stream_id};
 use crate::watch::{About, Lane};
 use crate::{Error, Operation, Result, Stream};
 use foreign_graph::ForeignCapture;
@@ -216,6 +216,27 @@ impl PeStream {
         self.stream.note_shared();
         self.stream.raw()
     }
+}
+
+/// Makes `calls` on an adopted stream that its owner may destroy at any other time, which is then allowed. All
+/// calls on it must be made so.
+///
+/// It also gives an event for the end of the last visit that ran anything, unless that is known to be over. A visit
+/// costs a quiet and an event, and counts as a change of stream.
+///
+/// # Errors
+/// A fatal error.
+#[track_caller]
+pub fn visit<T>(
+    stream: &mut PeStream,
+    calls: impl FnOnce(&PeStream) -> T,
+) -> Result<(T, Option<Event>)> {
+    // The driver gives a destroyed stream's handle to a new one, even while the old one's work runs.
+    stream.number = new_stream_id();
+    stream.timeline.enter();
+    let (outcome, world) = (calls(stream), &stream.world);
+    let end = world.escalate(stream.timeline.leave(&*stream.stream, Location::caller()))?;
+    Ok((outcome, end.map(|event| Event { world: world.clone(), event })))
 }
 
 impl Drop for PeStream {

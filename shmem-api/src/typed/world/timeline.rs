@@ -1,5 +1,6 @@
 //! How far a stream's work is known to have landed.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
@@ -13,6 +14,13 @@ use crate::{Error, Operation, Result, Stream};
 pub(crate) const NO_STREAM: u64 = 0;
 static NEXT_ID: AtomicU64 = AtomicU64::new(NO_STREAM + 1);
 
+pub(crate) fn new_stream_id() -> u64 {
+    NEXT_ID.fetch_add(1, Ordering::Relaxed)
+}
+
+/// An event, and the last operation that it vouches for.
+type Marker = (Arc<dyn Event>, u64);
+
 /// Numbers one stream's operations from 1, so that a use of memory is just a number.
 pub(crate) struct Timeline {
     id: u64,
@@ -25,17 +33,24 @@ pub(crate) struct Timeline {
 struct State {
     /// `None` once the handle is gone and everything has landed.
     stream: Option<Arc<dyn Stream>>,
-    /// An event, and the last operation that it vouches for.
-    marker: Option<(Arc<dyn Event>, u64)>,
+    marker: Option<Marker>,
+    /// The ends of visits, oldest first. Each may be on another stream with the same handle, so all must be passed.
+    visits: VecDeque<Marker>,
     capturing: bool,
     /// How many of the PE's streams have `capturing` set.
     captures: Option<Arc<AtomicUsize>>,
     has_handle: bool,
+    /// Whether its owner may have destroyed the stream. Then `visits` covers all that has not landed.
+    is_left: bool,
 }
 
 impl State {
+    fn live_stream(&self) -> Option<&Arc<dyn Stream>> {
+        self.stream.as_ref().filter(|_| !self.is_left)
+    }
+
     fn is_capturing(&self) -> bool {
-        let by_owner = || self.stream.as_ref().is_some_and(|it| it.owners_capture().is_some());
+        let by_owner = || self.live_stream().is_some_and(|it| it.owners_capture().is_some());
         self.capturing || self.has_handle && by_owner()
     }
 }
@@ -44,8 +59,7 @@ impl Timeline {
     pub fn new(stream: Arc<dyn Stream>) -> Arc<Self> {
         let state =
             Mutex::new(State { stream: Some(stream), has_handle: true, ..State::default() });
-        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        Arc::new(Self { id, submitted: 0.into(), landed: 0.into(), state })
+        Arc::new(Self { id: new_stream_id(), submitted: 0.into(), landed: 0.into(), state })
     }
 
     /// Unlike an address, it orders a PE's streams in the same way in every run.
@@ -78,42 +92,45 @@ impl Timeline {
 
     /// Whether operation `number` has landed. If not, it arranges to know when asked again.
     pub fn poll(&self, number: u64, site: Site) -> Result<bool> {
-        if self.is_known_landed(number) {
-            return Ok(true);
+        while !self.is_known_landed(number) {
+            let Some((event, vouched)) = self.marker(0, site)? else {
+                return Ok(self.state.lock().stream.is_none());
+            };
+            if !event.is_done(site)? {
+                return Ok(false);
+            }
+            self.pass(vouched);
         }
-        let Some((event, vouched)) = self.marker(0, site)? else {
-            return Ok(self.state.lock().stream.is_none());
-        };
-        if !event.is_done(site)? {
-            return Ok(false);
-        }
-        self.pass(vouched);
-        if vouched >= number { Ok(true) } else { self.poll(number, site) }
+        Ok(true)
     }
 
     /// Blocks until operation `number` has landed, or for at most `limit`, and says whether it has. A marker
     /// comes after all that is on its stream, which may be waiting for this very host.
     pub fn wait(&self, number: u64, limit: Option<Duration>, site: Site) -> Result<bool> {
-        if self.poll(number, site)? {
-            return Ok(true);
-        }
-        let capturing = Error::Capturing { operation: Operation::Synchronize };
-        let (event, vouched) = self.marker(number, site)?.ok_or(capturing)?;
-        let has_landed = match limit {
-            Some(limit) => event.synchronize_within(limit, site)?,
-            None => event.synchronize(site).map(|()| true)?,
-        };
-        if has_landed {
+        while !self.poll(number, site)? {
+            let capturing = Error::Capturing { operation: Operation::Synchronize };
+            let Some((event, vouched)) = self.marker(number, site)? else {
+                // Another thread may just have passed the last visit's end.
+                return self.is_known_landed(number).then_some(true).ok_or(capturing);
+            };
+            match limit {
+                Some(limit) if !event.synchronize_within(limit, site)? => return Ok(false),
+                Some(_) => {}
+                None => event.synchronize(site)?,
+            }
             self.pass(vouched);
         }
-        Ok(has_landed)
+        Ok(true)
     }
 
-    /// A marker for at least `number`, unless the stream cannot take one.
-    fn marker(&self, number: u64, site: Site) -> Result<Option<(Arc<dyn Event>, u64)>> {
+    /// The oldest visit's end, or else a marker for at least `number`, unless the stream cannot take one.
+    fn marker(&self, number: u64, site: Site) -> Result<Option<Marker>> {
         let mut state = self.state.lock();
+        if let Some(oldest) = state.visits.front() {
+            return Ok(Some(oldest.clone()));
+        }
         if state.marker.as_ref().is_none_or(|&(_, vouched)| vouched < number) {
-            let Some(stream) = state.stream.as_ref().filter(|_| !state.is_capturing()) else {
+            let Some(stream) = state.live_stream().filter(|_| !state.is_capturing()) else {
                 return Ok(None);
             };
             let vouched = self.submitted();
@@ -124,7 +141,37 @@ impl Timeline {
 
     fn pass(&self, vouched: u64) {
         self.landed.fetch_max(vouched, Ordering::AcqRel);
-        self.state.lock().marker.take_if(|&mut (_, marked)| marked <= vouched);
+        let mut state = self.state.lock();
+        state.marker.take_if(|&mut (_, marked)| marked <= vouched);
+        if state.visits.front().is_some_and(|&(_, marked)| marked == vouched) {
+            state.visits.pop_front();
+        }
+    }
+
+    pub fn enter(&self) {
+        self.state.lock().is_left = false;
+    }
+
+    /// Marks the end of a visit, so that nothing needs the stream until it is entered again, and gives the latest
+    /// such event. The end counts as an operation, so that no two have the same number.
+    pub fn leave(&self, stream: &dyn Stream, site: Site) -> Result<Option<Arc<dyn Event>>> {
+        let (mut state, submitted) = (self.state.lock(), self.advance());
+        (state.is_left, state.marker) = (true, None);
+        match (stream.owners_capture(), state.visits.back_mut()) {
+            // What the owner captures does not run here, and a capture allows no query.
+            (Some(_), Some((_, vouched))) => *vouched = submitted,
+            (Some(_), None) => self.note_landed(submitted),
+            (None, _) => {
+                if let Some((oldest, vouched)) = state.visits.front()
+                    && oldest.is_done(site)?
+                {
+                    self.note_landed(*vouched);
+                    state.visits.pop_front();
+                }
+                state.visits.push_back((stream.record_landing(site)?, submitted));
+            }
+        }
+        Ok(state.visits.back().map(|(event, _)| event.clone()))
     }
 
     pub fn is_capturing(&self) -> bool {
