@@ -34,7 +34,7 @@ class OldProducer(Producer):
 def pretend_stream(monkeypatch, raw):
     """A stream with this handle on the mock's device, which ignores handles."""
     monkeypatch.setattr(torch.cuda, "Stream", SimpleNamespace)
-    return SimpleNamespace(device="cpu", cuda_stream=raw)
+    return SimpleNamespace(device="cpu", cuda_stream=raw, stream_id=3)
 
 
 @pytest.fixture(autouse=True)
