@@ -1,10 +1,11 @@
 //! The package's functions for the uncommon cases of a collective, and how to run Python from here.
 
-use pyo3::ffi::PyObject;
+use pyo3::call::PyCallArgs;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PySet, PyTuple};
+use pyo3::types::PySet;
 
+use crate::daemons::guarded;
 use crate::errors::ShmemError;
 
 static HOOKS: PyOnceLock<Hooks> = PyOnceLock::new();
@@ -50,34 +51,11 @@ pub fn set_hooks(
     });
 }
 
-unsafe extern "C-unwind" {
-    fn PyObject_CallObject(function: *mut PyObject, arguments: *mut PyObject) -> *mut PyObject;
-}
-
 /// Calls a function that is written in Python.
-///
-/// Before 3.14, an interpreter that exits ends a daemon thread by unwinding it, which would crash the
-/// process in our frames. Here such a thread sleeps instead, as it does in later releases.
 pub fn run<'py>(
     py: Python<'py>,
     function: &Py<PyAny>,
-    arguments: impl IntoPyObject<'py, Output = Bound<'py, PyTuple>, Error: Into<PyErr>>,
+    arguments: impl PyCallArgs<'py>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    struct SleepIfUnwound;
-    impl Drop for SleepIfUnwound {
-        fn drop(&mut self) {
-            loop {
-                std::thread::park();
-            }
-        }
-    }
-
-    let arguments = arguments.into_pyobject(py).map_err(Into::into)?;
-    let guard = SleepIfUnwound;
-    // SAFETY: both objects are live, and the result is a new reference or an error.
-    unsafe {
-        let result = PyObject_CallObject(function.as_ptr(), arguments.as_ptr());
-        std::mem::forget(guard);
-        Bound::from_owned_ptr_or_err(py, result)
-    }
+    guarded(|| function.bind(py).call1(arguments))
 }

@@ -7,6 +7,7 @@ mod callers;
 mod capsule;
 mod checker;
 mod collectives;
+mod daemons;
 mod direct;
 mod dtype;
 mod errors;
@@ -45,6 +46,7 @@ mod _native {
         capsule::describe,
         checker::{Event, Line, Run, Session, await_stream, catch_up, note_operator},
         collectives::collective,
+        daemons::sleep_if_ended,
         errors::ShmemError,
         experts::Exchange,
         hooks::set_hooks,

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
+use crate::daemons::guarded;
 use crate::errors::{exception, invalid};
 use crate::world::{Shared, World};
 
@@ -102,7 +103,7 @@ fn make_teams(
     };
     world.call_on_host(py, attempt.clone())?.or_else(|_| {
         // Every member has met the limit. Teams that only reference cycles hold may be the cause.
-        py.import("gc")?.call_method0("collect")?;
+        guarded(|| py.import("gc")?.call_method0("collect"))?;
         world.call_on_host(py, attempt)?.map_err(exception)
     })
 }

@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use pyo3::prelude::*;
 
+use crate::daemons::guarded;
+
 /// After this, the GIL's holder may be waiting for the call that warns.
 const WAIT_FOR_GIL: Duration = Duration::from_millis(500);
 
@@ -20,7 +22,7 @@ pub fn log(text: &str) {
         let _ = done.send(());
         Ok(())
     };
-    let _ = thread::Builder::new().spawn(move || Python::try_attach(emit).is_some());
+    let _ = thread::Builder::new().spawn(move || guarded(|| Python::try_attach(emit).is_some()));
     if logged.recv_timeout(WAIT_FOR_GIL).is_err() {
         // The interpreter is gone or stuck, and the warning may be all that says why.
         let _ = std::io::stderr().write_all((line + "\n").as_bytes());

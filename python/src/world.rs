@@ -17,6 +17,7 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use pyo3::prelude::*;
 
 use crate::checker::{Checked, Line};
+use crate::daemons::guarded;
 use crate::errors::exception;
 use crate::hooks::Hooks;
 use crate::interrupts::{check_no_call_is_held_up, interruptibly, run_here};
@@ -351,7 +352,7 @@ impl World {
         let (py, mut outcome) = (wait.py(), None);
         let _line = on_behalf_of(program_line(py)?);
         let waiter = self.call(py, |local| Ok(team_waiter(&local.pe, &members)))?;
-        waiter(&mut || outcome = Some(wait.call0()));
+        waiter(&mut || outcome = Some(guarded(|| wait.call0())));
         outcome.expect("the waiter calls it")
     }
 

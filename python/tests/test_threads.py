@@ -1,6 +1,7 @@
 """PEs with several threads. No wait here may need the timeout."""
 
 import re
+import sys
 import time
 
 import pytest
@@ -103,19 +104,57 @@ def test_a_daemon_thread_in_a_wait_does_not_hold_up_the_end(jobs, waiters, endin
     assert time.monotonic() - start < 90
 
 
-def test_a_daemon_thread_inside_a_call_does_not_crash_the_exit(mock_jobs):
+# `stay` never returns, and is nearly always in PyTorch's C++, about to ask for the GIL.
+STAY = """
+import logging, os, sys, threading, time, anyshmem, anyshmem.mock, pytest, torch
+has_begun, square = threading.Event(), torch.ones(200, 200)
+def stay(*arguments, **options):
+    has_begun.set()
+    with torch._C._DisableTorchDispatch():
+        while True:
+            square @ square
+class Lingering:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.2)
+sys.modules["lingering"] = Lingering()
+"""
+STAYERS = {
+    "a program's daemon in a call": """
+anyshmem.init()
+class Slow:
+    __dlpack__ = stay
+threading.Thread(target=anyshmem.all_reduce, args=[Slow()], daemon=True).start()
+""",
+    "a warning's filter": """
+logging.getLogger("anyshmem").addFilter(stay)
+os.environ.update(RANK="0", WORLD_SIZE="2", LOCAL_RANK="0", LOCAL_WORLD_SIZE="2", SHMEM_TIMEOUT="2")
+pytest.raises(anyshmem.ShmemError, anyshmem.init)
+""",
+    "a checked PE and its thread": """
+def never_end():
+    threading.Thread(target=stay).start()
+    stay()
+pytest.raises(anyshmem.mock.Report, anyshmem.mock.run, 1, never_end, wall_limit=0.2)
+""",
+}
+
+
+@pytest.mark.parametrize("stayer", STAYERS)
+def test_a_thread_that_outlives_the_interpreter_does_not_crash_the_exit(mock_jobs, stayer):
     """The interpreter ends it wherever it next asks for the GIL."""
+    script = mock_jobs.script(STAY + STAYERS[stayer] + "assert has_begun.wait(60)")
+    status, output = mock_jobs.finish(mock_jobs.start(sys.executable, script))
+    assert status == 0 and not re.sub(r"anyshmem: waiting for .*\n", "", output)
+
+
+def test_a_futures_callback_that_outlives_the_interpreter_does_not_crash_the_exit(mock_jobs):
     program = """
-        import sys
-        class Slow:
-            def __dlpack__(self, **options):
-                while True:
-                    time.sleep(0.001)
-        threading.Thread(target=anyshmem.all_reduce, args=[Slow()], daemon=True).start()
-        class Lingering:
-            def __del__(self, sleep=time.sleep):
-                sleep(0.1)
-        sys.modules["lingering"] = Lingering()
-        time.sleep(0.1)
-    """
-    assert mock_jobs.run(1, START + program) == (0, "")
+import torch.distributed as dist
+dist.init_process_group("anyshmem")
+peer = 1 - dist.get_rank()
+dist.irecv(torch.ones(1), peer).get_future().then(stay)
+dist.barrier()
+dist.send(torch.ones(1), peer)
+assert has_begun.wait(60)
+"""
+    assert mock_jobs.run(2, STAY + program) == (0, "")

@@ -12,7 +12,7 @@ from datetime import timedelta
 import torch
 from torch import Tensor
 
-from .._native import Caller, ShmemError
+from .._native import Caller, ShmemError, sleep_if_ended
 from .untraced import untraced_methods
 from .work import Work
 
@@ -35,6 +35,7 @@ class _Threads:
         self._tasks.put(task)
 
     def _serve(self) -> None:
+        sleep_if_ended()
         while True:
             self._tasks.get()()
             self._idle.put(None)

@@ -51,7 +51,7 @@ class Queue:
     def leave_store(self) -> None:
         """Waits for the calls that were waiting for their team, and fail now that it is closed.
 
-        A thread that is still in PyTorch's store when the interpreter ends would abort the process.
+        Their threads poll PyTorch's store, which may end with the group.
         """
         if not self.team.was_made:
             self.host.drain()

@@ -60,6 +60,7 @@ def _run_seed(run: _native.Run, n_pes: int, function: Callable[[], _Result]) -> 
 
     def run_pe(pe: SimulatedPe) -> None:
         __tracebackhide__ = True
+        _native.sleep_if_ended()
         try:
             pe.enter()
             _threads.pass_on_daemon(False)

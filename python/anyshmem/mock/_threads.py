@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from .._native import sleep_if_ended
 from .._simulated import here
 from ._operators import watching
 from ._pe import SimulatedPe, keep_to_turns
@@ -16,6 +17,7 @@ def starting(original: Any, pe: SimulatedPe, thread: Any) -> None:
     body, is_daemon = thread.run, thread.daemon
 
     def run() -> None:
+        sleep_if_ended()
         here.pe = pe
         pass_on_daemon(is_daemon)
         keep_to_turns()
