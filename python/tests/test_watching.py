@@ -121,9 +121,28 @@ def test_a_killed_jobs_trace_has_the_streams_own_times(jobs):
     text = (jobs.folder / "trace.json").read_text().rstrip("],\n") + "]"
     events = [it for it in json.loads(text) if it.get("cat") == "stream" and it["pid"] == 0]
     starts = {it["name"]: it["ts"] for it in events if it["ph"] != "E"}
-    put = next(it for it in events if it["name"] == "put")
-    assert put["ts"] - starts["all_reduce"] > 200_000
-    assert put["dur"] > 1 and put["ts"] + put["dur"] <= starts["barrier"] + 1
+    ends = {it["name"]: it["ts"] + it.get("dur", 0) for it in events if it["ph"] != "B"}
+    assert starts["put"] - starts["all_reduce"] > 200_000
+    assert starts["put"] + 1 < ends["put"] <= starts["barrier"] + 1
+
+
+@pytest.mark.gpu
+def test_a_streams_first_call_shows_behind_its_computation(gpu_jobs):
+    source = """\
+    torch.cuda.set_device(anyshmem.device())
+    torch.cuda._sleep(1), anyshmem.all_reduce(x), torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(2_000_000_000)
+        anyshmem.all_reduce(x)
+    torch.cuda.synchronize()
+    """
+    assert gpu_jobs.run(2, START + source, SHMEM_TRACE="trace.json")[0] == 0
+    events = json.loads((gpu_jobs.folder / "trace.json").read_text())
+    sums = [it for it in events if it["name"] == "all_reduce" and it["ph"] != "E"]
+    for pe in range(2):
+        own = [it for it in sums if it["pid"] == pe and it["args"]["line"] == "program.py:9"]
+        starts = {it["cat"]: it["ts"] for it in own}
+        assert starts["stream"] - starts["queue"] > 400_000
 
 
 def test_a_failed_jobs_trace_ends_with_the_call_that_failed(jobs):

@@ -210,7 +210,7 @@ int hipGetDevicePropertiesR0600(char* properties, int) {
 
 int hipDeviceGetAttribute(int* value, int attribute, int) {
   if (attribute == 74) return *value = 64 << 10, 0;
-  return attribute == 63 ? (*value = setting("STAND_IN_MULTIPROCESSORS", 2), 0) : attribute == 10017 ? (*value = 100000, 0) : fail(INVALID_VALUE);
+  return attribute == 63 ? (*value = setting("STAND_IN_MULTIPROCESSORS", 2), 0) : attribute == 10017 ? (*value = setting("STAND_IN_STATED_KHZ", 100000), 0) : fail(INVALID_VALUE);
 }
 
 int hipDeviceGetP2PAttribute(int* value, int attribute, int, int) { return *value = attribute == 2, 0; }
@@ -271,6 +271,8 @@ int hipStreamCreateWithPriority(hipStream_t* stream, unsigned, int priority) {
   std::lock_guard guard(lock);
   streams.insert(*stream = new ihipStream_t);
   (*stream)->hardware = take_queue(priority);
+  // As a framework's stream is, with work that we never see.
+  if (long millis = setting("STAND_IN_BUSY_MILLIS", 0)) (*stream)->push([=] { usleep(1000 * millis); });
   return std::thread(&ihipStream_t::serve, *stream).detach(), 0;
 }
 

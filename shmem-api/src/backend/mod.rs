@@ -29,7 +29,7 @@ pub use op::{Atomic, Collective, CollectiveKind, Op, Place, SignalUpdate, Transf
 pub use provider::{Join, Provider, UniqueId, registered};
 pub use shmem::Shmem;
 pub use signature::Signature;
-pub use stream::{Event, Graph, Progress, Stream};
+pub use stream::{Event, Graph, Progress, Stream, Timestamp};
 pub use team::{Scope, Team};
 
 /// The line of the user's program that made a call.

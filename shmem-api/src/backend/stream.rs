@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::ffi::c_void;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::{AnyCollective, Argument, Kernel, Message, Norm, Op, Place, Site, Turn};
 use crate::internal::poll::Poller;
@@ -120,19 +120,16 @@ pub unsafe trait Stream: Any + Send + Sync {
         self.record(site)
     }
 
-    /// For a trace: an event that is done when the stream begins the call that this thread queues next. The thread
-    /// calls [`end_timing`](Self::end_timing) after that call, which no capture takes.
-    ///
-    /// These events are only asked whether they are done and how far apart, but by any thread at any time. A driver's
-    /// would then ruin a capture, so by default only a stream with no [`raw`](Self::raw) handle has times.
-    fn begin_timing(&self, operation: Operation, site: Site) -> Option<Arc<dyn Event>> {
+    /// For a trace: when the stream begins the call that this thread queues next. The thread calls
+    /// [`end_timing`](Self::end_timing) after that call, which no capture takes.
+    fn begin_timing(&self, operation: Operation) -> Option<Arc<dyn Timestamp>> {
         let _ = operation;
-        self.raw().is_none().then(|| self.record(site).ok())?
+        None
     }
 
-    /// An event that is done when the stream has ended that call, unless the call has queued nothing.
-    fn end_timing(&self, site: Site) -> Option<Arc<dyn Event>> {
-        self.record(site).ok()
+    /// When the stream ends that call, unless the call has queued nothing.
+    fn end_timing(&self) -> Option<Arc<dyn Timestamp>> {
+        None
     }
 
     /// Makes later operations wait for the turns that this PE has queued, and the backend has counted,
@@ -285,6 +282,12 @@ pub trait Event: Any + Send + Sync {
     /// # Errors
     /// A fatal error.
     fn since(&self, earlier: &dyn Event) -> Result<Duration>;
+}
+
+/// A point in a stream, for a trace. Any thread may ask or drop it, even during a capture, so neither may call a driver.
+pub trait Timestamp: Send + Sync {
+    /// When the stream passed it, if it has done so before any failure. The trace corrects a slow drift.
+    fn get(&self) -> Option<Instant>;
 }
 
 /// Captured operations. Dropping it cancels no replay, and must not call a driver.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::Transport;
 use super::queue::Queue;
-use crate::backend::{Event, Site};
+use crate::backend::{Event, Site, Timestamp};
 use crate::internal::wait_hook;
 use crate::{Error, Result};
 
@@ -28,8 +28,10 @@ impl<T: Transport> HostEvent<T> {
     fn now(queue: &Queue<T>) -> Option<Instant> {
         (!queue.engine.has_failed.load(Relaxed)).then(Instant::now)
     }
+}
 
-    fn time(&self) -> Option<Instant> {
+impl<T: Transport> Timestamp for HostEvent<T> {
+    fn get(&self) -> Option<Instant> {
         *self.passed.get()?
     }
 }
@@ -68,7 +70,7 @@ impl<T: Transport> Pending<T> {
 
 impl<T: Transport> Event for HostEvent<T> {
     fn is_done(&self, _: Site) -> Result<bool> {
-        if self.time().is_some() { Ok(true) } else { self.queue.engine.status().map(|()| false) }
+        if self.get().is_some() { Ok(true) } else { self.queue.engine.status().map(|()| false) }
     }
 
     fn synchronize(&self, _: Site) -> Result<()> {
@@ -82,8 +84,8 @@ impl<T: Transport> Event for HostEvent<T> {
     }
 
     fn since(&self, earlier: &dyn Event) -> Result<Duration> {
-        let earlier = (earlier as &dyn Any).downcast_ref::<Self>().and_then(Self::time);
-        let (now, earlier) = self.time().zip(earlier).ok_or(Error::OtherWorld { what: "event" })?;
+        let earlier = (earlier as &dyn Any).downcast_ref::<Self>().and_then(Self::get);
+        let (now, earlier) = self.get().zip(earlier).ok_or(Error::OtherWorld { what: "event" })?;
         Ok(now.saturating_duration_since(earlier))
     }
 }

@@ -19,7 +19,7 @@ use super::event::{HostEvent, Pending};
 use super::{Lock, Transport};
 use crate::backend::{
     AnyCollective, Argument, Event, Graph, Kernel, Message, Norm, Op, Place, Progress, Site,
-    Transfer, Turn,
+    Timestamp, Transfer, Turn,
 };
 use crate::internal::{Normaliser, Prepared, wait_hook};
 use crate::{Error, Grid, Operation, Result, Stream};
@@ -152,9 +152,17 @@ impl<T: Transport> Queue<T> {
     }
 
     /// An event for the first `count` items, unless they have all run.
-    fn event_after(self: &Arc<Self>, count: u64) -> Option<Arc<dyn Event>> {
+    fn event_after(self: &Arc<Self>, count: u64) -> Option<Arc<HostEvent<T>>> {
         let mut state = self.state.lock();
         if state.finished < count { Some(state.events.add(self.clone(), count)) } else { None }
+    }
+
+    /// An event after all that has been pushed.
+    #[inline]
+    fn event(self: &Arc<Self>) -> Arc<HostEvent<T>> {
+        let is_busy = !self.is_clear.load(Acquire);
+        let pending = is_busy.then(|| self.event_after(self.pushed.load(Relaxed))).flatten();
+        pending.unwrap_or_else(|| HostEvent::passed(self.clone()))
     }
 
     /// At the limit, holds the host back to the stream's pace.
@@ -443,7 +451,7 @@ unsafe impl<T: Transport> Stream for HostStream<T> {
         // A queue's worker keeps it alive for as long as it has work.
         let queue = last.queue.lock().upgrade();
         let end = queue.and_then(|queue| queue.event_after(last.count.load(Relaxed)));
-        end.map_or(Ok(()), |end| self.wait_event(&end, site))
+        end.map_or(Ok(()), |end| self.wait_event(&(end as _), site))
     }
 
     unsafe fn launch(
@@ -468,10 +476,15 @@ unsafe impl<T: Transport> Stream for HostStream<T> {
     }
 
     fn record(&self, _: Site) -> Result<Arc<dyn Event>> {
-        let queue = &self.0;
-        let is_busy = !queue.is_clear.load(Acquire);
-        let pending = is_busy.then(|| queue.event_after(queue.pushed.load(Relaxed))).flatten();
-        Ok(pending.unwrap_or_else(|| HostEvent::passed(queue.clone())))
+        Ok(self.0.event())
+    }
+
+    fn begin_timing(&self, _: Operation) -> Option<Arc<dyn Timestamp>> {
+        Some(self.0.event())
+    }
+
+    fn end_timing(&self) -> Option<Arc<dyn Timestamp>> {
+        Some(self.0.event())
     }
 
     fn wait_event(&self, event: &Arc<dyn Event>, site: Site) -> Result<()> {

@@ -53,6 +53,9 @@ pub unsafe fn start(
     let context = Arc::new(allocate_scratch(driver, library, &basic, settings)?);
     let health = Arc::new(Health::new(context.clone(), settings.timeout)?);
     let (mut sync_area, rendezvous) = write_control_block(&health)?;
+    if let Some(stamps) = &context.stamps {
+        stamps.prepare(&context, &health.host)?;
+    }
     health.host_barrier()?;
 
     let mut survey = Survey { health: &health, sync_area: &mut sync_area };
@@ -161,9 +164,6 @@ fn write_control_block(health: &Health) -> Result<(SyncArea, Rendezvous)> {
     let bases: Vec<_> = context.bases.iter().map(|base| base.unwrap_or(0)).collect();
     // SAFETY: all of these lie where the layout has put them.
     unsafe {
-        if let Some(stamps) = &context.stamps {
-            health.host.run(|stream| stamps.prepare(context, stream))?;
-        }
         health.post(0, &[0; CONTROL_BASES])?;
         health.post(0, bytes_of(&control))?;
         health.post(CONTROL_BASES, cast_slice(&bases))?;

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use shmem_api::backend::{
-    AnyCollective, Argument, Event, Graph, Kernel, Message, Norm, Op, Place, Site, Turn,
+    AnyCollective, Argument, Event, Graph, Kernel, Message, Norm, Op, Place, Site, Timestamp, Turn,
 };
 use shmem_api::{Error, Grid, Operation, Result, Stream};
 
@@ -187,14 +187,14 @@ unsafe impl Stream for GpuStream {
         Ok(Arc::new(event))
     }
 
-    fn begin_timing(&self, operation: Operation, _: Site) -> Option<Arc<dyn Event>> {
+    fn begin_timing(&self, operation: Operation) -> Option<Arc<dyn Timestamp>> {
         let stamps = self.gpu.context.stamps.as_ref()?;
         // A framework's replay queues nothing through us, but must show.
         let slot = stamps.begin(self.raw, operation == Operation::Graph)?;
         Some(Arc::new(Stamped { gpu: self.gpu.clone(), slot, last_launch: None }))
     }
 
-    fn end_timing(&self, _: Site) -> Option<Arc<dyn Event>> {
+    fn end_timing(&self) -> Option<Arc<dyn Timestamp>> {
         let Gpu { context, .. } = &*self.gpu;
         // SAFETY: the stream is live.
         let (slot, last) = unsafe { context.stamps.as_ref()?.end(context, self.raw) }?;

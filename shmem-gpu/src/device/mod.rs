@@ -1,5 +1,6 @@
 //! One PE's GPU and its heap: launching, copying, and the host's access to device memory.
 
+mod clock;
 mod context;
 mod host;
 mod memory;

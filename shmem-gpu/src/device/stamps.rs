@@ -3,17 +3,24 @@
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use bytemuck::Zeroable;
 use parking_lot::Mutex;
+use shmem_api::internal::Poller;
 use shmem_api::{Error, Result};
 
-use super::Context;
+use super::clock::DeviceClock;
+use super::{Context, HostAccess};
 use crate::kernels::Stamp;
 use crate::vendor::{Driver, RawStream};
 
 /// More than the calls that a trace lets wait for their times.
 const SLOTS: usize = 1 << 15;
+/// How often the start reads the device's clock. A host that loses its core spoils a reading.
+const READINGS: usize = 16;
+/// How long it watches for each. A shared GPU can take some time slices.
+const WATCH_FOR: Duration = Duration::from_millis(50);
 
 /// The call that a thread is queueing.
 #[derive(Clone, Copy)]
@@ -33,6 +40,7 @@ pub(crate) struct Stamps {
     address: usize,
     counters: usize,
     free: Mutex<Vec<usize>>,
+    clock: DeviceClock,
 }
 
 impl Stamps {
@@ -42,17 +50,34 @@ impl Stamps {
         let reason =
             format!("the GPU of PE {rank} has no room for a trace; free some of its memory");
         let counters = driver.alloc(SLOTS * size_of::<u32>())?.ok_or(Error::Launch { reason })?;
-        let words = words.as_chunks().0;
-        Ok(Self { words, address, counters, free: Mutex::new((0..SLOTS).collect()) })
+        let (words, clock) = (words.as_chunks().0, DeviceClock::new(driver.facts().clock_hz));
+        Ok(Self { words, address, counters, free: Mutex::new((0..SLOTS).collect()), clock })
     }
 
-    /// Zeroes the counters.
-    ///
-    /// # Safety
-    /// The stream is live.
-    pub unsafe fn prepare(&self, context: &Context, on: RawStream) -> Result<()> {
-        // SAFETY: they have that size.
-        unsafe { context.fill(self.counters, SLOTS * size_of::<u32>(), 0, on) }
+    /// Zeroes the counters and sets the clock, once the control block is written. No call can do the latter: it may
+    /// wait behind any amount of work that we do not see.
+    pub fn prepare(&self, context: &Context, host: &HostAccess) -> Result<()> {
+        // SAFETY: they have that size, and the stream is live.
+        host.run(|on| unsafe { context.fill(self.counters, SLOTS * size_of::<u32>(), 0, on) })?;
+        for _ in 0..READINGS {
+            let (mut slot, mut missed_at) = (0, Instant::now());
+            host.run(|on| {
+                slot = self.begin(on, false).expect("no call has taken a slot yet");
+                // SAFETY: the stream is live.
+                let launched = unsafe { context.launch_nothing(on) };
+                CALL.take();
+                launched?;
+                let look = || {
+                    let (now, stamp) = (Instant::now(), self.read(slot, None));
+                    missed_at = stamp.map_or(now, |_| missed_at);
+                    Ok(stamp)
+                };
+                Poller::without_spinning().until(WATCH_FOR, || Ok(()), look).map(drop)
+            })?;
+            self.read(slot, None).inspect(|&stamp| self.clock.came_after(stamp, missed_at));
+            self.release(slot);
+        }
+        Ok(())
     }
 
     /// Stamps this thread's launches on the stream in the slot that it gives, until [`end`](Self::end). A call
@@ -84,8 +109,12 @@ impl Stamps {
         self.free.lock().push(slot);
     }
 
-    /// The stamp of the slot's start or, given the number of its last launch, its end, once that is written.
-    pub fn read(&self, slot: usize, last_launch: Option<u16>) -> Option<u64> {
+    /// The slot's start or, given the number of its last launch, its end, once that is written.
+    pub fn time(&self, slot: usize, last_launch: Option<u16>) -> Option<Instant> {
+        Some(self.clock.time_of(self.read(slot, last_launch)?))
+    }
+
+    fn read(&self, slot: usize, last_launch: Option<u16>) -> Option<u64> {
         let word = self.words[slot][usize::from(last_launch.is_some())].load(Relaxed);
         (word as u16 == last_launch.unwrap_or(1)).then_some(word)
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::{Event, Phase, Place};
 use crate::{Cmp, SignalOp};
 
-/// How much later than a stream's wait its signal can seem, in microseconds. Each stream's clock is a little early.
+/// How much later than a stream's wait its signal can seem, in microseconds. A device's clock is a little early.
 const SKEW: f64 = 1000.0;
 
 /// A signal: its PE, its allocation, and its index in that.

@@ -1,75 +1,76 @@
-//! When a stream ran each call, by its own events.
+//! When a PE's streams ran each call, by their own timestamps.
 
-use std::collections::VecDeque;
-use std::panic::Location;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::time::Instant;
 
-use super::Phase;
 use super::tracer::Record;
-use crate::backend::Event;
+use crate::backend::Timestamp;
+
+/// Beyond this many streams, those with nothing queued are forgotten.
+const MOST_IDLE_STREAMS: usize = 8;
 
 pub(super) struct Queued {
     /// Its times are the host's, until the stream's replace them.
     pub record: Record,
     /// Taken once it has been passed.
-    pub before: Option<Arc<dyn Event>>,
-    pub after: Arc<dyn Event>,
+    pub before: Option<Arc<dyn Timestamp>>,
+    pub after: Arc<dyn Timestamp>,
 }
 
-/// Events tell only how far apart they are. But none is passed before the host begins its call, or after the host sees
-/// it done. Keeping each within those bounds ties the device's clock to the host's, with no wait.
+#[derive(Default)]
+struct Timeline {
+    queued: VecDeque<Queued>,
+    /// No later call comes before this time, however the drift changes.
+    reached: u64,
+}
+
+/// A device's clock drifts from the host's. But no call runs before the host begins it, or after the host sees it done.
+/// Keeping each within those bounds corrects that, with no wait.
 #[derive(Default)]
 pub(super) struct StreamClock {
-    pub queued: VecDeque<Queued>,
-    last: Option<(Arc<dyn Event>, u64)>,
+    /// In nanoseconds, to add to each timestamp.
+    drift: i64,
+    streams: BTreeMap<u64, Timeline>,
 }
 
 impl StreamClock {
-    /// The time of the stream's next event, if it was passed before any failure.
-    fn time_of(
-        last: &mut Option<(Arc<dyn Event>, u64)>,
-        event: &Arc<dyn Event>,
-        earliest: u64,
-        latest: &mut impl FnMut(u64) -> u64,
-    ) -> Option<u64> {
-        event.is_done(Location::caller()).ok().filter(|&is_done| is_done)?;
-        let time = match last {
-            Some((earlier, then)) => {
-                let time = *then + event.since(&**earlier).ok()?.as_nanos() as u64;
-                latest(time).max(earliest).max(*then)
-            }
-            None => earliest,
-        };
-        *last = Some((event.clone(), time));
-        Some(time)
+    pub fn push(&mut self, stream: u64, call: Queued) {
+        self.streams.entry(stream).or_default().queued.push_back(call);
     }
 
-    /// Gives `done` the calls that have ended.
-    pub fn settle(&mut self, now: impl Fn() -> u64, mut done: impl FnMut(Record)) {
-        let (Self { queued, last }, mut seen) = (self, 0);
-        // Reading the clock costs as much as all the rest, and most times lie before its last reading.
-        let mut latest = |time: u64| {
-            if time > seen {
-                seen = now();
+    /// Gives `done` the calls that have ended, with times in nanoseconds since `origin`.
+    pub fn settle(&mut self, origin: Instant, mut done: impl FnMut(Record)) {
+        let (Self { drift, streams }, mut seen) = (self, 0);
+        let mut time_of = |stamp: &dyn Timestamp, earliest: u64| {
+            let stamp = stamp.get()?.duration_since(origin).as_nanos() as i64;
+            // Reading the clock costs as much as all the rest, and most times lie before its last reading.
+            if stamp + *drift > seen {
+                seen = origin.elapsed().as_nanos() as i64;
             }
-            time.min(seen)
+            *drift = (*drift).min(seen - stamp).max(earliest as i64 - stamp);
+            Some((stamp + *drift) as u64)
         };
-        while let Some(Queued { record, before, after }) = queued.front_mut() {
-            if let Some(event) = before {
-                let Some(start) = Self::time_of(last, event, record.start, &mut latest) else {
-                    return;
-                };
-                (record.start, *before) = (start, None);
+        for Timeline { queued, reached } in streams.values_mut() {
+            while let Some(Queued { record, before, after }) = queued.front_mut() {
+                if let Some(stamp) = before {
+                    let Some(start) = time_of(&**stamp, record.start) else { break };
+                    (record.start, *before) = (start.max(*reached), None);
+                }
+                let Some(end) = time_of(&**after, 0) else { break };
+                *reached = end.max(record.start);
+                done(record.ended(*reached));
+                queued.pop_front();
             }
-            let Some(end) = Self::time_of(last, after, record.start, &mut latest) else { return };
-            done(record.ended(end));
-            queued.pop_front();
+        }
+        if streams.len() > MOST_IDLE_STREAMS {
+            streams.retain(|_, stream| !stream.queued.is_empty());
         }
     }
 
-    /// The call that the stream was in when it last settled, unless the trace has its beginning.
-    pub fn running(&mut self) -> Option<&mut Record> {
-        let first = self.queued.front_mut().filter(|first| first.before.is_none())?;
-        Some(&mut first.record).filter(|record| record.phase == Phase::Whole)
+    /// The calls that the streams were in when they last settled.
+    pub fn running(&mut self) -> impl Iterator<Item = &mut Record> {
+        let firsts = self.streams.values_mut().filter_map(|stream| stream.queued.front_mut());
+        firsts.filter(|first| first.before.is_none()).map(|first| &mut first.record)
     }
 }

@@ -1,8 +1,7 @@
 //! One PE's part of a trace. A call only takes its times and leaves a record, which the monitor writes.
 
 use std::cell::Cell;
-use std::collections::{BTreeMap, BTreeSet};
-use std::panic::Location;
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
@@ -13,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::stream_clock::{Queued, StreamClock};
 use super::{Arguments, Event, Phase, Place, TraceFile, Track};
-use crate::backend::{self, Site};
+use crate::backend::{Site, Timestamp};
 use crate::warnings::warn;
 use crate::watch::call::{About, Call};
 use crate::watch::{Journal, monitor};
@@ -27,8 +26,6 @@ const MOST_QUEUED: usize = 1 << 14;
 /// The monitor asks the streams for their times. A calling thread does only for this many calls after a wait, or
 /// once in this many while the monitor is far behind.
 const FEW_CALLS: usize = 32;
-/// A stream's last event ties its next call's time to the last, but keeps the stream and its lane alive.
-const MOST_IDLE_STREAMS: usize = 8;
 /// A call that has lasted this long is written as begun, in case the job is killed in it.
 const LONG_NANOS: u64 = 100_000_000;
 
@@ -89,9 +86,9 @@ struct State {
     is_closed: bool,
     /// By track, the calls that the host is in.
     hosts: Vec<Option<(ThreadId, Record)>>,
-    /// With their streams' numbers, the calls that no clock has yet.
+    /// With their streams' numbers, the calls that are not yet in the clock.
     fresh: Vec<(u64, Queued)>,
-    /// Those, and the ones that wait in the clocks.
+    /// Those, and the ones that wait there.
     queued: usize,
     records: Records,
 }
@@ -111,8 +108,8 @@ pub(crate) struct Tracer {
     rank: usize,
     origin: Instant,
     state: Mutex<State>,
-    /// By stream. They have a lock of their own, which comes first, so that settling holds up no call.
-    clocks: Mutex<BTreeMap<u64, StreamClock>>,
+    /// It has a lock of its own, which comes first, so that settling holds up no call.
+    clock: Mutex<StreamClock>,
     /// `None` once nothing more is written.
     writer: Mutex<Option<Writer>>,
 }
@@ -122,8 +119,8 @@ pub(crate) struct Tracer {
 pub(crate) struct Traced<'a> {
     tracer: &'a Tracer,
     row: usize,
-    /// The stream that is being queued on, its number, and an event before the call.
-    stream: Option<(&'a dyn Stream, u64, Arc<dyn backend::Event>)>,
+    /// The stream that is being queued on, its number, and when it begins the call.
+    stream: Option<(&'a dyn Stream, u64, Arc<dyn Timestamp>)>,
 }
 
 impl Tracer {
@@ -146,7 +143,7 @@ impl Tracer {
             rank,
             origin,
             state: Mutex::default(),
-            clocks: Mutex::default(),
+            clock: Mutex::default(),
             writer: Some(writer).into(),
         }
     }
@@ -194,23 +191,17 @@ impl Tracer {
         state.records.lost += u64::from(is_full);
         drop(state);
         ALGORITHM.set(None);
-        let stream = stream.filter(|_| !is_full).and_then(|(stream, number)| {
-            Some((stream, number, stream.begin_timing(operation, site)?))
-        });
+        let stream = stream
+            .filter(|_| !is_full)
+            .and_then(|(stream, number)| Some((stream, number, stream.begin_timing(operation)?)));
         Some(Traced { tracer: self, row, stream })
     }
 
     /// Asks the streams for the times of what they have run.
-    fn settle(&self, clocks: &mut BTreeMap<u64, StreamClock>) {
+    fn settle(&self, clock: &mut StreamClock) {
         let (fresh, mut ended) = (std::mem::take(&mut self.state.lock().fresh), Vec::new());
-        for (stream, call) in fresh {
-            clocks.entry(stream).or_default().queued.push_back(call);
-        }
-        for clock in clocks.values_mut() {
-            clock.settle(|| self.now(), |record| ended.push(record));
-        }
-        let is_crowded = clocks.len() > MOST_IDLE_STREAMS;
-        clocks.retain(|_, clock| !is_crowded || !clock.queued.is_empty());
+        fresh.into_iter().for_each(|(stream, call)| clock.push(stream, call));
+        clock.settle(self.origin, |record| ended.push(record));
         let mut state = self.state.lock();
         state.queued -= ended.len();
         ended.into_iter().for_each(|record| state.records.push(record));
@@ -229,13 +220,12 @@ impl Tracer {
     fn write(&self, long: u64, is_last: bool) {
         let mut slot = self.writer.lock();
         let Some(writer) = &mut *slot else { return };
-        let mut clocks = self.clocks.lock();
-        self.settle(&mut clocks);
+        let mut clock = self.clock.lock();
+        self.settle(&mut clock);
         let (mut state, now) = (self.state.lock(), self.now());
         let State { hosts, records, is_closed, .. } = &mut *state;
         let on_hosts = hosts.iter_mut().flatten().map(|(_, record)| record);
-        let on_streams = clocks.values_mut().filter_map(StreamClock::running);
-        for record in on_hosts.chain(on_streams) {
+        for record in on_hosts.chain(clock.running()) {
             if record.phase == Phase::Whole && now.saturating_sub(record.start) >= long {
                 record.phase = Phase::Begin;
                 records.push(*record);
@@ -244,13 +234,13 @@ impl Tracer {
         *is_closed |= is_last;
         std::mem::swap(&mut records.waiting, &mut writer.records);
         let lost = std::mem::take(&mut records.lost);
-        drop((state, clocks));
+        drop((state, clock));
 
         if !writer.write(self, lost, now) || is_last {
             *slot = None;
-            let (mut clocks, mut state) = (self.clocks.lock(), self.state.lock());
+            let (mut clock, mut state) = (self.clock.lock(), self.state.lock());
             (state.is_closed, state.fresh, state.records) = (true, Vec::new(), Records::default());
-            clocks.clear();
+            *clock = StreamClock::default();
         }
     }
 }
@@ -260,9 +250,9 @@ impl Traced<'_> {
     pub fn end(self, has_waited: bool) {
         let tracer = self.tracer;
         let end = tracer.now();
-        let queued = self.stream.and_then(|(stream, number, before)| {
-            Some((number, before, stream.end_timing(Location::caller())?))
-        });
+        let queued = self
+            .stream
+            .and_then(|(stream, number, before)| Some((number, before, stream.end_timing()?)));
         let mut state = tracer.state.lock();
         let Some((_, record)) = state.hosts[self.row].take().filter(|_| !state.is_closed) else {
             return;
@@ -281,7 +271,7 @@ impl Traced<'_> {
         let is_behind = state.queued >= MOST_QUEUED / 2 && state.fresh.len() >= FEW_CALLS;
         if is_behind || has_waited && (1..=FEW_CALLS).contains(&state.queued) {
             drop(state);
-            tracer.settle(&mut tracer.clocks.lock());
+            tracer.settle(&mut tracer.clock.lock());
         }
     }
 }
